@@ -1,0 +1,22 @@
+"""Array kernels, one package for each kind of device. `interface` says what they do."""
+
+import functools
+import importlib
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .interface import Kernels
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels:
+    """Imported on first use, so that a CUDA process never loads Numba, nor a CPU process NVRTC."""
+    compiled = device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+    return cast(Kernels, importlib.import_module(f"{__name__}.{device.type if compiled else 'portable'}"))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor as kernels take it: contiguous, with what its memory says as its value."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()

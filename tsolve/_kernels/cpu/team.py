@@ -1,0 +1,144 @@
+"""Teams of CPU threads. A kernel is written once, for a member of a team that may be one thread."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from .openmp import MEMBERS, available_threads, barrier, fork, thread_count, thread_number
+
+Array = NDArray[Any]
+
+# Multiply-adds between two barriers below which a further thread costs more than it saves.
+_WORK_PER_THREAD = 12_000
+
+# A thread's mailbox: whose turn it is, then two sets of three terms, padded to two cache lines.
+_MAILBOX_WIDTH = 16
+
+# Kernels allocate nothing, so reference counts, which threads would contend for, are off. Unless a
+# function is "in order" the compiler may regroup its arithmetic, which lets it vectorise sums but could
+# undo a scaling that guards against overflow. NaN and Inf always keep their meaning.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+jit = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)
+jit_in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
+inline = numba.njit(fastmath={"contract", "reassoc"}, forceinline=True, **_OPTIONS)
+inline_in_order = numba.njit(fastmath={"contract"}, forceinline=True, **_OPTIONS)
+
+# Numba checks a cached function against its own file only, so the digest of all files goes in its name.
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("interface.py")]
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+
+class Crew(NamedTuple):
+    """The threads of one launch."""
+
+    threads: int
+    tasks: int
+    together: bool
+    """Whether all threads work on each task in turn, or each on tasks of its own."""
+    mailboxes: Array
+
+
+class Team(NamedTuple):
+    """One thread's view of the threads with which it shares its tasks."""
+
+    rank: int
+    size: int
+    mailboxes: Array
+
+
+def kernel(member: Callable[..., None]) -> Callable[..., None]:
+    """Turn member(crew, *arguments) into launch(tasks, work_per_task, *arguments)."""
+    return _launcher(jit(member))
+
+
+def kernel_in_order(member: Callable[..., None]) -> Callable[..., None]:
+    return _launcher(jit_in_order(member))
+
+
+def _launcher(member: Any) -> Callable[..., None]:
+    name = member.__name__
+    MEMBERS[name] = member
+
+    def entry(crew: Crew, arguments: tuple[Any, ...]) -> None:
+        fork(name, crew.threads, (crew,) + arguments)  # noqa: RUF005 (Numba cannot unpack here)
+
+    entry.__qualname__ = f"{name}_{_DIGEST}"
+    compiled = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(entry)
+
+    def launch(tasks: int, work_per_task: int, *arguments: Any) -> None:
+        limit = available_threads()
+        sharing = max(1, min(limit, work_per_task // _WORK_PER_THREAD))
+        apart = max(1, min(limit, tasks, tasks * work_per_task // _WORK_PER_THREAD))
+        together = tasks / sharing < -(-tasks // apart)  # Whichever finishes sooner.
+        threads = sharing if together else apart
+        compiled(Crew(threads, tasks, together, np.zeros((threads, _MAILBOX_WIDTH))), arguments)
+
+    return launch
+
+
+@jit
+def join(crew: Crew) -> tuple[Team, range]:
+    """This thread's team and that team's tasks. The runtime may grant fewer threads than were asked for."""
+    rank, size = 0, 1
+    if crew.threads > 1:
+        rank, size = thread_number(), thread_count()
+    if crew.together:
+        return Team(rank, size, crew.mailboxes), range(0, crew.tasks, 1)
+    return Team(0, 1, crew.mailboxes), range(rank, crew.tasks, size)
+
+
+@jit
+def share(team: Team, count: int) -> range:
+    """This thread's part of range(count). Unsigned, which spares every access a test for a negative index."""
+    return range(np.uint64(count * team.rank // team.size), np.uint64(count * (team.rank + 1) // team.size))
+
+
+@jit
+def _row_at(starts: Array, part: int, parts: int) -> np.uint64:
+    low, high = 0, starts.size - 1
+    goal = (starts[high] + high) * part // parts
+    while low < high:
+        middle = (low + high) // 2
+        if starts[middle] + middle < goal:
+            low = middle + 1
+        else:
+            high = middle
+    return np.uint64(low)
+
+
+@jit
+def share_rows(team: Team, starts: Array) -> range:
+    """This thread's rows, chosen to even out rows plus entries."""
+    return range(_row_at(starts, team.rank, team.size), _row_at(starts, team.rank + 1, team.size))
+
+
+@jit
+def wait(team: Team) -> None:
+    if team.size > 1:
+        barrier()
+
+
+@jit
+def total(team: Team, a: float, b: float, c: float) -> tuple[float, float, float]:
+    """Wait for the team, and sum three numbers over it in the order of its ranks.
+
+    Calls alternate between two sets of terms, so a fast thread cannot overwrite what a slow one still reads.
+    """
+    if team.size == 1:
+        return a, b, c
+    mailbox = team.mailboxes[team.rank]
+    mailbox[0] = 3 - mailbox[0]
+    at = 1 + int(mailbox[0])
+    mailbox[at], mailbox[at + 1], mailbox[at + 2] = a, b, c
+    barrier()
+    a = b = c = 0.0
+    for rank in range(team.size):
+        a += team.mailboxes[rank, at]
+        b += team.mailboxes[rank, at + 1]
+        c += team.mailboxes[rank, at + 2]
+    return a, b, c

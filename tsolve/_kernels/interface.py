@@ -1,0 +1,124 @@
+"""What the kernels of every device take and return.
+
+A *system* is one matrix of a batch, and a *task* is one right-hand side of one system. Products take
+dense operands as (systems, n, columns). The solver's kernels keep each task's vector contiguous, as
+(systems, columns, n), and report on tasks in NumPy arrays of shape (systems, columns).
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Reals = NDArray[np.float64]
+Counts = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Csr(NamedTuple):
+    """Distinct entries in row-major order. Row i holds positions starts[i] to starts[i + 1]."""
+
+    starts: Tensor
+    cols: Tensor
+
+
+class Survey(NamedTuple):
+    """What one pass over a square matrix found, with one number for each system."""
+
+    filled_rows: Reals
+    """The number of rows with a nonzero entry."""
+    exponents: Reals
+    """The sum over those rows of the binary exponent of the row's 1-norm."""
+    broken_rows: Reals
+    """The number of rows with a NaN or an Inf."""
+    positive_pivots: Reals
+    negative_pivots: Reals
+    zero_pivots: Reals
+
+
+class Packed(NamedTuple):
+    """A batch of square matrices, stored for many products."""
+
+    layout: Any
+    """What `arrange` returned."""
+    values: Tensor
+    pivots: Tensor
+    """The diagonal. A zero is replaced by its row's 1-norm, or by 1 if that is zero too."""
+    scale: Tensor | None = None
+    """For each system, the power of two (in float64) by which `values` exceed the user's."""
+
+
+class Residual(NamedTuple):
+    """An iterate and its true residual. All but `x` are multiplied by `unit`."""
+
+    x: Tensor
+    r: Tensor
+    unit: Reals
+    """The power of two that brings the mean magnitude of b to between 1/2 and 1."""
+    b_norm: Reals
+    r_norm: Reals
+    product_norm: Reals
+    """‖|A||x|‖, of which rounding x alone leaves a fraction of an epsilon in the residual."""
+
+
+class Stop(IntEnum):
+    """Why a recurrence stopped."""
+
+    RUNNING = 0
+    MET = 1
+    SPENT = 2
+    BREAKDOWN = 3
+    INDEFINITE = 4
+    STALLED = 5
+
+
+# A compiled loop keeps one row of doubles for each task between launches. The method's own scalars
+# start at CARRIED.
+TOLERANCE, CEILING, BUDGET, ITERATIONS, STOP, ESTIMATE, CARRIED = range(7)
+STATE_WIDTH = 16
+
+# Work vectors that each compiled loop needs for each task.
+WORK_VECTORS = {"cg": 3, "bicgstab": 6, "minres": 6}
+
+# `unit` stays within 2^±1000, so that it and its reciprocal are normal doubles.
+MAX_EXPONENT = 1000
+
+
+class Loops(NamedTuple):
+    """A device's compiled Krylov loops."""
+
+    advance: Callable[[str, Packed, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, int], None]
+    """advance(method, matrix, inverse_pivots, r, shadow, x, work, state, steps) takes up to `steps`
+    further steps on A x = r, from x = 0. Only BiCGSTAB reads `shadow`."""
+    steps_per_launch: Callable[[Packed, int], int]
+    """How many steps on that many tasks return within a fraction of a second."""
+
+
+class Kernels(Protocol):
+    """The module of one device. Tensors are contiguous and have no lazy conjugation."""
+
+    LOOPS: Loops | None
+
+    def sum_runs(self, values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
+        """Entry e of the result is the sum of values[:, order[runs[e]:runs[e + 1]]]."""
+
+    def product(self, csr: Csr, values: Tensor, x: Tensor) -> Tensor:
+        """A x."""
+
+    def sampled_product(self, rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """u vᴴ at the given entries."""
+
+    def arrange(self, csr: Csr) -> Any:
+        """The layout in which this device iterates on a square pattern."""
+
+    def pack(self, layout: Any, values: Tensor) -> tuple[Packed, Survey]:
+        """Put values, given in row-major order, into a layout. The result may alias them."""
+
+    def apply(self, matrix: Packed, x: Tensor) -> Tensor:
+        """The packed matrix times each task's vector."""
+
+    def residual(self, matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
+        """Move x (None is zero) by correction · scale / unit, and form b − A x in double precision."""

@@ -1,0 +1,97 @@
+"""Every kernel in torch operations: the reference for the compiled ones, and the path for other devices."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..indexing import expand_starts
+from ..interface import MAX_EXPONENT, Csr, Loops, Packed, Residual, Survey
+
+LOOPS: Loops | None = None
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+def _sum_segments(terms: Tensor, starts: Tensor) -> Tensor:
+    totals = terms.new_zeros(*terms.shape[:-1], starts.numel() - 1)
+    return totals.index_add_(-1, expand_starts(starts, terms.shape[-1]), terms)
+
+
+def _times_vector(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
+    return _sum_segments(values * x[:, csr.cols], csr.starts)
+
+
+def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
+    return _sum_segments(values[:, order], runs)
+
+
+def product(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
+    y = x.new_empty(x.shape[0], csr.starts.numel() - 1, x.shape[2])
+    for column in range(x.shape[2]):
+        y[:, :, column] = _times_vector(csr, values, x[:, :, column])
+    return y
+
+
+def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    total = u.new_zeros(u.shape[0], rows.numel())
+    for column in range(u.shape[2]):
+        total += u[:, rows, column] * v[:, cols, column].conj()
+    return total
+
+
+def arrange(csr: Csr) -> Csr:
+    return csr
+
+
+def pack(layout: Csr, values: Tensor) -> tuple[Packed, Survey]:
+    on_diagonal = expand_starts(layout.starts, layout.cols.numel()) == layout.cols
+    diagonal = _sum_segments(torch.where(on_diagonal, values, 0), layout.starts)
+    norms = _sum_segments(widen(values).abs(), layout.starts)
+    finite = norms.isfinite()
+    filled = finite & (norms > 0)
+    exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
+    tallies = (filled, exponents, ~finite, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
+    pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(values.dtype))
+    return Packed(layout, values, pivots), Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
+
+
+def apply(matrix: Packed, x: Tensor) -> Tensor:
+    return product(matrix.layout, matrix.values, x.mT).mT.contiguous()
+
+
+def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
+    def products(x: Tensor) -> tuple[Tensor, Tensor]:
+        values, x = widen(matrix.values), widen(x)
+        bound = apply(matrix._replace(values=values.abs()), x.abs())
+        return apply(matrix._replace(values=values), x), bound
+
+    return residual_from(products, matrix.scale, b, x, correction)
+
+
+def residual_from(
+    products: Callable[[Tensor], tuple[Tensor, Tensor]],
+    scale: Tensor | None,
+    b: Tensor,
+    x: Tensor | None,
+    correction: Tensor | None,
+) -> Residual:
+    """`residual` for any operator, where products(x) is A x and |A||x|, both times `scale`."""
+    wide_b = widen(b)
+    magnitude = (wide_b.abs() / b.shape[-1]).sum(-1, keepdim=True)
+    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
+    unit = torch.ldexp(torch.ones_like(magnitude), -exponent.double())
+    x_unit = unit if scale is None else unit / scale[:, None, None]
+    if correction is not None:
+        step = widen(correction) / x_unit
+        x = (step if x is None else x + step).to(b.dtype)
+    wide_b = wide_b * unit
+    if x is None:
+        x, r, bound = torch.zeros_like(b), wide_b, torch.zeros_like(unit)
+    else:
+        ax, bound = products(x)
+        r, bound = wide_b - widen(ax) * x_unit, widen(bound) * x_unit
+    norms = [torch.linalg.vector_norm(vector, dim=-1) for vector in (wide_b, r, bound)]
+    return Residual(x, r.to(b.dtype), *torch.stack([unit.squeeze(-1), *norms]).cpu().numpy())

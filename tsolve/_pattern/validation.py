@@ -1,0 +1,57 @@
+"""Checks on indices. Kernels trust what has passed them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_INTEGERS = (int, np.integer, torch.SymInt)
+
+
+def check_shape(shape: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(shape, (tuple, list)) or not all(isinstance(size, _INTEGERS) for size in shape):
+        raise TypeError(f"shape must be two integers, got {shape!r}")
+    if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
+        raise ValueError(f"shape must be (rows, columns), neither negative, got {tuple(shape)}")
+    return int(shape[0]), int(shape[1])
+
+
+def as_indices(name: str, indices: Any) -> Tensor:
+    """A 1-D int32 or int64 tensor, from a tensor, a NumPy array or a list."""
+    if isinstance(indices, (list, tuple, range)):
+        indices = torch.tensor(indices, dtype=None if len(indices) else torch.int64)
+    elif isinstance(indices, np.ndarray):
+        indices = torch.from_numpy(indices.copy())
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"{name} must be a tensor of indices, got {type(indices).__name__}")
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {indices.dtype}")
+    if indices.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {tuple(indices.shape)}")
+    return indices
+
+
+def check_range(name: str, indices: Tensor, size: int) -> None:
+    if indices.numel() == 0:
+        return
+    lowest, highest = (int(extreme) for extreme in torch.aminmax(indices))
+    if lowest < 0 or highest >= size:
+        offender = lowest if lowest < 0 else highest
+        at = int((indices == offender).nonzero()[0])
+        problem = "negative" if offender < 0 else f"out of range for a dimension of size {size}"
+        raise ValueError(f"{name}[{at}] is {offender}, which is {problem}")
+
+
+def check_starts(name: str, starts: Tensor, rows: int, entries: int) -> None:
+    if len(starts) != rows + 1:
+        raise ValueError(f"{name} must hold {rows + 1} pointers for this shape, got {len(starts)}")
+    if starts[0] != 0:
+        raise ValueError(f"{name} must start at 0, got {int(starts[0])}")
+    falls = (starts[1:] < starts[:-1]).nonzero()
+    if len(falls):
+        at = int(falls[0])
+        raise ValueError(f"{name} falls from {int(starts[at])} to {int(starts[at + 1])} at {name}[{at + 1}]")
+    if int(starts[-1]) != entries:
+        raise ValueError(f"{name} must end at the number of entries, {entries}, got {int(starts[-1])}")
