@@ -1,0 +1,137 @@
+"""Go through the plan until every task is solved or has a diagnosis."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Counts, Mask, Reals, Residual
+from .._methods.interface import LinearMap, Method
+from .diagnose import proven_cause, screen
+from .info import Record
+from .numerics import Numerics
+from .operators import StoredOperator
+from .plan import default_iteration_limit
+from .refine import Goal, Result, refine, select
+from .status import FIRST_FAILURE, PENDING, Status
+
+# Passes through the factors, or calls of a user's method, for one right-hand side.
+_MAX_REFINEMENTS = 10
+
+# Up to this many entries, a failure is worth a factorisation to learn whether the matrix is singular.
+_CHEAP_TO_DIAGNOSE = 300_000
+
+
+class Solution(NamedTuple):
+    x: Tensor
+    status: Counts
+    iterations: Counts
+    relative_residual: Reals
+    record: Record
+
+
+class Attempts:
+    """One solve with A or Aᴴ, for (systems, columns, n) right-hand sides."""
+
+    def __init__(self, numerics: Numerics, b: Tensor, x0: Tensor | None, *, adjoint: bool, derivative: bool) -> None:
+        self._numerics, self._adjoint, self._from_zero = numerics, adjoint, x0 is None
+        self._options, self.operator = numerics.options, numerics.operator(b, adjoint=adjoint)
+        if x0 is not None:  # Only x = 0 meets the tolerance for b = 0.
+            x0 = torch.where((b != 0).any(-1, keepdim=True), x0, 0)
+        self._start = start = self.operator.residual(b, x0)
+        rtol, atol = self._options.tolerances(b.dtype, derivative=derivative)
+        self._goal = Goal(b, np.maximum(rtol * start.b_norm, atol * start.unit), self._options.is_fixed_budget)
+
+    def run(self, *, vectors: bool) -> Solution:
+        numerics, limit = self._numerics, self._options.max_iterations
+        status, best = screen(self.operator, self._goal, self._start), self._start
+        iterations, unsolved, tried = np.zeros_like(status), status == PENDING, np.zeros(status.shape, bool)
+        plan, record = numerics.plan(self.operator), Record()
+        for position, attempt in enumerate(plan):
+            wanted = unsolved & (numerics.first_attempt <= position)[:, None]
+            # With nothing to do, the first attempt still says what would have run.
+            if not wanted.any() and (record.method or unsolved.any()):
+                continue
+            if record.method and (given_up := status[wanted & tried]).size:
+                record.fallbacks += (f"{record.title}: {Status(given_up[0]).name.lower().replace('_', ' ')}",)
+            method = numerics.method(attempt.method, adjoint=self._adjoint, vectors=vectors)
+            preconditioner, record.preconditioner = numerics.preconditioner(method, self._goal.b, adjoint=self._adjoint)
+            record.method = method.name
+
+            result = self._try(method, preconditioner, self._budget(method, attempt.trial, iterations) * wanted)
+            solved = wanted & (result.status < FIRST_FAILURE) & (result.status != PENDING)
+            best = select(solved | (wanted & ~(tried & (best.r_norm <= result.residual.r_norm))), result.residual, best)
+            # A later method's failure does not overturn the finding that the matrix is singular.
+            status = np.where(solved | (wanted & (status != int(Status.SINGULAR))), result.status, status)
+            iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
+            if position:
+                numerics.first_attempt[solved.any(1)] = position
+            if limit is not None and method.iterative:
+                unsolved &= iterations < limit
+            if not unsolved.any():
+                break
+            if isinstance(self.operator, StoredOperator) and all(a.method != "direct" for a in plan[position + 1 :]):
+                unsolved &= (status != Status.SINGULAR) | (method.name == "direct")
+
+        if len(plan) == 1 and unsolved.any():
+            status = self._ask_the_factors(status, unsolved & (status != Status.SINGULAR))
+        return self._solution(best, status, iterations, record)
+
+    def _budget(self, method: Method, trial: int | None, spent: Counts) -> Counts:
+        if not method.iterative:
+            return np.full_like(spent, _MAX_REFINEMENTS)
+        limit = self._options.max_iterations
+        budget = (
+            np.full_like(spent, default_iteration_limit(self._goal.b.shape[-1]))
+            if limit is None
+            else int(limit) - spent
+        )
+        return budget if trial is None else np.minimum(budget, trial)
+
+    def _try(self, method: Method, preconditioner: LinearMap | None, budget: Counts) -> Result:
+        operator, goal = self.operator, self._goal
+        if not budget.any():
+            unstarted = Status.BUDGET_SPENT if goal.fixed_budget else Status.ITERATION_LIMIT
+            return Result(self._start, np.full_like(budget, unstarted), budget)
+
+        def is_doomed(reached: Residual) -> Mask:
+            return proven_cause(operator, method, goal, reached) != PENDING
+
+        result = refine(
+            operator,
+            method,
+            preconditioner,
+            goal,
+            self._start,
+            from_zero=self._from_zero,
+            budget=budget,
+            is_doomed=is_doomed,
+        )
+        failed = result.status >= FIRST_FAILURE
+        if not failed.any():
+            return result
+        cause = proven_cause(operator, method, goal, result.residual)
+        status = np.where(failed & (cause != PENDING), cause, result.status)
+        if not method.iterative:
+            status[status == Status.ITERATION_LIMIT] = Status.STAGNATED
+        if method.name == "direct":  # A zero pivot, or one so small that x overflows.
+            status[np.isin(status, (Status.BREAKDOWN, Status.STAGNATED))] = Status.SINGULAR
+        return result._replace(status=status)
+
+    def _ask_the_factors(self, status: Counts, unexplained: Mask) -> Counts:
+        """A Krylov method fails on a singular matrix in many ways. A factorisation fails in one."""
+        operator = self.operator
+        unexplained = unexplained & (status != Status.OUT_OF_RANGE)
+        if not isinstance(operator, StoredOperator) or operator.structure.entries > _CHEAP_TO_DIAGNOSE:
+            return status
+        direct = self._numerics.factors().method(adjoint=self._adjoint)
+        verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status
+        return np.where(unexplained & (verdict == Status.SINGULAR), Status.SINGULAR, status)
+
+    def _solution(self, best: Residual, status: Counts, iterations: Counts, record: Record) -> Solution:
+        x, relative = best.x, best.r_norm / np.where(best.b_norm > 0, best.b_norm, 1)
+        if (broken := status == int(Status.NON_FINITE)).any():
+            x = torch.where(torch.from_numpy(broken[..., None]).to(x.device), torch.nan, x)
+            relative[broken] = np.nan
+        return Solution(x, status, iterations, relative, record)

@@ -1,0 +1,52 @@
+"""Find the cause of a failure. Nothing here runs for a solve that succeeds."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Counts, Mask, Residual
+from .._methods.interface import Method
+from .._methods.monitor import dot, norm
+from .operators import Operator, StoredOperator
+from .refine import Goal
+from .status import PENDING, Status
+
+_NULL_IN_EPSILONS = 4
+
+
+def unreachable_rows(operator: StoredOperator, b: Tensor) -> Tensor:
+    """A (systems, columns, n) mask of the equations that read 0 = b with b not zero."""
+    return operator.empty_rows()[:, None] & (b != 0)
+
+
+def screen(operator: Operator, goal: Goal, start: Residual) -> Counts:
+    """The status of each task that needs no method: solved already, or beyond any."""
+    status = np.where(start.r_norm <= goal.target, 0, PENDING)
+    if isinstance(operator, StoredOperator) and (operator.survey.filled_rows < goal.b.shape[-1]).any():
+        unreachable = unreachable_rows(operator, goal.b).any(-1).cpu().numpy()
+        status[unreachable & (status == PENDING)] = Status.SINGULAR
+    status[~(operator.is_finite[:, None] & np.isfinite(start.r_norm))] = int(Status.NON_FINITE)
+    return status
+
+
+def _has_no_solution(operator: Operator, goal: Goal, reached: Residual) -> Mask:
+    """Look for a null vector with a component in b. The constant vector is that of every Laplacian without
+    a Dirichlet row, and a least-squares residual tends to one for any Hermitian matrix."""
+    found = np.zeros(goal.target.shape, bool)
+    for candidate in (torch.ones_like(goal.b), reached.r / reached.r.abs().amax(-1, keepdim=True)):
+        image = operator.residual(torch.zeros_like(goal.b), candidate)
+        is_null = image.r_norm <= _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps * image.product_norm
+        scaled_b = operator.residual(goal.b, None).r
+        component = (dot(candidate, scaled_b).abs() / norm(candidate)).squeeze(-1).cpu().numpy()
+        noise = _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps * reached.b_norm
+        found |= is_null & np.isfinite(image.r_norm) & (component > np.maximum(goal.target, noise))
+    return found
+
+
+def proven_cause(operator: Operator, method: Method, goal: Goal, reached: Residual) -> Counts:
+    """What is certain to keep the method from converging, for each task, or PENDING if nothing is known."""
+    cause = np.full(goal.target.shape, PENDING)
+    if method.needs_hermitian:
+        cause[~operator.is_hermitian] = Status.NOT_SYMMETRIC
+    cause[_has_no_solution(operator, goal, reached)] = Status.SINGULAR
+    return cause

@@ -1,0 +1,100 @@
+"""Put a failure into words: the cause, where it happened, how far the solve got, and what to try."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .attempts import Solution
+from .diagnose import unreachable_rows
+from .fold import Fold
+from .operators import Operator, StoredOperator
+from .options import is_single
+from .status import FIRST_FAILURE, Status
+
+_RIGHT_HAND_SIDES = {"forward": "b", "adjoint": "the incoming gradient", "tangent": "the incoming tangent"}
+
+
+def floor_message(dtype: torch.dtype) -> str:
+    """The same words for every solve in a dtype, so that Python shows them once for each call site."""
+    remedy = "solve in double precision" if is_single(dtype) else "rescale the matrix's rows and columns"
+    return (
+        f"this solve, or the one for its derivative, reached the rounding floor of {dtype} before its tolerance. "
+        f"The result is as accurate as that dtype allows, and solve_ex reports the residual. Raise rtol, or {remedy}."
+    )
+
+
+def _first(mask: Tensor) -> int | None:
+    found = mask.nonzero()
+    return int(found[0]) if len(found) else None
+
+
+def _non_finite(operator: Operator, b: Tensor, x0: Tensor | None, task: tuple[int, int], role: str) -> str:
+    if not operator.is_finite[task[0]]:
+        if not isinstance(operator, StoredOperator):
+            return "A is non-finite: its product with a finite vector holds NaN or Inf"
+        entry = _first(~operator.values[task[0]].isfinite())
+        if entry is None:
+            return "A is non-finite: the sum of a row's entries overflows"
+        place = int(operator.structure.rows[entry]), int(operator.structure.cols[entry])
+        row, col = place[::-1] if operator.adjoint else place
+        return f"A has a non-finite value (NaN or Inf) in row {row}, column {col}"
+    for name, operand in ((_RIGHT_HAND_SIDES[role], b), ("x0", x0)):
+        if operand is not None and (bad := _first(~operand[task].isfinite())) is not None:
+            return f"{name} has a non-finite value (NaN or Inf) in row {bad}"
+    return "the residual of x0 is non-finite: x0 is out of all proportion to b"
+
+
+def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -> tuple[str, str]:
+    if isinstance(operator, StoredOperator) and (row := _first(unreachable_rows(operator, b)[task])) is not None:
+        line = "column" if operator.adjoint else "row"
+        cause = f"A is singular: {line} {row} is empty or all zeros, and {_RIGHT_HAND_SIDES[role]} is not zero there"
+        return cause, "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
+    remedy = "Look for a missing boundary condition or constraint, or add a small multiple of the identity"
+    if is_single(b.dtype):
+        remedy += ". If A is only ill-conditioned, solve in double precision"
+    return "A is singular to working precision", remedy
+
+
+def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dtype: torch.dtype) -> tuple[str, str]:
+    method = solution.record.method
+    direct = ", or method='direct'" if isinstance(operator, StoredOperator) else ""
+    if method == "callable" and status != Status.OUT_OF_RANGE:
+        return "the callable's result does not solve the system", "Check the callable, or tighten its tolerance"
+    definite = ""
+    if solution.record.preconditioner == "callable" and method in ("cg", "minres"):
+        definite = f". The preconditioner of {method} must be symmetric positive definite"
+    symmetric = "Hermitian (conjugate symmetric)" if dtype.is_complex else "symmetric"
+    other = "a larger restart, as in GMRES(restart=200)" if method == "gmres" else "method='gmres'"
+    return {
+        Status.ITERATION_LIMIT: (
+            "it reached the iteration limit",
+            f"Raise max_iterations, or try a stronger preconditioner{direct}{definite}",
+        ),
+        Status.STAGNATED: ("the residual stagnated", f"Try {other}, another preconditioner{direct}{definite}"),
+        Status.BREAKDOWN: ("the recurrence broke down", f"Try {other}{direct}{definite}"),
+        Status.NOT_SYMMETRIC: (f"A is not {symmetric}", f"Use method='bicgstab' or 'gmres'{direct}"),
+        Status.NOT_POSITIVE_DEFINITE: ("A is not positive definite", f"Use method='minres'{direct}"),
+        Status.OUT_OF_RANGE: (f"the solution is outside the range of {dtype}", "Rescale A or b"),
+    }[status]
+
+
+def failure_message(solution: Solution, operator: Operator, b: Tensor, x0: Tensor | None, fold: Fold, role: str) -> str:
+    failures = np.argwhere(solution.status >= FIRST_FAILURE)
+    task = int(failures[0, 0]), int(failures[0, 1])
+    status, record = Status(solution.status[task]), solution.record
+    place = fold.describe(*task)
+    subject = ("the solve" if role == "forward" else f"the {role} solve") + " failed" + (place and f" for {place}")
+    if len(failures) > 1:
+        subject += f" (and for {len(failures) - 1} more of the {solution.status.size} right-hand sides)"
+    if status == Status.NON_FINITE:
+        return f"{subject}: {_non_finite(operator, b, x0, task, role)}. Check the code that computes it."
+
+    if status == Status.SINGULAR:
+        cause, remedy = _singular(operator, b, task, role)
+    else:
+        cause, remedy = _cause_and_remedy(status, solution, operator, b.dtype)
+    earlier = f" Tried before that: {'; '.join(record.fallbacks)}." if record.fallbacks else ""
+    return (
+        f"{subject}: {cause}. The relative residual is {solution.relative_residual[task]:.2e} after "
+        f"{solution.iterations[task]} iterations ({record.title}).{earlier} {remedy}."
+    )

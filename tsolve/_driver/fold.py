@@ -1,0 +1,60 @@
+"""Between the user's shapes and the (systems, n, columns) that the primitives take."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+
+def broadcast_batches(first: Sequence[int], second: Sequence[int], names: str) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    pairs = list(zip(_padded(first, rank), _padded(second, rank), strict=True))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        raise ValueError(f"the batch shapes of {names}, {tuple(first)} and {tuple(second)}, do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def _padded(batch: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(batch)) + tuple(batch)
+
+
+class Fold:
+    """Batch dimensions along which the matrix varies become systems. Those along which it is broadcast
+    become further columns, so the matrix is never copied, factored twice or given a batch of gradients."""
+
+    def __init__(self, matrix_batch: Sequence[int], batch: Sequence[int], columns: int | None) -> None:
+        """`batch` is the broadcast batch shape, and `columns` is None for vectors."""
+        self.matrix_batch, self.batch, self.columns = tuple(matrix_batch), tuple(batch), columns
+        rank, sizes = len(batch), _padded(matrix_batch, len(batch))
+        own = [axis for axis in range(rank) if sizes[axis] != 1]
+        shared = [axis for axis in range(rank) if sizes[axis] == 1]
+        self._order = (*own, rank, *shared, rank + 1)
+        self._own_shape = tuple(batch[axis] for axis in own)
+        self._shared_shape = (*(batch[axis] for axis in shared), 1 if columns is None else columns)
+        self.tasks = math.prod(self._own_shape), math.prod(self._shared_shape)
+
+    def values(self, values: Tensor) -> Tensor:
+        return values.reshape(self.tasks[0], values.shape[-1])
+
+    def dense(self, b: Tensor) -> Tensor:
+        if not self.batch:
+            return b.reshape(1, b.shape[0], self.tasks[1])
+        b = b.unsqueeze(-1) if self.columns is None else b
+        b = b.expand(*self.batch, *b.shape[-2:])
+        return b.permute(self._order).reshape(self.tasks[0], b.shape[-2], self.tasks[1])
+
+    def unfold(self, x: Tensor) -> Tensor:
+        n = x.shape[1]
+        if not self.batch:
+            return x.reshape(n) if self.columns is None else x.reshape(n, self.columns)
+        x = x.reshape(*self._own_shape, n, *self._shared_shape)
+        x = x.permute([self._order.index(axis) for axis in range(len(self._order))]).contiguous()
+        return x.squeeze(-1) if self.columns is None else x
+
+    def describe(self, system: int, column: int) -> str:
+        """A task as the user would index it, such as "system 2, column 0". Empty if there is only b."""
+        folded = (*np.unravel_index(system, self._own_shape), 0, *np.unravel_index(column, self._shared_shape))
+        *member, _, column = (int(folded[self._order.index(axis)]) for axis in range(len(folded)))
+        parts = [f"system {member[0] if len(member) == 1 else tuple(member)}"] if member else []
+        return ", ".join(parts if self.columns is None else [*parts, f"column {column}"])

@@ -1,0 +1,90 @@
+"""The account of a solve that the user gets."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .fold import Fold
+from .handles import resolve
+from .status import Status
+
+
+@dataclass
+class Record:
+    """The part of the account that is not tensors. It is filled in as the solve and its adjoint run."""
+
+    method: str = ""
+    preconditioner: str | None = None
+    fallbacks: tuple[str, ...] = ()
+    adjoint: "Info | None" = None
+
+    @property
+    def title(self) -> str:
+        return self.method if self.preconditioner is None else f"{self.method} with {self.preconditioner}"
+
+
+class Info:
+    """What happened in a solve.
+
+    The tensors have one entry for each system and column, so their shape is x's without its n.
+
+    Attributes:
+        converged: whether the true residual met the tolerance.
+        status: 0 if it did, and otherwise the reason, as docs/solving.md lists them.
+        iterations: the steps of every method that was tried. A pass through the factors counts as one.
+        residual: ‖b − Ax‖ / ‖b‖, recomputed from x, in float64.
+        method, preconditioner, backend: what ran last.
+        fallbacks: what `method="auto"` tried before that, each with the reason it was given up.
+        adjoint: the same for the backward solve once it has run, and None until then.
+    """
+
+    backend = "torch"
+
+    def __init__(self, report: Tensor, fold: Fold, device: torch.device, record: Record | Tensor) -> None:
+        """`report` holds status, iterations and residual as three rows of a folded solution."""
+        report = fold.unfold(report.to(device))
+        status, iterations, self.residual = report.unbind(-1 if fold.columns is None else -2)
+        self.status, self.iterations, self.converged = status.long(), iterations.long(), status == 0
+        self._record = record
+
+    @property
+    def method(self) -> str:
+        return self._resolved().method
+
+    @property
+    def preconditioner(self) -> str | None:
+        return self._resolved().preconditioner
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return self._resolved().fallbacks
+
+    @property
+    def adjoint(self) -> "Info | None":
+        return self._resolved().adjoint
+
+    def _resolved(self) -> Record:
+        return resolve(self._record) if isinstance(self._record, Tensor) else self._record
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only tensors and built-in types, so that a stored Info does not depend on private classes."""
+        return {**vars(self), "_record": dict(vars(self._resolved()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _record=Record(**state["_record"]))
+
+    def __repr__(self) -> str:
+        fields = [f"method={self.method!r}", f"preconditioner={self.preconditioner!r}"]
+        tally = Counter(Status(code).name.lower() for code in self.status.flatten().tolist())
+        if tally:
+            outcomes = (name if self.status.ndim == 0 else f"{count} {name}" for name, count in tally.items())
+            bound = "=" if self.status.ndim == 0 else "≤"
+            fields.append(f"status={' and '.join(outcomes)}")
+            fields.append(f"iterations{bound}{int(self.iterations.max())}")
+            fields.append(f"residual{bound}{float(self.residual.max()):.1e}")
+        if self.fallbacks:
+            fields.append(f"fallbacks={self.fallbacks!r}")
+        return f"Info({', '.join(fields)})"

@@ -1,0 +1,105 @@
+"""Everything that is worked out from one set of numbers: packed matrices, factors, preconditioners."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._methods.bicgstab import BICGSTAB
+from .._methods.cg import CG
+from .._methods.direct import Factors
+from .._methods.gmres import restarted_gmres
+from .._methods.interface import LinearMap, Method
+from .._methods.minres import MINRES
+from .._methods.user import user_method
+from .._pattern.structure import Structure
+from .._preconditioners.jacobi import Jacobi
+from .matrix_free import MatrixFree, checked, normalised, on_each_task, transpose_of
+from .operators import FreeOperator, Operator, StoredOperator
+from .options import GMRES, Options
+from .plan import Attempt, automatic_plan
+
+Form = Structure | MatrixFree
+"""A linear map without its numbers. Those are its params: for a Structure, one (systems, entries) tensor."""
+
+_KRYLOV = {"cg": CG, "bicgstab": BICGSTAB, "minres": MINRES}
+
+
+class Numerics:
+    def __init__(self, form: Form, params: Sequence[Tensor], options: Options, systems: int) -> None:
+        self.form, self.params, self.options = form, params, options
+        self.first_attempt = np.zeros(systems, np.int64)
+        """For each system, the attempt that last worked. The adjoint and later solves start there."""
+        self._operators: dict[bool, Operator] = {}
+        self._preconditioners: dict[tuple[bool, bool], tuple[LinearMap | None, str | None]] = {}
+        self._plan: list[Attempt] | None = None
+        self._factors: Factors | None = None
+
+    def operator(self, like: Tensor, *, adjoint: bool) -> Operator:
+        if adjoint not in self._operators:
+            if isinstance(self.form, MatrixFree):
+                self._operators[adjoint] = FreeOperator(self.form, self.params, like, adjoint=adjoint)
+            else:
+                self._operators[adjoint] = StoredOperator(self.form, self.params[0], adjoint=adjoint)
+        return self._operators[adjoint]
+
+    def forget_operator(self, *, adjoint: bool) -> None:
+        self._operators.pop(adjoint, None)
+        self._preconditioners = {key: kept for key, kept in self._preconditioners.items() if key[0] != adjoint}
+
+    def plan(self, operator: Operator) -> list[Attempt]:
+        if self._plan is None:
+            method = self.options.method
+            if method == "auto":
+                declared = isinstance(self.form, MatrixFree) and self.form.hermitian
+                self._plan = automatic_plan(operator, self.options, declared_hermitian=declared)
+            else:
+                name = "gmres" if isinstance(method, GMRES) else "callable" if callable(method) else method
+                self._plan = [Attempt(name)]
+        return self._plan
+
+    def factors(self) -> Factors:
+        assert isinstance(self.form, Structure)
+        if self._factors is None:
+            self._factors = Factors(self.form.by_rows.sorting.csr, self.form.by_rows.gather(self.params[0]))
+        return self._factors
+
+    def method(self, name: str, *, adjoint: bool, vectors: bool) -> Method:
+        chosen = self.options.method
+        if name in _KRYLOV:
+            return _KRYLOV[name]
+        if name == "gmres":
+            return restarted_gmres(int(chosen.restart) if isinstance(chosen, GMRES) else GMRES().restart)
+        if name == "direct":
+            return self.factors().method(adjoint=adjoint)
+
+        def solve_system(system: int, r: Tensor) -> Tensor:
+            assert callable(chosen)
+            params = self.params if isinstance(self.form, MatrixFree) else [self.params[0][system]]
+            sides = list(r) if vectors else [r.mT.contiguous()]
+            xs = [checked(chosen(self.form, params, adjoint, b), b.shape, b, "method").detach() for b in sides]
+            return torch.stack(xs) if vectors else xs[0].mT
+
+        return user_method(solve_system)
+
+    def preconditioner(self, method: Method, like: Tensor, *, adjoint: bool) -> tuple[LinearMap | None, str | None]:
+        """The preconditioner and its name."""
+        if not method.iterative or self.options.preconditioner is None:
+            return None, None
+        key = adjoint, method.needs_hermitian
+        if key not in self._preconditioners:
+            self._preconditioners[key] = self._set_up(like, adjoint=adjoint, hermitian=method.needs_hermitian)
+        return self._preconditioners[key]
+
+    def _set_up(self, like: Tensor, *, adjoint: bool, hermitian: bool) -> tuple[LinearMap | None, str | None]:
+        chosen, operator = self.options.preconditioner, self.operator(like, adjoint=adjoint)
+        if callable(chosen):
+            # Mᴴ suits Aᴴ as well as M suits A. Where autograd cannot give it, M itself is still a valid
+            # preconditioner: the residual check makes a poor one slow, never wrong.
+            transposed = transpose_of(chosen, like) if adjoint and not hermitian else None
+            apply, _ = normalised(on_each_task(transposed or chosen, "preconditioner"), like)
+            return apply, "callable" if transposed is None else "adjoint of callable"
+        if isinstance(operator, StoredOperator) and (chosen == "jacobi" or not operator.survey.zero_pivots.any()):
+            return Jacobi(operator.packed, positive=hermitian), "jacobi"
+        return None, None

@@ -1,0 +1,122 @@
+"""A or Aᴴ with its numbers in place, scaled to a moderate size and ready to iterate on."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels import kernels_for, portable
+from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual
+from .._methods.interface import LinearMap
+from .._methods.monitor import dot, norm
+from .._methods.probes import probe
+from .._pattern.structure import Structure
+from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised
+
+# Assembly in floating point leaves a symmetric matrix asymmetric by a few epsilons of each row's size.
+_ASYMMETRY_IN_EPSILONS = 64
+
+
+class StoredOperator:
+    """A batch of matrices on one pattern."""
+
+    def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool) -> None:
+        self.adjoint = adjoint
+        self.structure = structure.transposed() if adjoint else structure
+        self.values = values.conj() if adjoint else values
+        self._kernels, canonical = kernels_for(values.device), self.structure.by_rows
+        self.packed, self.survey = self._kernels.pack(canonical.layout, canonical.gather(self.values))
+        self.is_finite: Mask = self.survey.broken_rows == 0
+
+        # The typical row decides, not the largest: a few penalty entries of 1e30 must not sink the rest.
+        exponent = self.survey.exponents // np.maximum(self.survey.filled_rows, 1)
+        extreme = np.abs(exponent) > MODERATE_EXPONENT
+        if extreme.any():
+            exponent = (exponent * extreme).clip(-MAX_EXPONENT, MAX_EXPONENT)
+            self.packed = _scaled(self.packed, torch.from_numpy(np.exp2(-exponent)).to(values.device))
+        self.scale = self.packed.scale
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.apply(self.packed, x.contiguous())
+
+    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
+        return self._kernels.residual(self.packed, b, x, correction)
+
+    @cached_property
+    def is_hermitian(self) -> Mask:
+        """Whether A u = Aᴴ u in every row for a generic u, which needs no search for mirrored entries."""
+        values = self.values if self.scale is None else _times(self.values, self.scale)
+        u = probe(values.new_empty(0, self.structure.shape[0]), 0).expand(len(values), -1).unsqueeze(-1)
+        difference = self.structure.product(values, u) - self.structure.transposed().product(values.conj(), u)
+        size = self.structure.product(values.abs(), u.abs())
+        tolerance = _ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps
+        return (difference.abs() <= tolerance * size).flatten(1).all(1).cpu().numpy()
+
+    def empty_rows(self) -> Tensor:
+        """A (systems, n) mask of the rows that hold nothing but zeros."""
+        magnitudes = self.structure.by_rows.gather(self.values).abs()
+        ones = magnitudes.new_ones(len(magnitudes), self.structure.shape[1], 1)
+        return self._kernels.product(self.structure.by_rows.sorting.csr, magnitudes, ones).squeeze(-1) == 0
+
+
+def _times(values: Tensor, scale: Tensor) -> Tensor:
+    return (portable.widen(values) * scale[:, None]).to(values.dtype)
+
+
+def _scaled(matrix: Packed, scale: Tensor) -> Packed:
+    # An empty row's stand-in pivot is 1, which scaling could carry out of range.
+    pivots = _times(matrix.pivots, scale)
+    pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
+    return Packed(matrix.layout, _times(matrix.values, scale), pivots, scale)
+
+
+class FreeOperator:
+    """One system, known only by its products. Those are in the working precision."""
+
+    packed = None
+
+    def __init__(self, form: MatrixFree, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> None:
+        self._like = like.new_empty(0, form.shape[0])
+        self._unscaled = form.bind(params, like, adjoint=adjoint)
+        self._apply, scale = normalised(self._unscaled, like)
+        self.is_finite: Mask = np.array([bool(self(self._probe(0)).isfinite().all())])
+        self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.is_finite[0] else None
+        if adjoint and self.is_finite[0] and (form.hermitian or form.rmatvec is not None):
+            forward = normalised(form.bind(params, like, adjoint=False), like)
+            if not self._is_adjoint_of(forward[0], scale / forward[1]):
+                claim = (
+                    "hermitian=True, but it is not" if form.rmatvec is None else "an rmatvec that is not its adjoint"
+                )
+                raise ValueError(f"the LinearOperator has {claim}: ⟨u, A v⟩ and ⟨Aᴴ u, v⟩ differ")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._apply(x)
+
+    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
+        def products(x: Tensor) -> tuple[Tensor, Tensor]:
+            # |A| is out of reach, but random signs on x stop the cancellation in A x almost as well.
+            scale = 1.0 if self.scale is None else self.scale
+            ax, bound = self._unscaled(x), self._unscaled(x * self._probe(1))
+            return portable.widen(ax) * scale, portable.widen(bound) * scale
+
+        return portable.residual_from(products, self.scale, b, x, correction)
+
+    @cached_property
+    def is_hermitian(self) -> Mask:
+        return np.array([self._is_adjoint_of(self, 1.0)])
+
+    def _probe(self, seed: int) -> Tensor:
+        return probe(self._like, seed)[None, None]
+
+    def _is_adjoint_of(self, other: LinearMap, ratio: float) -> bool:
+        """Whether ⟨self u, v⟩ = ratio · ⟨u, other v⟩. Rounding errors of random sign leave an error of about
+        ε‖self u‖ in either side, whatever n is."""
+        u, v = self._probe(2), self._probe(3)
+        image, other_image = self(u), other(v)
+        mismatch = (dot(image, v) - ratio * dot(u, other_image)).abs()
+        return bool(mismatch <= torch.finfo(u.dtype).eps ** 0.6 * (norm(image) + ratio * norm(other_image)))
+
+
+Operator = StoredOperator | FreeOperator

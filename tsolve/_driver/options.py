@@ -1,0 +1,103 @@
+"""The user's options, checked."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+METHODS = ("auto", "cg", "bicgstab", "minres", "gmres", "direct")
+PRECONDITIONERS = ("auto", "jacobi")
+BACKENDS = ("torch",)
+
+
+def is_single(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float32, torch.complex64)
+
+
+def _check_count(name: str, value: Any, lowest: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, got {value}")
+
+
+def _check_tolerance(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value}")
+
+
+def _check_name(option: str, name: Any, known: tuple[str, ...], others: str = "") -> None:
+    if not isinstance(name, str) or name not in known:
+        error = ValueError if isinstance(name, str) else TypeError
+        raise error(f"unknown {option} {name!r}: choose from {', '.join(map(repr, known))}{others}")
+
+
+def check_backend(backend: Any) -> None:
+    _check_name("backend", backend, BACKENDS)
+
+
+@dataclass(frozen=True)
+class GMRES:
+    """`method=GMRES(restart=m)` keeps m vectors for each right-hand side. A larger m stagnates less."""
+
+    restart: int = 30
+
+    def __post_init__(self) -> None:
+        _check_count("restart", self.restart, 1)
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str | GMRES | Callable[..., Tensor]
+    preconditioner: str | Callable[[Tensor], Tensor] | None
+    rtol: float | None
+    atol: float
+    max_iterations: int | None
+
+    def check(self, *, matrix_free: bool) -> None:
+        method, preconditioner = self.method, self.preconditioner
+        if isinstance(method, type):
+            raise TypeError(f"method must be an instance, such as GMRES(restart=50), not the class {method.__name__}")
+        if not isinstance(method, GMRES) and not callable(method):
+            _check_name("method", method, METHODS, ", GMRES(restart=...) or a callable (A, b) -> x")
+        if preconditioner is not None and not callable(preconditioner):
+            _check_name("preconditioner", preconditioner, PRECONDITIONERS, ", None or a callable r -> z")
+        if self.rtol is not None:
+            _check_tolerance("rtol", self.rtol)
+        _check_tolerance("atol", self.atol)
+        if self.max_iterations is not None:
+            _check_count("max_iterations", self.max_iterations, 0)
+
+        if callable(method) or method == "direct":
+            name = "a callable method" if callable(method) else "method='direct'"
+            if self.has_preconditioner:
+                raise ValueError(f"{name} takes no preconditioner")
+            if self.max_iterations is not None:
+                raise ValueError(f"{name} takes no max_iterations")
+        if matrix_free and (method == "direct" or preconditioner == "jacobi"):
+            name = "method='direct'" if method == "direct" else "preconditioner='jacobi'"
+            raise ValueError(f"{name} needs the matrix's entries, and a LinearOperator has none")
+
+    @property
+    def has_preconditioner(self) -> bool:
+        """Whether the user asked for one."""
+        return callable(self.preconditioner) or self.preconditioner == "jacobi"
+
+    @property
+    def is_fixed_budget(self) -> bool:
+        return self.rtol == 0 and self.atol == 0 and self.max_iterations is not None
+
+    def tolerances(self, dtype: torch.dtype, *, derivative: bool) -> tuple[float, float]:
+        """(rtol, atol). atol is in b's units, so in a derivative's solve it would turn a small gradient into
+        zero. There only rtol applies, at its default if atol was the sole tolerance."""
+        default = 1e-5 if is_single(dtype) else 1e-8
+        rtol = default if self.rtol is None else float(self.rtol)
+        if derivative:
+            return default if rtol == 0 and self.atol > 0 else rtol, 0.0
+        return rtol, float(self.atol)

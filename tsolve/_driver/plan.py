@@ -1,0 +1,57 @@
+"""Which methods to try, and in what order: the choice behind "auto"."""
+
+import math
+from typing import NamedTuple
+
+from .operators import Operator, StoredOperator
+from .options import Options
+
+# Up to this many entries a factorisation takes seconds on a 2D problem, and is the second resort.
+_CHEAP_TO_FACTOR = 2**22
+# Beyond this many, "auto" does not risk the memory of one.
+_TOO_LARGE_TO_FACTOR = 2**24
+
+
+class Attempt(NamedTuple):
+    method: str
+    trial: int | None = None
+    """The steps after which to move on to the next attempt, if that is sooner than the iteration limit."""
+
+
+def default_iteration_limit(n: int) -> int:
+    return max(1000, 10 * n)
+
+
+def _trial_length(n: int) -> int:
+    """A second-order problem in 2D takes about 4√n steps. One that needs far more is cheaper to factor."""
+    return max(1000, 16 * math.isqrt(n))
+
+
+def _iterative_methods(operator: Operator, declared_hermitian: bool) -> list[str]:
+    """The fastest that may work first, and the most robust last."""
+    if not isinstance(operator, StoredOperator):
+        return ["cg", "minres"] if declared_hermitian else ["bicgstab", "gmres"]
+    survey, usable, n = operator.survey, operator.is_finite, operator.structure.shape[0]
+    if not operator.is_hermitian[usable].all():
+        return ["bicgstab", "gmres"]
+    may_be_definite = (survey.positive_pivots == n) | (survey.negative_pivots == n)
+    return ["cg", "minres"] if may_be_definite[usable].all() else ["minres"]
+
+
+def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: bool) -> list[Attempt]:
+    methods = _iterative_methods(operator, declared_hermitian)
+    iterative = [Attempt(method) for method in methods]
+    if options.is_fixed_budget:
+        return iterative[:1]
+    if not isinstance(operator, StoredOperator):
+        return iterative
+    entries = len(operator.structure.by_rows.sorting.csr.cols)
+    if entries > _CHEAP_TO_FACTOR:
+        return iterative if entries > _TOO_LARGE_TO_FACTOR else [*iterative, Attempt("direct")]
+
+    # The last attempt is for a singular matrix with b in its range, which has no factors but has solutions.
+    plan = [Attempt(methods[0], _trial_length(operator.structure.shape[0])), Attempt("direct"), iterative[-1]]
+    # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
+    unpromising = methods[0] == "bicgstab" and operator.survey.zero_pivots.any()
+    asked_to_iterate = options.has_preconditioner or options.max_iterations is not None
+    return plan[1:] if unpromising and not asked_to_iterate else plan

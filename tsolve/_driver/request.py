@@ -1,0 +1,97 @@
+"""One call of the user's, with the solves that its derivatives need later: run, then raise, warn or report."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels import plain
+from .attempts import Attempts, Solution
+from .errors import PrecisionWarning, SolveError
+from .explain import failure_message, floor_message
+from .fold import Fold
+from .info import Info, Record
+from .matrix_free import MatrixFree
+from .status import FIRST_FAILURE, Status
+from .system import System
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+
+
+class _CallSite:
+    """The user's line. A warning from the backward pass is issued for it too, from whatever thread."""
+
+    def __init__(self) -> None:
+        frame: FrameType = sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        self._file, self._line, self._globals = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+
+    def warn(self, message: str, category: type[Warning]) -> None:
+        module, seen = self._globals.get("__name__", "<string>"), self._globals.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(message, category, self._file, self._line, module, seen)
+
+
+class Request:
+    def __init__(self, system: System, fold: Fold, *, strict: bool) -> None:
+        self.system, self.form, self.record = system, system.form, Record()
+        self._fold, self._strict, self._site = fold, strict, _CallSite()
+
+    def solve(
+        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """x as (systems, n, columns), and the report that `Info` reads, on the CPU.
+
+        `role` is "forward", "adjoint" or "tangent". `adjoint` says whether the matrix is Aᴴ, which a second
+        derivative's adjoint solve is not.
+        """
+        tasks = b.shape[0], b.shape[2]
+        # Under vmap there are more tasks than the user's shapes account for.
+        fold = self._fold if tasks == self._fold.tasks else Fold(tasks[:1], tasks[:1], tasks[1])
+        b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
+        if b.numel() == 0:
+            zeros = np.zeros(tasks, np.int64)
+            solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), Record("none")), None
+        else:
+            with np.errstate(all="ignore"), torch.autocast(b.device.type, enabled=False):
+                solution, failure = self._run(role, adjoint, b, x0, params, fold)
+
+        x = solution.x.mT.contiguous().detach()
+        report = torch.from_numpy(np.stack((solution.status, solution.iterations, solution.relative_residual), 1))
+        if role == "forward":
+            vars(self.record).update(vars(solution.record))
+        elif role == "adjoint" and adjoint:
+            self.record.adjoint = Info(report, fold, x.device, solution.record)
+
+        if failure is not None and self._strict:
+            raise SolveError(failure, fold.unfold(x), Info(report, fold, x.device, solution.record))
+        if failure is not None and role != "forward":
+            self._site.warn(failure, RuntimeWarning)
+        if (solution.status == int(Status.ROUNDING_FLOOR)).any():
+            self._site.warn(floor_message(x.dtype), PrecisionWarning)
+        return x, report
+
+    def release(self) -> None:
+        self.system.release()
+
+    def _run(
+        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor], fold: Fold
+    ) -> tuple[Solution, str | None]:
+        numerics = self.system.numerics(params, b)
+        attempts = Attempts(numerics, b, x0, adjoint=adjoint, derivative=role != "forward")
+        try:
+            solution = attempts.run(vectors=self._fold.columns is None)
+        finally:
+            # A single solve's backward pass has no use for the packed A, and a function of the user's may
+            # read state that cannot be compared.
+            if not self.system.reusable or isinstance(self.form, MatrixFree):
+                numerics.forget_operator(adjoint=adjoint)
+        if (solution.status < FIRST_FAILURE).all():
+            return solution, None
+        return solution, failure_message(solution, attempts.operator, b, x0, fold, role)

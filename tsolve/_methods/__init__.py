@@ -1,0 +1,1 @@
+"""Ways to reduce a residual. They only iterate: the driver decides when an answer is good enough."""

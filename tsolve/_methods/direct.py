@@ -1,0 +1,130 @@
+"""Sparse LU by SciPy's SuperLU: on the host, and in double precision whatever the matrix's."""
+
+import functools
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Csr, Mask, Stop
+from .._kernels.portable import widen
+from .interface import Method, Outcome, Problem
+
+# The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
+_UNSTABLE = 1e-10
+
+_SIGNAL_POLL_SECONDS = 0.1
+
+
+def _superlu(matrix: Any, **options: Any) -> Any:
+    """The factors, or None if a pivot is exactly zero."""
+    from scipy.sparse.linalg import splu
+
+    try:
+        return splu(matrix, **options)
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        return None
+
+
+def _is_stable(matrix: Any, lu: Any) -> bool:
+    b = matrix @ np.random.default_rng(0).uniform(1, 2, matrix.shape[0])
+    x = lu.solve(b)
+    with np.errstate(all="ignore"):
+        return bool(np.abs(b - matrix @ x).max() <= _UNSTABLE * (abs(matrix) @ np.abs(x)).max())
+
+
+def _factor(matrix: Any, symmetric_pattern: bool) -> Any:
+    """An ordering of A + Aᵀ gives about half the fill of a column ordering, but only while the pivots stay
+    on the diagonal. That is safe for definite matrices and for most others, so it is tried and tested."""
+    if symmetric_pattern and matrix.diagonal().all():
+        lu = _superlu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        if lu is not None and _is_stable(matrix, lu):
+            return lu
+    return _superlu(matrix)
+
+
+def _keep(jobs: "queue.SimpleQueue[Callable[[], None] | None]", factors: dict[int, Any]) -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job
+    factors.clear()
+
+
+class Factors:
+    """The LU factors of each system of a batch, made when first needed. They serve A and Aᴴ alike.
+
+    A thread of their own makes them and later drops them. SuperLU cannot be interrupted, so the caller
+    only waits, and hears Ctrl-C. And SciPy leaks factors that one thread made and another frees, which
+    autograd's worker threads would otherwise do.
+    """
+
+    def __init__(self, csr: Csr, values: Tensor) -> None:
+        self._starts, self._cols = (indices.cpu().numpy() for indices in csr)
+        self._values = widen(values).to("cpu", copy=True).numpy()
+        self._factors: dict[int, Any] = {}
+        self._keeper: threading.Thread | None = None
+
+    def singular(self, wanted: Mask) -> Mask:
+        """Factor the wanted systems, and say which of them have a zero pivot."""
+        missing = [system for system in np.flatnonzero(wanted).tolist() if system not in self._factors]
+        if missing:
+            self._in_keeper(functools.partial(self._factor_systems, missing))
+        return np.array([want and self._factors[system] is None for system, want in enumerate(wanted)], bool)
+
+    def solve(self, problem: Problem, *, adjoint: bool) -> Outcome:
+        wanted = problem.budget > 0
+        solved = wanted & ~self.singular(wanted.any(1))[:, None]
+        r = widen(problem.r).cpu().numpy()
+        correction = np.zeros_like(r)
+        for system in np.flatnonzero(solved.any(1)).tolist():
+            columns = solved[system]
+            correction[system, columns] = self._factors[system].solve(r[system, columns].T, "NH"[adjoint]).T
+        step = torch.from_numpy(correction).to(problem.r.device)
+        if problem.operator_scale is not None:
+            step = step / problem.operator_scale[:, None, None]
+        return Outcome(step.to(problem.r.dtype), solved.astype(np.int64), np.where(solved, Stop.MET, Stop.BREAKDOWN))
+
+    def method(self, *, adjoint: bool) -> Method:
+        return Method("direct", functools.partial(self.solve, adjoint=adjoint), iterative=False)
+
+    def _factor_systems(self, systems: list[int], cancelled: threading.Event) -> None:
+        from scipy.sparse import csr_array
+
+        n = len(self._starts) - 1
+        for system in systems:
+            if cancelled.is_set():
+                return
+            matrix = csr_array((self._values[system], self._cols, self._starts), shape=(n, n)).tocsc()
+            symmetric = np.array_equal(matrix.indptr, self._starts) and np.array_equal(matrix.indices, self._cols)
+            self._factors.setdefault(system, _factor(matrix, symmetric))
+
+    def _in_keeper(self, work: Callable[[threading.Event], None]) -> None:
+        if self._keeper is None or not self._keeper.is_alive():  # A forked child has lost it.
+            self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+            self._keeper = threading.Thread(target=_keep, args=(self._jobs, self._factors), daemon=True)
+            self._keeper.start()
+            weakref.finalize(self, self._jobs.put, None).atexit = False
+        finished, cancelled, errors = threading.Event(), threading.Event(), []
+
+        def job() -> None:
+            try:
+                work(cancelled)
+            except Exception as error:  # Raised again below, in the caller's thread.
+                errors.append(error)
+            finished.set()
+
+        self._jobs.put(job)
+        try:
+            while not finished.wait(_SIGNAL_POLL_SECONDS):
+                pass
+        finally:
+            cancelled.set()
+        if errors:
+            raise errors.pop()

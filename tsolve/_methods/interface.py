@@ -1,0 +1,49 @@
+"""What a method is given and what it returns."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._kernels.interface import Counts, Mask, Packed, Reals
+
+LinearMap = Callable[[Tensor], Tensor]
+"""Acts on each vector of a (systems, columns, n) tensor."""
+
+
+class Problem(NamedTuple):
+    """Solve A d = r from d = 0, for each task. The driver has scaled both A and r to moderate sizes."""
+
+    operator: LinearMap
+    packed: Packed | None
+    """The operator's entries, if it has any."""
+    preconditioner: LinearMap | None
+    r: Tensor
+    r_norm: Reals
+    r_scale: Reals
+    """The factor by which r exceeds the user's residual."""
+    operator_scale: Tensor | None
+    """The factor by which each system's operator exceeds the user's, or None for 1."""
+    tolerance: Reals
+    ceiling: Reals
+    """A residual norm from which no accuracy could be recovered."""
+    budget: Counts
+    """The most steps to take. Zero for a task that needs none."""
+    restarts: int
+    """How many times the method has already run on these tasks."""
+    is_hopeless: Callable[[Tensor], Mask] | None
+    """Given d, the tasks on which further steps are known to be wasted. Costs several products."""
+
+
+class Outcome(NamedTuple):
+    correction: Tensor
+    iterations: Counts
+    stop: Counts
+    """A `Stop` for each task."""
+
+
+class Method(NamedTuple):
+    name: str
+    run: Callable[[Problem], Outcome]
+    iterative: bool = True
+    needs_hermitian: bool = False

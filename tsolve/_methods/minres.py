@@ -1,0 +1,58 @@
+"""MINRES (Paige and Saunders, 1975), for Hermitian matrices of any inertia.
+
+Lanczos builds u₁ = r, u₂, … with zₖ = M uₖ, βₖ² = uₖᴴ zₖ and vₖ = zₖ / βₖ:
+
+    uₖ₊₁ = A vₖ − (αₖ / βₖ) uₖ − (βₖ / βₖ₋₁) uₖ₋₁,    αₖ = vₖᴴ A vₖ.
+
+One reflection (cosine c, sine s) a step turns column k of the tridiagonal matrix into (ε, δ, γ), and
+
+    wₖ = (vₖ − δ wₖ₋₁ − ε wₖ₋₂) / γ,    xₖ = xₖ₋₁ + c φ̄ wₖ,    φ̄ ← s φ̄.
+
+φ̄ is the residual's norm as M measures it, which can be far from the 2-norm. So the residual itself is
+carried along: rₖ = s² rₖ₋₁ − (c φ̄ / γ) uₖ₊₁, with φ̄ from before the step.
+"""
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Stop
+from .compiled import has_compiled_loop, run_compiled_loop
+from .interface import LinearMap, Method, Outcome, Problem
+from .monitor import Monitor, dot, norm, run_recurrence
+
+
+def minres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
+    live = monitor.coefficient
+    x, last_u, w, last_w = (torch.zeros_like(r) for _ in range(4))
+    u, z = r, M(r)
+    beta = last_beta = phi_bar = dot(u, z).real.sqrt()
+    monitor.halt(~(beta > 0), Stop.BREAKDOWN)
+    cosine = -torch.ones_like(beta)
+    sine = delta_bar = epsilon = torch.zeros_like(beta)
+    while monitor.running(x):
+        v = live(1 / beta) * z
+        next_u = A(v).addcmul(live(beta / last_beta), last_u, value=-1)
+        alpha = dot(v, next_u).real
+        next_u.addcmul_(live(alpha / beta), u, value=-1)
+        z = M(next_u)
+        next_beta = dot(next_u, z).real.sqrt()
+
+        delta, gamma_bar = cosine * delta_bar + sine * alpha, sine * delta_bar - cosine * alpha
+        gamma = torch.hypot(gamma_bar, next_beta)
+        monitor.halt((gamma == 0) | ~gamma.isfinite(), Stop.BREAKDOWN)
+        w, last_w = live(1 / gamma) * v - live(delta / gamma) * w - live(epsilon / gamma) * last_w, w
+        epsilon, delta_bar = sine * next_beta, -cosine * next_beta
+        cosine, sine = gamma_bar / gamma, next_beta / gamma
+
+        x.addcmul_(live(cosine * phi_bar), w)
+        r = live(sine * sine) * r - live(cosine * phi_bar / gamma) * next_u
+        monitor.count_step(norm(r))
+        phi_bar, last_beta, beta, last_u, u = sine * phi_bar, beta, next_beta, u, next_u
+    return x
+
+
+def _run(problem: Problem) -> Outcome:
+    return run_compiled_loop("minres", problem) if has_compiled_loop(problem) else run_recurrence(minres, problem)
+
+
+MINRES = Method("minres", _run, needs_hermitian=True)

@@ -1,0 +1,92 @@
+"""What the recurrences in torch operations share: inner products, and a stop mask for each task."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Stop
+from .interface import LinearMap, Outcome, Problem
+from .stalls import StallWatch
+
+# Steps between two looks at the stop masks, on a device where a look waits for the queue to drain.
+_POLL_INTERVAL = 8
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """aᴴ b for each task, summed in double precision, as (systems, columns, 1)."""
+    return (a.conj() * b).sum(-1, keepdim=True, dtype=torch.promote_types(a.dtype, torch.float64))
+
+
+def norm(a: Tensor) -> Tensor:
+    return dot(a, a).real.sqrt()
+
+
+class Monitor:
+    """A task that has stopped stays in the batch, with all its coefficients zero.
+
+    Residuals are normalised, so that their squares stay in range in single precision.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        def per_task(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array[..., None].copy()).to(problem.r.device)
+
+        wanted = problem.budget > 0
+        self._size = np.where(wanted, problem.r_norm, 1.0)
+        self._device_size, self._dtype = per_task(self._size), problem.r.dtype
+        self._tolerance = per_task(problem.tolerance / self._size)
+        self._ceiling = per_task(problem.ceiling / self._size)
+        self._budget, self.max_steps = per_task(problem.budget), int(problem.budget.max())
+        self._iterations = torch.zeros_like(self._budget)
+        self._stop = per_task(np.where(wanted, Stop.RUNNING, Stop.SPENT))
+        self._estimate = torch.ones_like(self._tolerance)
+        self._steps, self._watch = 0, StallWatch(problem)
+        self._poll_interval = 1 if problem.r.device.type == "cpu" else _POLL_INTERVAL
+        self.active = per_task(wanted)
+        self.first_residual = torch.where(self.active, problem.r / self._device_size.to(self._dtype), 0)
+
+    def coefficient(self, scalar: Tensor) -> Tensor:
+        """The scalar in the vectors' dtype, or zero for a task that has stopped."""
+        return torch.where(self.active, scalar, 0).to(self._dtype)
+
+    def halt(self, condition: Tensor, reason: Stop) -> None:
+        self._stop = torch.where(self.active & condition, int(reason), self._stop)
+        self.active = self._stop == int(Stop.RUNNING)
+
+    def count_step(self, estimate: Tensor) -> None:
+        self._steps, self._iterations, self._estimate = self._steps + 1, self._iterations + self.active, estimate
+        self.halt(estimate <= self._tolerance, Stop.MET)
+        self.halt(~(estimate < self._ceiling), Stop.BREAKDOWN)
+        self.halt(self._iterations >= self._budget, Stop.SPENT)
+
+    def running(self, x: Tensor) -> bool:
+        """Whether to take another step. Most calls answer without reading the device."""
+        if self._steps >= self._watch.next_check:
+            estimate = _to_host(self._estimate) * self._size
+            abandoned = self._watch.abandoned(_to_host(self.active), estimate, self._correction(x))
+            self.halt(torch.from_numpy(abandoned[..., None]).to(x.device), Stop.STALLED)
+        if self._steps % self._poll_interval and self._steps < self.max_steps:
+            return True
+        return bool(self.active.any())
+
+    def outcome(self, x: Tensor) -> Outcome:
+        return Outcome(self._correction(x), _to_host(self._iterations), _to_host(self._stop))
+
+    def _correction(self, x: Tensor) -> Tensor:
+        return x * self._device_size.to(self._dtype)
+
+
+def _to_host(per_task: Tensor) -> np.ndarray:
+    return per_task.squeeze(-1).cpu().numpy()
+
+
+Recurrence = Callable[[LinearMap, LinearMap, Tensor, Monitor], Tensor]
+"""(A, M, r, monitor) -> x. May overwrite r."""
+
+
+def run_recurrence(recurrence: Recurrence, problem: Problem) -> Outcome:
+    monitor = Monitor(problem)
+    precondition = problem.preconditioner or (lambda r: r)
+    return monitor.outcome(recurrence(problem.operator, precondition, monitor.first_residual, monitor))

@@ -1,0 +1,19 @@
+"""Vectors with no special relation to any matrix, the same on every call."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Prime, so that the repetition lines up with no grid or block size.
+_PERIOD = 65_521
+
+
+def probe(like: Tensor, seed: int) -> Tensor:
+    """A vector of like's last size, dtype and device, with entries of either sign and modulus in [1, 2).
+
+    It draws on a generator of its own, so the user's random streams are not disturbed.
+    """
+    n = like.shape[-1]
+    draws = np.random.default_rng(seed).uniform(-1, 1, min(n, _PERIOD))
+    period = torch.from_numpy(draws + np.copysign(1, draws)).to(like.dtype).to(like.device)
+    return period.repeat(-(-n // _PERIOD))[:n]
