@@ -1,0 +1,34 @@
+"""Differentiable sparse linear algebra for PyTorch: right, or it says so."""
+
+import torch as _torch
+
+from ._convert import as_sparse
+from ._driver.errors import PrecisionWarning, SolveError
+from ._driver.options import GMRES
+from ._matrix import SparseMatrix
+from ._operator import LinearOperator
+from ._products import matmul, sampled_matmul
+from ._solve import Solver, solve, solve_ex
+from ._sparsity import Pattern
+
+__all__ = [
+    "GMRES",
+    "LinearOperator",
+    "Pattern",
+    "PrecisionWarning",
+    "SolveError",
+    "Solver",
+    "SparseMatrix",
+    "as_sparse",
+    "matmul",
+    "sampled_matmul",
+    "solve",
+    "solve_ex",
+]
+
+# Stored files and tracebacks then name the public place, which stays when private modules move.
+for _public in (GMRES, LinearOperator, Pattern, PrecisionWarning, SolveError, Solver, SparseMatrix):
+    _public.__module__ = __name__
+
+# Both are loaded through constructors that check their arguments, so `weights_only=True` may admit them.
+_torch.serialization.add_safe_globals([Pattern, SparseMatrix])

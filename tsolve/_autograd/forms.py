@@ -1,0 +1,65 @@
+"""How the product A(params) x depends on the params. That is all the solve's rules need to know of A."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._driver.matrix_free import MatrixFree
+from .products import adjoint_product, product, sampled_product
+
+
+class Opaque(ABC):
+    """Stands for a MatrixFree in a compiled graph, where the user's function must not be traced."""
+
+    @abstractmethod
+    def pullback(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> Sequence[Tensor]: ...
+
+
+def has_entries(form: Any) -> bool:
+    return not isinstance(form, (MatrixFree, Opaque))
+
+
+def pullback(form: Any, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor | None]:
+    """The gradient of Re⟨y, A(params) x⟩ for each wanted param. For stored entries, y xᴴ at the pattern."""
+    if has_entries(form):
+        return [sampled_product(form, y, x)]
+    gradients = iter(_matrix_free_pullback(form, params, wanted, y, x))
+    return [next(gradients) if want else None for want in wanted]
+
+
+def tangent(form: Any, params: Sequence[Tensor], dots: Sequence[Tensor | None], x: Tensor, *, adjoint: bool) -> Tensor:
+    """Ȧ x, or Ȧᴴ x."""
+    if has_entries(form):
+        assert dots[0] is not None
+        return (adjoint_product if adjoint else product)(form, dots[0], x)
+
+    # Re⟨y, Ȧ x⟩ is the pullback's inner product with the dots, so Ȧ x is the gradient of that for y. Reverse
+    # mode twice works inside any forward mode, which forward mode itself does not.
+    wanted = [dot is not None for dot in dots]
+
+    def gradients(y: Tensor) -> tuple[Tensor, ...]:
+        return _matrix_free_pullback(form, params, wanted, *((x, y) if adjoint else (y, x)))
+
+    return _vjp(gradients, [torch.zeros_like(x)], tuple(dot for dot in dots if dot is not None))[0]
+
+
+def _vjp(function: Callable[..., Any], inputs: Sequence[Tensor], cotangent: Any) -> tuple[Tensor, ...]:
+    return torch.func.vjp(function, *inputs)[1](cotangent)
+
+
+def _matrix_free_pullback(
+    form: MatrixFree | Opaque, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor
+) -> tuple[Tensor, ...]:
+    if isinstance(form, Opaque):
+        return tuple(form.pullback(params, wanted, y, x))
+
+    def products(*variables: Tensor) -> Tensor:
+        supply = iter(variables)
+        merged = [next(supply) if want else param for param, want in zip(params, wanted, strict=True)]
+        columns = [form.matvec(column.clone(), *merged) for column in x[0].unbind(1)]
+        return torch.stack(columns, 1).unsqueeze(0) if columns else torch.zeros_like(x)
+
+    return _vjp(products, [param for param, want in zip(params, wanted, strict=True) if want], y)

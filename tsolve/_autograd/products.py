@@ -1,0 +1,100 @@
+"""The product A x and the sampled product (u vᴴ at a pattern's entries). Each is the other's gradient."""
+
+import functools
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import transforms
+
+
+class Entries(Protocol):
+    """A Structure, or its stand-in."""
+
+    def transposed(self) -> "Entries": ...
+    def product(self, values: Tensor, x: Tensor) -> Tensor: ...
+    def sampled_product(self, u: Tensor, v: Tensor) -> Tensor: ...
+
+
+def product(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
+    if transforms.is_batched_gradient(values, x):
+        return transforms.on_each_slice(functools.partial(product, entries), values, x)
+    return _Product.apply(entries, values, x)
+
+
+def adjoint_product(entries: Entries, values: Tensor, y: Tensor) -> Tensor:
+    return product(entries.transposed(), values.conj(), y)
+
+
+def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
+    if transforms.is_batched_gradient(u, v):
+        return transforms.on_each_slice(functools.partial(sampled_product, entries), u, v)
+    return _SampledProduct.apply(entries, u, v)
+
+
+class _Bilinear(torch.autograd.Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.entries, *operands = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+
+def _product_rule(function: Any, ctx: Any, a_dot: Tensor | None, b_dot: Tensor | None) -> Tensor:
+    with transforms.primals(ctx.saved_tensors) as (a, b):
+        terms = [function(ctx.entries, *pair) for pair in ((a_dot, b), (a, b_dot)) if all(t is not None for t in pair)]
+        return functools.reduce(torch.add, terms)
+
+
+class _Product(_Bilinear):
+    @staticmethod
+    def forward(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
+        return entries.product(values, x)
+
+    @staticmethod
+    def backward(ctx: Any, y_bar: Tensor | None) -> tuple[Tensor | None, ...]:
+        if y_bar is None:
+            return None, None, None
+        values, x = ctx.saved_tensors
+        values_bar = sampled_product(ctx.entries, y_bar, x) if ctx.needs_input_grad[1] else None
+        x_bar = adjoint_product(ctx.entries, values, y_bar) if ctx.needs_input_grad[2] else None
+        return None, values_bar, x_bar
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, values_dot: Tensor | None, x_dot: Tensor | None) -> Tensor:
+        return _product_rule(product, ctx, values_dot, x_dot)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
+        size = info.batch_size
+        if dims[1] is None:
+            return transforms.out_of_columns(product(entries, values, transforms.into_columns(x, dims[2], size)), size)
+        values, x = transforms.into_systems(values, dims[1], size), transforms.into_systems(x, dims[2], size)
+        return transforms.out_of_systems(product(entries, values, x), size)
+
+
+class _SampledProduct(_Bilinear):
+    @staticmethod
+    def forward(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
+        return entries.sampled_product(u, v)
+
+    @staticmethod
+    def backward(ctx: Any, values_bar: Tensor | None) -> tuple[Tensor | None, ...]:
+        if values_bar is None:
+            return None, None, None
+        u, v = ctx.saved_tensors
+        u_bar = product(ctx.entries, values_bar, v) if ctx.needs_input_grad[1] else None
+        v_bar = adjoint_product(ctx.entries, values_bar, u) if ctx.needs_input_grad[2] else None
+        return None, u_bar, v_bar
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, u_dot: Tensor | None, v_dot: Tensor | None) -> Tensor:
+        return _product_rule(sampled_product, ctx, u_dot, v_dot)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
+        size = info.batch_size
+        u, v = transforms.into_systems(u, dims[1], size), transforms.into_systems(v, dims[2], size)
+        return transforms.out_of_systems(sampled_product(entries, u, v), size)

@@ -1,0 +1,93 @@
+"""The solve x = A⁻¹ b and its rules, the same for every method.
+
+With λ = A⁻ᴴ x̄, the gradient is λ for b and the pullback of −λ xᴴ for A's params. The tangent is
+A⁻¹ (ḃ − Ȧ x). Only x and the params are saved, so memory does not depend on the iterations.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import forms, transforms
+
+
+class Solves(Protocol):
+    """A Request, or its stand-in."""
+
+    @property
+    def form(self) -> Any: ...
+    def solve(
+        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]: ...
+    def release(self) -> None: ...
+
+
+def solve(request: Solves, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """x and its report."""
+    return _Solve.apply(request, "forward", False, b, x0, *params)
+
+
+def _derivative_solve(request: Solves, role: str, adjoint: bool, b: Tensor, params: Sequence[Tensor]) -> Tensor:
+    if transforms.is_batched_gradient(b):
+        return transforms.on_each_slice(lambda b, _: _derivative_solve(request, role, adjoint, b, params), b, b)
+    return _Solve.apply(request, role, adjoint, b, None, *params)[0]
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        request: Solves, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, *params: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return request.solve(role, adjoint, b, x0, params)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.request, _, ctx.adjoint, _, _, *params = inputs
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[0], *params)
+        ctx.save_for_forward(output[0], *params)
+
+    @staticmethod
+    def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if x_bar is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (x, *params), wanted = ctx.saved_tensors, ctx.needs_input_grad[5:]
+        b_bar = _derivative_solve(ctx.request, "adjoint", not ctx.adjoint, x_bar, params)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.request.release()  # Or the factors would live as long as anything computed from x.
+        params_bar: Sequence[Tensor | None] = [None] * len(params)
+        if any(wanted):
+            pair = (x, -b_bar) if ctx.adjoint else (-b_bar, x)
+            params_bar = forms.pullback(ctx.request.form, params, wanted, *pair)
+        return None, None, None, b_bar if ctx.needs_input_grad[3] else None, None, *params_bar
+
+    @staticmethod
+    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
+        b_dot, params_dot = dots[3], dots[5:]
+        with transforms.primals(ctx.saved_tensors) as (x, *params):
+            change = torch.zeros_like(x) if b_dot is None else b_dot
+            if any(dot is not None for dot in params_dot):
+                change = change - forms.tangent(ctx.request.form, params, params_dot, x, adjoint=ctx.adjoint)
+            return _derivative_solve(ctx.request, "tangent", ctx.adjoint, change, params), None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        size, settings, operands = info.batch_size, inputs[:3], list(zip(inputs[3:], dims[3:], strict=True))
+
+        def merged(merge: Any, pairs: list[tuple[Any, Any]]) -> list[Tensor | None]:
+            return [None if tensor is None else merge(tensor, dim, size) for tensor, dim in pairs]
+
+        if all(dim is None for dim in dims[5:]):  # One matrix: its factors serve the whole batch.
+            outputs = _Solve.apply(*settings, *merged(transforms.into_columns, operands[:2]), *inputs[5:])
+            results = [transforms.out_of_columns(output, size) for output in outputs]
+        elif forms.has_entries(settings[0].form):
+            outputs = _Solve.apply(*settings, *merged(transforms.into_systems, operands))
+            results = [transforms.out_of_systems(output, size) for output in outputs]
+        else:  # A matvec takes one set of params at a time.
+            members = [[t if dim is None else t.select(dim, i) for t, dim in operands] for i in range(size)]
+            outputs = zip(*(_Solve.apply(*settings, *member) for member in members), strict=True)
+            results = [(torch.stack(output), 0) for output in outputs]
+        return tuple(tensor for tensor, _ in results), tuple(dim for _, dim in results)

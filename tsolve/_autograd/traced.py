@@ -1,0 +1,90 @@
+"""Patterns and products under torch.compile. Imported only while tracing, since it loads Dynamo.
+
+An autograd Function with a forward-mode rule does not compile, and a custom operator has no forward mode. So
+Dynamo is told not to look inside the functions here. AOTAutograd then runs the ordinary Functions and their
+rules on a stand-in, whose methods record operators that find the real object again by its handle.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+from .._driver.handles import handle_for, resolve
+from .._pattern import recent
+from .._pattern.structure import Structure
+from . import products
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """Without the wrappers of torch.func, so that a handle is valid at every level of a transform."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def fake_handle(*_: object) -> Tensor:
+    return torch.empty(1, dtype=torch.int64, device="cpu")
+
+
+def structure_behind(handle: Tensor, transposed: bool) -> Structure:
+    return resolve(handle).transposed() if transposed else resolve(handle)
+
+
+@torch.library.custom_op("tsolve::structure", mutates_args=())
+def structure(first: Tensor, cols: Tensor, height: int, width: int, compressed: bool) -> Tensor:
+    return handle_for((recent.from_starts if compressed else recent.from_coordinates)(first, cols, (height, width)))
+
+
+@torch.library.custom_op("tsolve::indices", mutates_args=())
+def indices(handle: Tensor, entries: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.stack((resolve(handle).rows, resolve(handle).cols)).to(dtype)
+
+
+@torch.library.custom_op("tsolve::product", mutates_args=())
+def _product(handle: Tensor, transposed: bool, height: int, values: Tensor, x: Tensor) -> Tensor:
+    return structure_behind(handle, transposed).product(values, x)
+
+
+@torch.library.custom_op("tsolve::sampled_product", mutates_args=())
+def _sampled_product(handle: Tensor, transposed: bool, entries: int, u: Tensor, v: Tensor) -> Tensor:
+    return structure_behind(handle, transposed).sampled_product(u, v)
+
+
+structure.register_fake(fake_handle)
+indices.register_fake(lambda _, entries, dtype, device: torch.empty(2, entries, dtype=dtype, device=device))
+_product.register_fake(lambda _, __, height, values, x: x.new_empty(x.shape[0], height, x.shape[2]))
+_sampled_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
+
+
+@dataclass(frozen=True)
+class TracedStructure:
+    handle: Tensor
+    is_transposed: bool
+    height: int
+    width: int
+    entries: int
+
+    def transposed(self) -> "TracedStructure":
+        return replace(self, is_transposed=not self.is_transposed, height=self.width, width=self.height)
+
+    def product(self, values: Tensor, x: Tensor) -> Tensor:
+        return _product(bare(self.handle), self.is_transposed, self.height, values, x)
+
+    def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
+        return _sampled_product(bare(self.handle), self.is_transposed, self.entries, u, v)
+
+
+Description = tuple[Tensor, bool, int, int, int]
+"""The fields of a TracedStructure, which Dynamo can pass where it cannot pass the object."""
+
+
+@torch.compiler.allow_in_graph
+def product(pattern: Description, values: Tensor, x: Tensor) -> Tensor:
+    return products.product(TracedStructure(*pattern), values, x)
+
+
+@torch.compiler.allow_in_graph
+def sampled_product(pattern: Description, u: Tensor, v: Tensor) -> Tensor:
+    return products.sampled_product(TracedStructure(*pattern), u, v)

@@ -1,0 +1,55 @@
+"""What the rules share in order to work under vmap and nested forward mode."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._driver.handles import handle_for, resolve
+
+
+def into_systems(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    """Merge the mapped dimension into the first."""
+    return (tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)).flatten(0, 1)
+
+
+def out_of_systems(tensor: Tensor, size: int) -> tuple[Tensor, int]:
+    return tensor.unflatten(0, (size, tensor.shape[0] // size)), 0
+
+
+def into_columns(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    """Merge the mapped dimension into the last."""
+    merged = tensor.unsqueeze(-1).expand(*tensor.shape, size) if dim is None else tensor.movedim(dim, -1)
+    return merged.flatten(-2)
+
+
+def out_of_columns(tensor: Tensor, size: int) -> tuple[Tensor, int]:
+    return tensor.unflatten(-1, (tensor.shape[-1] // size, size)), tensor.ndim
+
+
+@contextmanager
+def primals(saved: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The saved tensors, for a forward-mode rule that can itself be differentiated in forward mode.
+
+    torch calls such a rule with forward mode off, so that jvp of jvp silently loses the outer tangent. Turn
+    it back on, and strip only the tangents of the level that is being computed.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(tensor).primal for tensor in saved]
+
+
+def is_batched_gradient(*tensors: Tensor) -> bool:
+    """Whether this is the older vmap behind `is_grads_batched` and `jacobian(vectorize=True)`."""
+    return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+
+
+_library = torch.library.Library("tsolve", "FRAGMENT")
+_library.define("call(Tensor function, Tensor a, Tensor b) -> Tensor")
+_library.impl("call", lambda function, a, b: resolve(function)(a, b), "CompositeImplicitAutograd")
+
+
+def on_each_slice(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """That vmap knows nothing of autograd Functions, but it does loop over an operator."""
+    return torch.ops.tsolve.call(handle_for(function), a, b)

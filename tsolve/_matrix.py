@@ -1,0 +1,161 @@
+"""The public SparseMatrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._autograd.torch_sparse import Refill
+from ._driver.fold import Fold, broadcast_batches
+from ._operands import accumulator_dtype, check_dense, common_dtype
+from ._sparsity import Pattern
+
+
+class SparseMatrix:
+    """A pattern with values: one matrix, or a batch of them.
+
+    Args:
+        pattern: where the entries are.
+        values: an ordinary dense tensor of shape (*batch, entries), in the order in which the pattern's entries
+            were given. It is not copied, and its gradient arrives in the same order.
+    """
+
+    __array_ufunc__ = None  # Keeps NumPy from treating the matrix as a scalar in `array @ A`.
+
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"pattern must be a tsolve.Pattern, got {type(pattern).__name__}")
+        check_dense("values", values, allow_half=True)
+        if values.shape[-1] != pattern.nnz:
+            raise ValueError(f"values has shape {tuple(values.shape)}, but the pattern has {pattern.nnz} entries")
+        if values.device != pattern.device:
+            raise ValueError(f"values is on {values.device} but the pattern is on {pattern.device}")
+        self._pattern, self._values = pattern, values
+
+    @classmethod
+    def from_coo(cls, rows: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int]) -> "SparseMatrix":
+        """From coordinates in any order. Duplicates add up."""
+        return cls(Pattern._recognised(rows, cols, shape), values)
+
+    @classmethod
+    def from_csr(cls, crow: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int]) -> "SparseMatrix":
+        """From row pointers. A row's columns may be in any order, and duplicates add up."""
+        return cls(Pattern._recognised(crow, cols, shape, compressed=True), values)
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._pattern
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+    @property
+    def shape(self) -> torch.Size:
+        """(*batch, rows, columns)."""
+        return self._values.shape[:-1] + self._pattern.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def mT(self) -> "SparseMatrix":
+        """The transpose. It shares the values, and the analysis of the pattern."""
+        return SparseMatrix(self._pattern._transposed(), self._values)
+
+    @property
+    def mH(self) -> "SparseMatrix":
+        """The conjugate transpose."""
+        return SparseMatrix(self._pattern._transposed(), self._values.conj())
+
+    def with_values(self, values: Tensor) -> "SparseMatrix":
+        return SparseMatrix(self._pattern, values)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseMatrix":
+        """Change the device or the values' dtype. Takes what `Tensor.to` takes."""
+        values = self._values.to(*args, **kwargs)
+        return SparseMatrix(self._pattern.to(values.device), values)
+
+    def coalesce(self) -> "SparseMatrix":
+        """The same matrix with its entries in row-major order and duplicates summed. Stored zeros stay."""
+        structures = self._pattern._structure.coalesced()
+        if structures is None:
+            return self
+        distinct, summation = (Pattern._around(structure, self._pattern._index_dtype) for structure in structures)
+        return SparseMatrix(distinct, SparseMatrix(summation, self._values) @ self._values.new_ones(1))
+
+    def to_dense(self) -> Tensor:
+        values = self._values.movedim(-1, 0)
+        dense = values.new_zeros(*self._pattern.shape, *values.shape[1:])
+        dense = dense.index_put((self._pattern.rows, self._pattern.cols), values, accumulate=True)
+        return dense.movedim((0, 1), (-2, -1)).contiguous()
+
+    def to_torch(self, layout: torch.layout = torch.sparse_csr) -> Tensor:
+        """A coalesced copy as a torch COO, CSR or CSC tensor, through which gradients flow.
+
+        CSR and CSC keep the index dtype. torch's COO has only int64.
+        """
+        if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+            raise ValueError(f"layout must be torch.sparse_coo, torch.sparse_csr or torch.sparse_csc, got {layout}")
+        ordered = (self.mT if layout == torch.sparse_csc else self).coalesce()
+        pattern, values = ordered.pattern, ordered.values.clone(memory_format=torch.contiguous_format)
+        blank, batch = values.detach().resolve_conj(), values.shape[:-1]
+        if layout == torch.sparse_coo:
+            *members, entries = torch.ones_like(blank, dtype=torch.bool).nonzero().mT
+            indices = torch.stack((*members, pattern.rows[entries], pattern.cols[entries]))
+            template = torch.sparse_coo_tensor(
+                indices, blank.flatten(), self.shape, is_coalesced=True, check_invariants=False
+            )
+            return Refill.apply(values.flatten(), template)
+        starts, others = (t.repeat(*batch, 1) for t in ordered._compressed_indices())
+        template = torch.sparse_compressed_tensor(
+            starts, others, blank, self.shape, layout=layout, check_invariants=False
+        )
+        return Refill.apply(values, template)
+
+    def to_scipy(self) -> Any:
+        """A coalesced copy as a `scipy.sparse.csr_array`, on the host and without gradients."""
+        from scipy.sparse import csr_array
+
+        if self._values.ndim != 1:
+            raise ValueError(f"SciPy has no batches of CSR matrices, and this one has shape {tuple(self.shape)}")
+        ordered = self.coalesce()
+        starts, cols = (t.cpu().numpy() for t in ordered._compressed_indices())
+        values = ordered.values.to(accumulator_dtype(self.dtype)).numpy(force=True).copy()
+        return csr_array((values, cols, starts), shape=tuple(self.shape))
+
+    def _compressed_indices(self) -> tuple[Tensor, Tensor]:
+        starts, cols = self._pattern._structure.by_rows.sorting.csr
+        dtype = torch.promote_types(self._pattern._index_dtype, starts.dtype)
+        return starts.to(dtype, copy=True), cols.to(dtype, copy=True)
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast."""
+        check_dense("the dense operand", x, allow_half=True)
+        dtype = common_dtype("the matrix", self._values, "the dense operand", x)
+        if x.shape[max(0, x.ndim - 2)] != self.shape[-1]:
+            raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
+        own_batch, working = self._values.shape[:-1], accumulator_dtype(dtype)
+        batch = broadcast_batches(own_batch, x.shape[:-2], "the operands")
+        fold = Fold(own_batch, batch, None if x.ndim == 1 else x.shape[-1])
+        y = self._pattern._product(fold.values(self._values.to(working)), fold.dense(x.to(working)))
+        return fold.unfold(y).to(dtype)
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        check_dense("the dense operand", x, allow_half=True)
+        if x.shape[-1] != self.shape[-2]:
+            raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
+        return self.mT @ x if x.ndim == 1 else (self.mT @ x.mT).mT.contiguous()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseMatrix, (self._pattern, self._values)
+
+    def __repr__(self) -> str:
+        size = f"shape={tuple(self.shape)}, nnz={self._pattern.nnz}"
+        return f"SparseMatrix({size}, dtype={self.dtype}, device='{self.device}')"

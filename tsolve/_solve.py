@@ -1,0 +1,205 @@
+"""The public solves: check the arguments, broadcast, and call the primitive."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._autograd import solve as primitive
+from ._convert import as_sparse
+from ._driver.fold import Fold, broadcast_batches
+from ._driver.handles import handle_for, resolve
+from ._driver.info import Info, Record
+from ._driver.matrix_free import MatrixFree
+from ._driver.numerics import Form
+from ._driver.options import GMRES, Options, check_backend
+from ._driver.request import Request
+from ._matrix import SparseMatrix
+from ._operands import check_dense, common_dtype
+from ._operator import LinearOperator
+from ._systems import make_system
+
+MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
+PreconditionerOption = str | Callable[[Tensor], Tensor] | None
+
+
+def solve(
+    A: Any,
+    b: Tensor,
+    *,
+    method: MethodOption = "auto",
+    preconditioner: PreconditionerOption = "auto",
+    rtol: float | None = None,
+    atol: float = 0.0,
+    max_iterations: int | None = None,
+    x0: Tensor | None = None,
+    backend: str = "torch",
+) -> Tensor:
+    """The x with ‖b − Ax‖ ≤ max(rtol ‖b‖, atol) in every column, differentiable in A and b to any order.
+
+    Args:
+        A: a square matrix or a batch of them, as anything that `as_sparse` takes, or a LinearOperator.
+        b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
+        method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "direct", or a callable
+            (A, b) -> x that solves one system.
+        preconditioner: "auto", None, "jacobi", or a callable r -> z written for one vector.
+        rtol: by default 1e-8 in double and 1e-5 in single precision.
+        atol: in the units of b. It does not apply to the solves for derivatives.
+        max_iterations: by default max(1000, 10 n). With rtol=0 it is a fixed budget: that many steps, no error.
+        x0: a first guess that broadcasts to the shape of x.
+        backend: "torch".
+
+    Raises:
+        SolveError: if the tolerance was not met, here or in the backward pass.
+
+    Warns:
+        PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
+    """
+    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+    return _solve(A, _system_handle(A, options, reusable=False), b, x0, strict=True)[0]
+
+
+def solve_ex(
+    A: Any,
+    b: Tensor,
+    *,
+    method: MethodOption = "auto",
+    preconditioner: PreconditionerOption = "auto",
+    rtol: float | None = None,
+    atol: float = 0.0,
+    max_iterations: int | None = None,
+    x0: Tensor | None = None,
+    backend: str = "torch",
+) -> tuple[Tensor, Info]:
+    """As `solve`, but returns (x, info) and leaves a numerical failure for the caller to find in `info`.
+
+    A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
+    """
+    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+    return _with_info(*_solve(A, _system_handle(A, options, reusable=False), b, x0, strict=False))
+
+
+class Solver:
+    """Solves with one matrix many times, and keeps its factors or its preconditioner in between.
+
+    The options are those of `solve`. If A's values change in place, the next solve notices and starts afresh.
+    """
+
+    def __init__(
+        self,
+        A: Any,
+        *,
+        method: MethodOption = "auto",
+        preconditioner: PreconditionerOption = "auto",
+        rtol: float | None = None,
+        atol: float = 0.0,
+        max_iterations: int | None = None,
+        backend: str = "torch",
+    ) -> None:
+        # The source is converted anew for each solve, since a conversion copies values that may change.
+        self._source = A
+        self._matrix, self._options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+        self._system = _system_handle(self._matrix, self._options, reusable=True)
+
+    def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
+        """As `tsolve.solve`."""
+        return _solve(*self._current(), b, x0, strict=True)[0]
+
+    def solve_ex(self, b: Tensor, x0: Tensor | None = None) -> tuple[Tensor, Info]:
+        """As `tsolve.solve_ex`."""
+        return _with_info(*_solve(*self._current(), b, x0, strict=False))
+
+    def _current(self) -> tuple[SparseMatrix | LinearOperator, Tensor]:
+        if isinstance(self._source, (SparseMatrix, LinearOperator)):
+            return self._source, self._system
+        A, known = _checked(self._source, self._options, "torch")[0], self._matrix
+        assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
+        if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
+            self._matrix, self._system = A, _system_handle(A, self._options, reusable=True)
+        return A, self._system
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new Solver for the same matrix and options. The factors do not travel."""
+        return Solver, (self._source,), dict(vars(self._options))
+
+    def __setstate__(self, options: dict[str, Any]) -> None:
+        Solver.__init__(self, self._source, **options)
+
+    def __repr__(self) -> str:
+        return f"Solver({self._matrix!r}, method={self._options.method!r})"
+
+
+def _checked(A: Any, options: Options, backend: str) -> tuple[SparseMatrix | LinearOperator, Options]:
+    check_backend(backend)
+    options.check(matrix_free=isinstance(A, LinearOperator))
+    if not isinstance(A, LinearOperator):
+        A = as_sparse(A)
+        check_dense("A", A.values)
+    if A.shape[-2] != A.shape[-1]:
+        raise ValueError(f"A must be square, got shape {tuple(A.shape)}")
+    return A, options
+
+
+def _system_handle(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> Tensor:
+    if torch.compiler.is_compiling():
+        from . import _traced_solve
+
+        if isinstance(A, LinearOperator):
+            return _traced_solve.system_handle(A, A.params, options, reusable=reusable)
+        return _traced_solve.system_handle(A.pattern, (A.values,), options, reusable=reusable)
+    form: Form
+    if isinstance(A, LinearOperator):
+        form, index_dtype = MatrixFree(A._matvec, A._rmatvec, A._hermitian, A._shape), torch.int64
+    else:
+        form, index_dtype = A.pattern._structure, A.pattern._index_dtype
+    return handle_for(make_system(form, options, index_dtype, reusable=reusable, guarded=not reusable))
+
+
+def _fold_for(shape: Sequence[int], b: Tensor) -> Fold:
+    is_vector = b.ndim == 1 or tuple(b.shape) == tuple(shape[:-1])
+    if b.shape[-1 if is_vector else -2] != shape[-1]:
+        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(shape)}")
+    batch = broadcast_batches(shape[:-2], b.shape[: -1 if is_vector else -2], "A and b")
+    return Fold(shape[:-2], batch, None if is_vector else b.shape[-1])
+
+
+def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
+    check_dense("x0", x0)
+    if common_dtype("x0", x0, "b", b) != b.dtype:
+        raise TypeError(f"x0 is {x0.dtype} but the system is real")
+    shape = (*fold.batch, n) if fold.columns is None else (*fold.batch, n, fold.columns)
+    core = len(shape) - len(fold.batch)
+    fits = all(size in (1, full) for size, full in zip(x0.shape[::-1], shape[::-1], strict=False))
+    if not (fits and core <= x0.ndim <= len(shape) and x0.shape[-core] == n):
+        raise ValueError(f"x0 of shape {tuple(x0.shape)} does not fit a solution of shape {shape}")
+    return fold.dense(x0.detach().to(b.dtype).expand(shape))
+
+
+def _solve(
+    A: SparseMatrix | LinearOperator, system: Tensor, b: Tensor, x0: Tensor | None, *, strict: bool
+) -> tuple[Tensor, Tensor, Fold, Record | Tensor]:
+    check_dense("b", b)
+    fold = _fold_for(A.shape, b)
+    if isinstance(A, LinearOperator):
+        dtype, params = A._working_dtype(b), A.params
+    else:
+        dtype = common_dtype("A", A.values, "b", b)
+        params = (fold.values(A.values.to(dtype)),)
+    b = fold.dense(b.to(dtype))
+    x0 = None if x0 is None else _folded_guess(x0, b, fold, A.shape[-1])
+
+    if torch.compiler.is_compiling():
+        from . import _traced_solve
+
+        pattern = None if isinstance(A, LinearOperator) else A.pattern._description
+        shapes = fold.matrix_batch, fold.batch, fold.columns
+        x, report, record = _traced_solve.run(system, pattern, shapes, strict, b, x0, params)
+    else:
+        request = Request(resolve(system), fold, strict=strict)
+        (x, report), record = primitive.solve(request, b, x0, params), request.record
+    return fold.unfold(x), report, fold, record
+
+
+def _with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:
+    return x, Info(report, fold, x.device, record)

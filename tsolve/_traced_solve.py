@@ -1,0 +1,180 @@
+"""Solves under torch.compile, in the way that `_autograd/traced.py` describes. Imported only while tracing.
+
+The system and the request are made afresh on each run of the graph, by operators that return handles. The
+backward graph gets the same handles, so the adjoint solve finds the forward solve's factors and its `info`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._autograd import forms, solve
+from ._autograd.traced import Description, TracedStructure, bare, fake_handle, structure_behind
+from ._driver.fold import Fold
+from ._driver.handles import handle_for, resolve
+from ._driver.matrix_free import MatrixFree
+from ._driver.options import GMRES, Options
+from ._driver.request import Request
+from ._operator import LinearOperator
+from ._sparsity import Pattern
+from ._systems import make_system
+
+# The user's functions that some compiled graph calls. A graph can hold only their keys.
+_functions: dict[int, Callable[..., Tensor]] = {}
+
+
+@torch.compiler.assume_constant_result
+def _register(function: Callable[..., Tensor]) -> int:
+    _functions[id(function)] = function
+    return id(function)
+
+
+def _key(function: Any) -> int:
+    if not callable(function):
+        return 0
+    # Asking for an id makes Dynamo guard on it. Otherwise two closures of one function would share a graph.
+    id(getattr(function, "__self__", function))
+    return _register(function)
+
+
+@torch.library.custom_op("tsolve::system", mutates_args=())
+def _system(
+    pattern: Tensor | None,
+    transposed: bool,
+    index_dtype: torch.dtype,
+    size: int,
+    hermitian: bool,
+    keys: Sequence[int],
+    method: str,
+    restart: int | None,
+    preconditioner: str | None,
+    rtol: float | None,
+    atol: float,
+    max_iterations: int | None,
+    reusable: bool,
+    identity: Sequence[Tensor],
+) -> Tensor:
+    """`identity` is not read. It keeps the compiler from merging the systems of different matrices."""
+    matvec, rmatvec, user_method, user_preconditioner = (_functions[key] if key else None for key in keys)
+    chosen = user_method or (method if restart is None else GMRES(restart))
+    options = Options(chosen, user_preconditioner or preconditioner, rtol, atol, max_iterations)
+    if pattern is not None:
+        return handle_for(
+            make_system(structure_behind(pattern, transposed), options, index_dtype, reusable=reusable, guarded=False)
+        )
+    assert matvec is not None
+    form = MatrixFree(matvec, rmatvec, hermitian, (size, size))
+    return handle_for(make_system(form, options, index_dtype, reusable=reusable, guarded=False))
+
+
+@torch.library.custom_op("tsolve::request", mutates_args=())
+def _request(
+    system: Tensor,
+    matrix_batch: Sequence[int],
+    batch: Sequence[int],
+    columns: int | None,
+    strict: bool,
+    identity: Sequence[Tensor],
+) -> tuple[Tensor, Tensor]:
+    request = Request(resolve(system), Fold(matrix_batch, batch, columns), strict=strict)
+    return handle_for(request), handle_for(request.record)
+
+
+@torch.library.custom_op("tsolve::solve", mutates_args=())
+def _solve(
+    request: Tensor, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    return resolve(request).solve(role, adjoint, b, x0, params)
+
+
+@torch.library.custom_op("tsolve::pullback", mutates_args=())
+def _pullback(request: Tensor, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor]:
+    with torch.inference_mode(False):  # An operator runs with autograd switched off below it.
+        gradients = forms.pullback(resolve(request).form, [p.detach() for p in params], wanted, y.detach(), x.detach())
+    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients if gradient is not None]
+
+
+_system.register_fake(fake_handle)
+_request.register_fake(lambda *_: (fake_handle(), fake_handle()))
+_pullback.register_fake(
+    lambda _, params, wanted, y, x: [p.new_empty(p.shape) for p, w in zip(params, wanted, strict=True) if w]
+)
+
+
+@_solve.register_fake
+def _(request: Tensor, role: str, adjoint: bool, b: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return b.new_empty(b.shape), torch.empty(b.shape[0], 3, b.shape[2], dtype=torch.float64, device="cpu")
+
+
+@dataclass(frozen=True)
+class _TracedRequest:
+    handle: Tensor
+    form: Any
+
+    def solve(
+        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        return _solve(self.handle, role, adjoint, b, x0, list(params))
+
+    def release(self) -> None:
+        """The graph drops the handle when it has no more use for it."""
+
+
+@dataclass(frozen=True)
+class _TracedMatrixFree(forms.Opaque):
+    request: Tensor
+
+    def pullback(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> Sequence[Tensor]:
+        return _pullback(self.request, list(params), list(wanted), y, x)
+
+
+def _identity(*tensors: Tensor) -> list[Tensor]:
+    with torch._C._DisableFuncTorch():
+        return [bare(tensor).detach() for tensor in tensors]
+
+
+@torch.compiler.allow_in_graph
+def _make_system(pattern: Tensor | None, settings: tuple[Any, ...], params: tuple[Tensor, ...]) -> Tensor:
+    return bare(_system(None if pattern is None else bare(pattern), *settings, _identity(*params)))
+
+
+def system_handle(
+    form: Pattern | LinearOperator, params: Sequence[Tensor], options: Options, *, reusable: bool
+) -> Tensor:
+    method, preconditioner = options.method, options.preconditioner
+    if isinstance(form, Pattern):
+        handle, kind, functions = form._handle, (form._is_transposed, form._index_dtype, 0, False), [0, 0]
+    else:
+        handle, kind = None, (False, torch.int64, form.shape[0], form._hermitian)
+        functions = [_key(form._matvec), _key(form._rmatvec)]
+    settings = (
+        *kind,
+        [*functions, _key(method), _key(preconditioner)],
+        method if isinstance(method, str) else "",
+        method.restart if isinstance(method, GMRES) else None,
+        preconditioner if isinstance(preconditioner, str) else None,
+        options.rtol,
+        options.atol,
+        options.max_iterations,
+        reusable,
+    )
+    return _make_system(handle, settings, tuple(params))
+
+
+@torch.compiler.allow_in_graph
+def run(
+    system: Tensor,
+    pattern: Description | None,
+    shapes: tuple[Sequence[int], Sequence[int], int | None],
+    strict: bool,
+    b: Tensor,
+    x0: Tensor | None,
+    params: tuple[Tensor, ...],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x, its report, and the handle of its record."""
+    request, record = map(bare, _request(bare(system), *shapes, strict, _identity(b, *params)))
+    form = _TracedMatrixFree(request) if pattern is None else TracedStructure(*pattern)
+    return *solve.solve(_TracedRequest(request, form), b, x0, params), record
