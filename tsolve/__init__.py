@@ -2,6 +2,7 @@
 
 import torch as _torch
 
+from . import gallery, io
 from ._convert import as_sparse
 from ._driver.errors import PrecisionWarning, SolveError
 from ._driver.options import GMRES
@@ -20,6 +21,8 @@ __all__ = [
     "Solver",
     "SparseMatrix",
     "as_sparse",
+    "gallery",
+    "io",
     "matmul",
     "sampled_matmul",
     "solve",

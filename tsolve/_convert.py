@@ -79,7 +79,8 @@ def _shared(name: str, indices: Tensor) -> Tensor:
 def _coo_pattern(A: Tensor) -> Pattern:
     if A.ndim != 2:
         raise ValueError("a batch must share one pattern: give it as CSR, or as a SparseMatrix with batched values")
-    return Pattern._recognised(*A._indices(), A.shape)
+    rows, cols = A._indices()
+    return Pattern._recognised(rows, cols, A.shape)
 
 
 def _compressed_pattern(A: Tensor) -> Pattern:

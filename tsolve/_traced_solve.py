@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._autograd import forms, solve
-from ._autograd.traced import Description, TracedStructure, bare, fake_handle, structure_behind
+from ._autograd.traced import Description, TracedStructure, as_if_eager, bare, fake_handle, structure_behind
 from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
 from ._driver.matrix_free import MatrixFree
@@ -87,12 +87,13 @@ def _request(
 def _solve(
     request: Tensor, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    return resolve(request).solve(role, adjoint, b, x0, params)
+    with as_if_eager():
+        return resolve(request).solve(role, adjoint, b, x0, params)
 
 
 @torch.library.custom_op("tsolve::pullback", mutates_args=())
 def _pullback(request: Tensor, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor]:
-    with torch.inference_mode(False):  # An operator runs with autograd switched off below it.
+    with as_if_eager():
         gradients = forms.pullback(resolve(request).form, [p.detach() for p in params], wanted, y.detach(), x.detach())
     return [gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients if gradient is not None]
 

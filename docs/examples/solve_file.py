@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 import tsolve
-import tsolve.io
 
 ROUNDING_FLOOR = 2  # The last value of `info.status` that is not a failure.
 
@@ -60,8 +59,8 @@ def solve_both_ways(A: tsolve.SparseMatrix, b: Tensor) -> None:
         raise tsolve.SolveError(f"the solve failed: {info}")
     report("forward", info, seconds)
 
-    # The backward pass solves Aᴴ λ = g. A random g has no solution if A is singular, unlike b = A x.
-    g = torch.randn_like(x)
+    # The backward pass solves Aᴴ λ = g.
+    g = A.mH @ torch.randn_like(x)
     start = clock(A.device)
     with warnings.catch_warnings():
         # Under solve_ex, a failed adjoint solve is only a warning.

@@ -77,11 +77,11 @@ class _Sample(torch.autograd.Function):
         positions = _positions(template)
         if matrix.layout == torch.strided:
             return matrix[tuple(positions)].reshape(_values(template).shape)
-        # One sort of both lists of positions finds each of the template's among the matrix's.
-        places, slots = torch.cat((positions, _positions(matrix)), 1).unique(dim=1, return_inverse=True)
-        sums = _values(matrix).new_zeros(places.shape[1])
-        sums.index_put_((slots[positions.shape[1] :],), _values(matrix).flatten(), accumulate=True)
-        return sums[slots[: positions.shape[1]]].reshape(_values(template).shape)
+        wanted, present = _flattened(positions, matrix.shape), _flattened(_positions(matrix), matrix.shape)
+        places, slots = torch.cat((wanted, present)).unique(return_inverse=True)
+        sums = _values(matrix).new_zeros(len(places))
+        sums.index_put_((slots[len(wanted) :],), _values(matrix).flatten(), accumulate=True)
+        return sums[slots[: len(wanted)]].reshape(_values(template).shape)
 
     @staticmethod
     def backward(ctx: Any, values_bar: Tensor) -> tuple[Tensor, None]:
@@ -91,6 +91,13 @@ class _Sample(torch.autograd.Function):
 
 def _values(matrix: Tensor) -> Tensor:
     return matrix._values() if matrix.layout == torch.sparse_coo else matrix.values()
+
+
+def _flattened(positions: Tensor, shape: torch.Size) -> Tensor:
+    flat = torch.zeros_like(positions[0])
+    for indices, size in zip(positions, shape, strict=True):
+        flat = flat * size + indices
+    return flat
 
 
 def _positions(matrix: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ Dynamo is told not to look inside the functions here. AOTAutograd then runs the 
 rules on a stand-in, whose methods record operators that find the real object again by its handle.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +24,17 @@ def bare(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+@contextmanager
+def as_if_eager() -> Iterator[None]:
+    """An operator's body runs with the upper layers of torch's dispatcher switched off. Without them autograd
+    records nothing, and a lazy conjugation is silently ignored."""
+    with ExitStack() as guards:
+        for key in ("Conjugate", "Negative", "ZeroTensor"):
+            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False))
+        with torch.inference_mode(False), torch.no_grad():
+            yield
 
 
 def fake_handle(*_: object) -> Tensor:

@@ -37,7 +37,7 @@ def primals(saved: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     it back on, and strip only the tangents of the level that is being computed.
     """
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(tensor).primal for tensor in saved]
+        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in saved]
 
 
 def is_batched_gradient(*tensors: Tensor) -> bool:

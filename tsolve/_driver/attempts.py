@@ -62,32 +62,28 @@ class Attempts:
             result = self._try(method, preconditioner, self._budget(method, attempt.trial, iterations) * wanted)
             solved = wanted & (result.status < FIRST_FAILURE) & (result.status != PENDING)
             best = select(solved | (wanted & ~(tried & (best.r_norm <= result.residual.r_norm))), result.residual, best)
-            # A later method's failure does not overturn the finding that the matrix is singular.
-            status = np.where(solved | (wanted & (status != int(Status.SINGULAR))), result.status, status)
-            iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
+            status, iterations = np.where(wanted, result.status, status), iterations + result.iterations
+            tried, unsolved = tried | wanted, unsolved & ~solved
             if position:
                 numerics.first_attempt[solved.any(1)] = position
-            if limit is not None and method.iterative:
-                unsolved &= iterations < limit
             if not unsolved.any():
                 break
-            if isinstance(self.operator, StoredOperator) and all(a.method != "direct" for a in plan[position + 1 :]):
-                unsolved &= (status != Status.SINGULAR) | (method.name == "direct")
+            if limit is not None and method.iterative:  # The user's limit is on all the work together.
+                unsolved &= iterations < limit
+            if attempt.trial is None:  # Only a cheap factorisation is worth a second opinion on this.
+                unsolved &= status != Status.SINGULAR
 
         if len(plan) == 1 and unsolved.any():
-            status = self._ask_the_factors(status, unsolved & (status != Status.SINGULAR))
+            status = self._ask_the_factors(status, unsolved)
         return self._solution(best, status, iterations, record)
 
     def _budget(self, method: Method, trial: int | None, spent: Counts) -> Counts:
+        limit = self._options.max_iterations
         if not method.iterative:
             return np.full_like(spent, _MAX_REFINEMENTS)
-        limit = self._options.max_iterations
-        budget = (
-            np.full_like(spent, default_iteration_limit(self._goal.b.shape[-1]))
-            if limit is None
-            else int(limit) - spent
-        )
-        return budget if trial is None else np.minimum(budget, trial)
+        if limit is None:
+            return np.full_like(spent, trial or default_iteration_limit(self._goal.b.shape[-1]))
+        return np.minimum(int(limit) - spent, trial or int(limit))
 
     def _try(self, method: Method, preconditioner: LinearMap | None, budget: Counts) -> Result:
         operator, goal = self.operator, self._goal

@@ -60,9 +60,10 @@ def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dt
     direct = ", or method='direct'" if isinstance(operator, StoredOperator) else ""
     if method == "callable" and status != Status.OUT_OF_RANGE:
         return "the callable's result does not solve the system", "Check the callable, or tighten its tolerance"
-    definite = ""
-    if solution.record.preconditioner == "callable" and method in ("cg", "minres"):
-        definite = f". The preconditioner of {method} must be symmetric positive definite"
+    definite, indefinite = "", "A is"
+    if solution.record.preconditioner not in (None, "jacobi"):
+        kind = "symmetric positive definite" if method in ("cg", "minres") else "linear and nonsingular"
+        definite, indefinite = f". Check that the preconditioner is {kind}", "A, or else the preconditioner, is"
     symmetric = "Hermitian (conjugate symmetric)" if dtype.is_complex else "symmetric"
     other = "a larger restart, as in GMRES(restart=200)" if method == "gmres" else "method='gmres'"
     return {
@@ -73,7 +74,7 @@ def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dt
         Status.STAGNATED: ("the residual stagnated", f"Try {other}, another preconditioner{direct}{definite}"),
         Status.BREAKDOWN: ("the recurrence broke down", f"Try {other}{direct}{definite}"),
         Status.NOT_SYMMETRIC: (f"A is not {symmetric}", f"Use method='bicgstab' or 'gmres'{direct}"),
-        Status.NOT_POSITIVE_DEFINITE: ("A is not positive definite", f"Use method='minres'{direct}"),
+        Status.NOT_POSITIVE_DEFINITE: (f"{indefinite} not positive definite", f"Use method='minres'{direct}"),
         Status.OUT_OF_RANGE: (f"the solution is outside the range of {dtype}", "Rescale A or b"),
     }[status]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -54,7 +55,11 @@ class Fold:
 
     def describe(self, system: int, column: int) -> str:
         """A task as the user would index it, such as "system 2, column 0". Empty if there is only b."""
-        folded = (*np.unravel_index(system, self._own_shape), 0, *np.unravel_index(column, self._shared_shape))
+        folded: tuple[Any, ...] = (
+            *np.unravel_index(system, self._own_shape),
+            0,
+            *np.unravel_index(column, self._shared_shape),
+        )
         *member, _, column = (int(folded[self._order.index(axis)]) for axis in range(len(folded)))
         parts = [f"system {member[0] if len(member) == 1 else tuple(member)}"] if member else []
         return ", ".join(parts if self.columns is None else [*parts, f"column {column}"])

@@ -62,7 +62,9 @@ class Numerics:
     def factors(self) -> Factors:
         assert isinstance(self.form, Structure)
         if self._factors is None:
-            self._factors = Factors(self.form.by_rows.sorting.csr, self.form.by_rows.gather(self.params[0]))
+            # A Krylov method solves a singular system whose b is in the range, so what stands in for one must too.
+            canonical, standing_in = self.form.by_rows, self.options.method != "direct"
+            self._factors = Factors(canonical.sorting.csr, canonical.gather(self.params[0]), admit_singular=standing_in)
         return self._factors
 
     def method(self, name: str, *, adjoint: bool, vectors: bool) -> Method:

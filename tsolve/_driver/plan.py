@@ -49,8 +49,7 @@ def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: 
     if entries > _CHEAP_TO_FACTOR:
         return iterative if entries > _TOO_LARGE_TO_FACTOR else [*iterative, Attempt("direct")]
 
-    # The last attempt is for a singular matrix with b in its range, which has no factors but has solutions.
-    plan = [Attempt(methods[0], _trial_length(operator.structure.shape[0])), Attempt("direct"), iterative[-1]]
+    plan = [Attempt(methods[0], _trial_length(operator.structure.shape[0])), Attempt("direct")]
     # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
     unpromising = methods[0] == "bicgstab" and operator.survey.zero_pivots.any()
     asked_to_iterate = options.has_preconditioner or options.max_iterations is not None

@@ -28,7 +28,7 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
     x, work = torch.zeros_like(r), r.new_empty(*r.shape[:2], slots.WORK_VECTORS[method], r.shape[2])
 
     watch, taken, running = StallWatch(problem), 0, problem.budget > 0
-    while count := np.count_nonzero(running):
+    while count := int(running.sum()):
         steps = min(loops.steps_per_launch(matrix, count), watch.next_check - taken)
         on_device = torch.from_numpy(state).to(r.device)
         loops.advance(method, matrix, inverse_pivots, r, r if shadow is None else shadow, x, work, on_device, steps)

@@ -18,6 +18,9 @@ from .interface import Method, Outcome, Problem
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
 
+# Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
+_NUDGE = 1e-13
+
 _SIGNAL_POLL_SECONDS = 0.1
 
 
@@ -43,11 +46,25 @@ def _is_stable(matrix: Any, lu: Any) -> bool:
 def _factor(matrix: Any, symmetric_pattern: bool) -> Any:
     """An ordering of A + Aᵀ gives about half the fill of a column ordering, but only while the pivots stay
     on the diagonal. That is safe for definite matrices and for most others, so it is tried and tested."""
-    if symmetric_pattern and matrix.diagonal().all():
+    from scipy.sparse.csgraph import structural_rank
+
+    if not matrix.diagonal().all():
+        # SuperLU assumes that it will find a pivot in every column, and can crash if it does not.
+        return _superlu(matrix) if structural_rank(matrix.T) == matrix.shape[0] else None
+    if symmetric_pattern:
         lu = _superlu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
         if lu is not None and _is_stable(matrix, lu):
             return lu
     return _superlu(matrix)
+
+
+def _factor_nearby(matrix: Any) -> Any:
+    """Factors of a singular matrix with its diagonal nudged. Refinement on them converges if b is in the range."""
+    from scipy.sparse import diags_array
+
+    row_norms = abs(matrix).sum(1)
+    shift = _NUDGE * np.where(row_norms > 0, row_norms, row_norms.max())
+    return _superlu((matrix + diags_array(shift)).tocsc()) if shift.all() else None
 
 
 def _keep(jobs: "queue.SimpleQueue[Callable[[], None] | None]", factors: dict[int, Any]) -> None:
@@ -65,13 +82,14 @@ class Factors:
     autograd's worker threads would otherwise do.
     """
 
-    def __init__(self, csr: Csr, values: Tensor) -> None:
+    def __init__(self, csr: Csr, values: Tensor, *, admit_singular: bool) -> None:
+        self._admit_singular = admit_singular
         self._starts, self._cols = (indices.cpu().numpy() for indices in csr)
         self._values = widen(values).to("cpu", copy=True).numpy()
         self._factors: dict[int, Any] = {}
         self._keeper: threading.Thread | None = None
 
-    def singular(self, wanted: Mask) -> Mask:
+    def _singular(self, wanted: Mask) -> Mask:
         """Factor the wanted systems, and say which of them have a zero pivot."""
         missing = [system for system in np.flatnonzero(wanted).tolist() if system not in self._factors]
         if missing:
@@ -80,7 +98,7 @@ class Factors:
 
     def solve(self, problem: Problem, *, adjoint: bool) -> Outcome:
         wanted = problem.budget > 0
-        solved = wanted & ~self.singular(wanted.any(1))[:, None]
+        solved = wanted & ~self._singular(np.asarray(wanted.any(1)))[:, None]
         r = widen(problem.r).cpu().numpy()
         correction = np.zeros_like(r)
         for system in np.flatnonzero(solved.any(1)).tolist():
@@ -103,7 +121,8 @@ class Factors:
                 return
             matrix = csr_array((self._values[system], self._cols, self._starts), shape=(n, n)).tocsc()
             symmetric = np.array_equal(matrix.indptr, self._starts) and np.array_equal(matrix.indices, self._cols)
-            self._factors.setdefault(system, _factor(matrix, symmetric))
+            lu = _factor(matrix, symmetric)
+            self._factors.setdefault(system, _factor_nearby(matrix) if lu is None and self._admit_singular else lu)
 
     def _in_keeper(self, work: Callable[[threading.Event], None]) -> None:
         if self._keeper is None or not self._keeper.is_alive():  # A forked child has lost it.

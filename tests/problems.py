@@ -1,0 +1,78 @@
+"""Matrices for the tests, built with SciPy, and a residual computed without tsolve."""
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+
+import tsolve
+
+KRYLOV = ["cg", "bicgstab", "minres", "gmres"]
+METHODS = [*KRYLOV, "direct", "auto"]
+HERMITIAN_ONLY = ["cg", "minres"]
+GENERAL = [method for method in METHODS if method not in HERMITIAN_ONLY]
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+
+
+def default_rtol(dtype):
+    return 1e-5 if dtype in (torch.float32, torch.complex64) else 1e-8
+
+
+def tridiagonal(n, diagonal=2.0):
+    return sp.diags_array([-1.0, diagonal, -1.0], offsets=[-1, 0, 1], shape=(n, n), format="csr")
+
+
+def poisson(side, shift=0.0):
+    return sp.csr_array(sp.kronsum(tridiagonal(side, 2 + shift), tridiagonal(side)))
+
+
+def graph_laplacian(side, weighted):
+    """Singular: its null space is the constants."""
+    weights = -sp.triu(poisson(side), 1).tocsr()
+    if weighted:
+        weights.data = np.random.default_rng(0).uniform(0.5, 2, weights.nnz)
+    weights = weights + weights.T
+    return sp.csr_array(sp.diags_array(weights.sum(1)) - weights)
+
+
+def dominant(n, *, hermitian, complex_=False, per_row=3, seed=0):
+    """Random and well conditioned, with an uneven diagonal. Positive definite if Hermitian."""
+    rng = np.random.default_rng(seed)
+    rows, cols = np.repeat(np.arange(n), per_row), rng.integers(n, size=n * per_row)
+    values = rng.normal(size=rows.size) + (1j * rng.normal(size=rows.size) if complex_ else 0)
+    matrix = sp.csr_array((values, (rows, cols)), shape=(n, n))
+    matrix = matrix + matrix.conj().T if hermitian else matrix
+    return sp.csr_array(matrix + sp.diags_array((abs(matrix).sum(1) + 1) * rng.uniform(1.2, 3, n)))
+
+
+def suited_to(method, n, dtype=torch.float64, device="cpu", seed=0):
+    """The most general kind of matrix that the method takes."""
+    matrix = dominant(n, hermitian=method in HERMITIAN_ONLY, complex_=dtype.is_complex, seed=seed)
+    return sparse(matrix, dtype, device)
+
+
+def sparse(matrix, dtype=torch.float64, device="cpu"):
+    return tsolve.as_sparse(sp.csr_array(matrix)).to(device, dtype)
+
+
+def random_like(A, *shape):
+    return torch.randn(shape, dtype=A.dtype).to(A.device)
+
+
+def relative_residual(A, x, b):
+    """Of each column, by SciPy in double precision."""
+    x, b, values = (t.detach().cpu().to(torch.complex128).numpy(force=True) for t in (x, b, A.values))
+    matrix = sp.coo_array((values, (A.pattern.rows.cpu(), A.pattern.cols.cpu())), shape=A.shape)
+    return np.linalg.norm(b - matrix @ x, axis=0) / np.linalg.norm(b, axis=0)
+
+
+def dense(pattern, values):
+    """Differentiable in every mode, by torch alone."""
+    rows, cols = pattern.rows.long(), pattern.cols.long()
+    placement = torch.nn.functional.one_hot(rows * pattern.shape[1] + cols, max(1, pattern.shape.numel()))
+    return (values @ placement[:, : pattern.shape.numel()].to(values.dtype)).unflatten(-1, pattern.shape)
+
+
+def assert_near(actual, expected, tolerance=1e-6):
+    """Relative to the largest element, which is how a solve's error behaves."""
+    scale = float(expected.detach().abs().max()) if expected.numel() else 1.0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)

@@ -1,0 +1,49 @@
+"""Every CUDA source compiles, with NVRTC alone. None of this needs a GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from problems import DTYPES
+
+pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile the CUDA sources")
+
+from tsolve._kernels.cuda import compiler
+
+SOURCES = sorted(path.stem for path in Path(compiler.__file__).parent.glob("*.cu"))
+SMALL = compiler.Program("packing", torch.float32, torch.int32)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TSOLVE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("value", DTYPES)
+def test_it_compiles(source, value):
+    narrow = compiler.Program(source, value, torch.int32, torch.int16, jacobi=True)
+    wide = compiler.Program(source, value, torch.int64, torch.int64, jacobi=False)
+    assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
+    assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
+
+
+def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):
+    code = compiler.machine_code(SMALL, (9, 0))
+    (stored,) = empty_cache.iterdir()
+    stored.write_bytes(stored.read_bytes()[:500])
+    assert compiler.machine_code(SMALL, (9, 0)) == code
+    monkeypatch.delattr(compiler, "_compile")
+    assert compiler.machine_code(SMALL, (9, 0)) == code
+
+
+def test_a_cache_that_cannot_be_written_only_warns(empty_cache):
+    empty_cache.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="TSOLVE_CACHE_DIR"):
+        assert compiler.machine_code(SMALL, (9, 0))
+
+
+def test_a_compiler_error_carries_the_log():
+    with pytest.raises(RuntimeError, match=r"could not compile packing.cu[\s\S]*arch"):
+        compiler.machine_code(SMALL, (1, 0))

@@ -1,0 +1,179 @@
+"""Each compiled kernel against its version in torch operations."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import DTYPES, HERMITIAN_ONLY, assert_near, dominant, poisson, random_like, sparse, tridiagonal
+
+import tsolve
+from tsolve._kernels import kernels_for, portable
+from tsolve._kernels.interface import Csr
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def arrow(n):
+    """Full first and last rows and columns among short ones."""
+    border = sp.lil_array((n, n))
+    border[[0, n - 1], :] = np.random.default_rng(0).uniform(-1, 1, (2, n)) / n
+    return tridiagonal(n, 4.0) + border + border.T
+
+
+SHAPES = {
+    "one row": lambda: sp.csr_array([[3.0]]),
+    "part of a slice": lambda: dominant(21, hermitian=True),
+    "ragged": lambda: dominant(333, hermitian=True, per_row=9),
+    "long rows": lambda: arrow(2500),
+    "several threads or blocks": lambda: poisson(90, shift=0.5),
+}
+every_shape = pytest.mark.parametrize("shape", SHAPES)
+
+
+@pytest.fixture(autouse=True)
+def three_threads():
+    """An odd count, whatever the machine has, so that rows never divide evenly."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def near(actual, expected):
+    assert_near(actual, expected, 100 * torch.finfo(expected.dtype).eps)
+
+
+def csr_of(matrix, device, index_dtype=torch.int32):
+    matrix = sp.csr_array(matrix).sorted_indices()
+    return Csr(
+        *(torch.tensor(indices, dtype=index_dtype, device=device) for indices in (matrix.indptr, matrix.indices))
+    )
+
+
+def normal(dtype, device, *shape):
+    return torch.randn(shape, dtype=dtype).to(device)
+
+
+@every_dtype
+@pytest.mark.parametrize("columns", [1, 3, 32, 70])
+def test_products(dtype, columns, device):
+    matrix = sp.vstack([sp.random_array((70, 90), density=0.1, rng=0), np.ones((1, 90)), sp.csr_array((2, 90))])
+    compiled, csr = kernels_for(device), csr_of(matrix, device)
+    values, x, u = (normal(dtype, device, 2, *s) for s in [csr.cols.shape, (90, columns), (73, columns)])
+    near(compiled.product(csr, values, x), portable.product(csr, values, x))
+    rows = torch.randint(73, csr.cols.shape, dtype=torch.int32).to(device)
+    near(compiled.sampled_product(rows, csr.cols, u, x), portable.sampled_product(rows, csr.cols, u, x))
+    order = torch.randperm(len(csr.cols), dtype=torch.int32).to(device)
+    near(compiled.sum_runs(values, order, csr.starts), portable.sum_runs(values, order, csr.starts))
+
+
+def packed_both_ways(csr, values):
+    return [(k, *k.pack(k.arrange(csr), values)) for k in (kernels_for(values.device), portable)]
+
+
+def check_matrix_kernels(csr, dtype, device, systems, columns):
+    n, values = len(csr.starts) - 1, normal(dtype, device, systems, len(csr.cols))
+    values[:, ::7] = 0
+    (compiled, ours, survey), (_, reference, expected_survey) = packed_both_ways(csr, values)
+    np.testing.assert_array_equal(survey, expected_survey)
+    near(ours.pivots, reference.pivots)
+
+    b, x, correction = normal(dtype, device, 3, systems, columns, n)
+    near(compiled.apply(ours, x), portable.apply(reference, x))
+    scale = torch.full((systems,), 0.25, dtype=torch.float64, device=device)
+    for operands, scaled in [
+        ((None, None), None),
+        ((x, None), None),
+        ((None, correction), scale),
+        ((x, correction), scale),
+    ]:
+        actual = compiled.residual(ours._replace(scale=scaled), 100 * b, *operands)
+        expected = portable.residual(reference._replace(scale=scaled), 100 * b, *operands)
+        near(actual.x, expected.x), near(actual.r, expected.r)
+        np.testing.assert_allclose(actual[2:], expected[2:], rtol=1e-12)
+
+
+@every_dtype
+@every_shape
+@pytest.mark.parametrize(("systems", "columns"), [(1, 1), (3, 2)])
+def test_packing_products_and_residuals(dtype, shape, systems, columns, device):
+    check_matrix_kernels(csr_of(SHAPES[shape](), device), dtype, device, systems, columns)
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("reach", [32_767, 32_768])
+def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
+    matrix = sp.diags_array([1.0, 1.0, 1.0], offsets=[-reach, 0, reach], shape=(32_800, 32_800))
+    check_matrix_kernels(csr_of(matrix, device, index_dtype), torch.float64, device, 1, 1)
+
+
+def test_the_survey_counts_rows_that_are_not_finite(device):
+    values = torch.tensor([[1, torch.nan, 0, -torch.inf, -8]], device=device)
+    for _, _, survey in packed_both_ways(csr_of(sp.eye_array(5), device), values):
+        assert np.concatenate(survey).tolist() == [2, 1 + 4, 2, 1, 2, 1]
+
+
+def both_loops(A, b, method, jacobi, **options):
+    """A callable preconditioner selects the recurrence in torch operations."""
+    diagonal = torch.as_tensor(A.to_scipy().diagonal(), device=A.device)
+    divisor = (diagonal.abs() if method in HERMITIAN_ONLY else diagonal) if jacobi else 1
+    choices = "jacobi" if jacobi else None, lambda r: r / divisor
+    return [tsolve.solve_ex(A, b, method=method, preconditioner=choice, **options) for choice in choices]
+
+
+every_loop = pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
+plain_and_jacobi = pytest.mark.parametrize("jacobi", [False, True], ids=["plain", "jacobi"])
+
+
+def loop_problem(shape, method, dtype, device):
+    A = sparse(SHAPES[shape](), dtype, device)
+    rows, cols = A.pattern.rows, A.pattern.cols
+    twist = (rows - cols).sign() * (0.2j if dtype.is_complex else 0)
+    return A.with_values(A.values * (1 + twist + (0 if method in HERMITIAN_ONLY else 0.2 * (rows > cols))).to(dtype))
+
+
+@every_loop
+@plain_and_jacobi
+@every_dtype
+@pytest.mark.parametrize(("shape", "columns"), [("ragged", 4), ("long rows", 1), ("several threads or blocks", 1)])
+def test_loops_take_the_same_steps(method, jacobi, dtype, shape, columns, device):
+    A = loop_problem(shape, method, dtype, device)
+    (x, info), (expected, _) = both_loops(
+        A, random_like(A, A.shape[0], columns), method, jacobi, rtol=0, max_iterations=3
+    )
+    assert_near(x, expected, 2000 * torch.finfo(dtype).eps)
+    assert (info.iterations == 3).all() and (info.residual > 2 * torch.finfo(dtype).eps).all()
+
+
+@every_loop
+@plain_and_jacobi
+def test_loops_stop_at_the_same_step(method, jacobi, device):
+    A = loop_problem("ragged", method, torch.float64, device)
+    (_, info), (_, expected) = both_loops(A, random_like(A, 333, 3), method, jacobi)
+    assert info.converged.all() and torch.equal(info.iterations, expected.iterations)
+
+
+@every_loop
+@plain_and_jacobi
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_a_loop_resumes_where_it_was_suspended(method, jacobi, dtype, device, monkeypatch):
+    A = loop_problem("several threads or blocks", method, dtype, device)
+    b, options = random_like(A, A.shape[0]), {"rtol": 0, "max_iterations": 7}
+    options |= {"method": method, "preconditioner": "jacobi" if jacobi else None}
+    whole, kernels = tsolve.solve(A, b, **options), kernels_for(device)
+    monkeypatch.setattr(kernels, "LOOPS", kernels.LOOPS._replace(steps_per_launch=lambda *_: 3))
+    assert torch.equal(tsolve.solve(A, b, **options), whole)
+
+
+@every_loop
+@pytest.mark.parametrize("systems", [2, 300])
+def test_a_batch_gives_what_its_members_give(method, systems, device):
+    A = loop_problem("several threads or blocks" if systems == 2 else "part of a slice", method, torch.float64, device)
+    shifts = torch.linspace(0, 30, systems, dtype=A.dtype, device=device)[:, None] * (A.pattern.rows == A.pattern.cols)
+    batch, b = A.with_values(A.values + shifts), random_like(A, systems, A.shape[0])
+    x, info = tsolve.solve_ex(batch, b, method=method)
+    for member in (0, systems - 1):
+        alone, its_info = tsolve.solve_ex(A.with_values(batch.values[member]), b[member], method=method)
+        assert_near(x[member], alone, 1e-9)
+        assert info.iterations[member] == its_info.iterations
+    assert info.iterations[0] > info.iterations[-1]

@@ -1,0 +1,109 @@
+"""Malformed input gets a ValueError or TypeError that names the offender."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from torch import tensor
+
+import tsolve
+from tsolve import GMRES, LinearOperator, Pattern, SparseMatrix
+
+ROWS, COLS, VALUES, B = tensor([0, 0, 1]), tensor([0, 1, 1]), tensor([2.0, 1, 4]), torch.ones(2)
+A = SparseMatrix.from_coo(ROWS, COLS, VALUES, (2, 2))
+IDENTITY = LinearOperator(lambda x: x, (2, 2))
+
+
+def csr(crow, cols=COLS):
+    return SparseMatrix.from_csr(tensor(crow), cols, VALUES, (2, 2))
+
+
+def torch_csr(crow, cols):
+    return torch.sparse_csr_tensor(tensor(crow), tensor(cols), VALUES, (2, 2), check_invariants=False)
+
+
+def solve_with(**options):
+    return lambda: tsolve.solve(A, B, **options)
+
+
+VALUE_ERRORS = {
+    r"rows\[2\] is -1, which is negative": lambda: Pattern(tensor([0, 0, -1]), COLS, (2, 2)),
+    r"cols\[1\] is 2, which is out of range": lambda: Pattern(ROWS, tensor([0, 2, 1]), (2, 2)),
+    r"cols\[0\] is 4294967296": lambda: SparseMatrix.from_coo(ROWS, tensor([2**32, 1, 1]), VALUES, (2, 2)),
+    r"cols\[1\] is -5": lambda: tsolve.solve(torch_csr([0, 2, 3], [0, -5, 1]), B),
+    r"cols\[2\] is 7": lambda: tsolve.as_sparse(sp.csr_array((np.ones(3), [0, 1, 7], [0, 2, 3]), shape=(2, 2))),
+    "crow falls from 4 to 3": lambda: csr([0, 4, 3]),
+    "crow must end at the number of entries, 3, got 2": lambda: csr([0, 1, 2]),
+    "crow must end at": lambda: tsolve.matmul(torch_csr([0, 2, 9], [0, 1, 1]), B),
+    "crow must start at 0": lambda: csr([1, 2, 3]),
+    "crow must hold 3 pointers": lambda: csr([0, 3]),
+    "rows has 3 entries but cols has 2": lambda: Pattern(ROWS, COLS[:2], (2, 2)),
+    "rows must have one dimension": lambda: Pattern(ROWS[None], COLS, (2, 2)),
+    "shape must be": lambda: Pattern(ROWS, COLS, (2, -2)),
+    "pattern has 3 entries": lambda: A.with_values(VALUES[:2]),
+    "values is on meta": lambda: A.with_values(VALUES.to("meta")),
+    "A must be square": lambda: tsolve.solve(SparseMatrix.from_coo(ROWS, COLS, VALUES, (2, 3)), B),
+    r"b of shape \(3,\) does not fit": lambda: tsolve.solve(A, torch.ones(3)),
+    "b must have at least one dimension": lambda: tsolve.solve(A, tensor(1.0)),
+    "do not broadcast": lambda: tsolve.solve(A.with_values(VALUES.expand(3, 3)), torch.ones(4, 2, 1)),
+    "A is on cpu but b is on meta": lambda: tsolve.solve(A, B.to("meta")),
+    r"x0 of shape \(3,\)": solve_with(x0=torch.ones(3)),
+    r"x0 of shape \(2,\)": lambda: tsolve.solve(A, torch.ones(2, 2), x0=B),
+    "unknown method 'lu'.*'bicgstab'": solve_with(method="lu"),
+    "unknown preconditioner 'diagonal'": solve_with(preconditioner="diagonal"),
+    "unknown backend 'petsc'": solve_with(backend="petsc"),
+    "unknown backend 'mkl'": lambda: tsolve.matmul(A, B, backend="mkl"),
+    "rtol must be finite": solve_with(rtol=float("nan")),
+    "atol must be finite and not negative": solve_with(atol=-1),
+    "max_iterations must be at least 0": solve_with(max_iterations=-1),
+    "restart must be at least 1": lambda: GMRES(restart=0),
+    "'direct' takes no preconditioner": solve_with(method="direct", preconditioner="jacobi"),
+    "'direct' takes no max_iterations": solve_with(method="direct", max_iterations=3),
+    "callable method takes no preconditioner": solve_with(method=lambda A, b: b, preconditioner=lambda r: r),
+    "'direct' needs the matrix's entries": lambda: tsolve.solve(IDENTITY, B, method="direct"),
+    "'jacobi' needs the matrix's entries": lambda: tsolve.solve(IDENTITY, B, preconditioner="jacobi"),
+    r"preconditioner must return shape \(2,\)": solve_with(preconditioner=lambda r: r[:, None]),
+    r"method must return shape \(2,\)": solve_with(method=lambda A, b: b[:1]),
+    r"matvec must return shape \(2,\)": lambda: tsolve.solve(LinearOperator(lambda x: x.sum(), (2, 2)), B),
+    "cannot multiply shapes": lambda: A @ torch.ones(3, 2),
+    "does not fit a pattern": lambda: tsolve.sampled_matmul(A.pattern, torch.ones(2, 3), torch.ones(2, 3)),
+    "at least two dimensions": lambda: tsolve.as_sparse(B),
+    "dense dimensions": lambda: tsolve.as_sparse(torch.ones(2, 2, 2).to_sparse(2)),
+    "vmap cannot map over": lambda: torch.func.vmap(lambda c: Pattern(ROWS, c, (2, 2)).rows)(COLS.expand(2, 3)),
+}
+TYPE_ERRORS = {
+    "rows must be int32 or int64, got torch.float32": lambda: Pattern(ROWS.float(), COLS, (2, 2)),
+    "crow must be int32 or int64": lambda: csr([0.0, 2, 3]),
+    "shape must be two integers": lambda: Pattern(ROWS, COLS, (2.0, 2)),
+    "values must be.*got torch.int64": lambda: A.with_values(ROWS),
+    "pattern must be a tsolve.Pattern": lambda: SparseMatrix(A, VALUES),
+    "A is torch.float32 but b is torch.float64": lambda: tsolve.solve(A, B.double()),
+    "A is torch.float32 but b is torch.complex128": lambda: tsolve.solve(A, B.to(torch.complex128)),
+    "A must be float32.*got torch.float16": lambda: tsolve.solve(A.to(torch.float16), B),
+    "b must be a dense torch tensor, got ndarray": lambda: tsolve.solve(A, np.ones(2)),
+    "x0 is torch.complex64 but the system is real": solve_with(x0=B.to(torch.complex64)),
+    "got list": lambda: tsolve.solve([[1.0]], B),
+    "not the class GMRES": solve_with(method=GMRES),
+    "unknown method None": solve_with(method=None),
+    "max_iterations must be an integer": solve_with(max_iterations=2.5),
+    "rtol must be a real number": solve_with(rtol="tight"),
+    "preconditioner must return a tensor": solve_with(preconditioner=lambda r: r.numpy()),
+    "matvec returned torch.float64": lambda: tsolve.solve(LinearOperator(lambda x: x.double(), (2, 2)), B),
+    "params must be dense tensors": lambda: LinearOperator(lambda x, c: c * x, (2, 2), (2.0,)),
+}
+
+
+@pytest.mark.parametrize("message", [*VALUE_ERRORS, *TYPE_ERRORS])
+def test_the_offender_is_named(message):
+    with pytest.raises(ValueError if message in VALUE_ERRORS else TypeError, match=message):
+        (VALUE_ERRORS | TYPE_ERRORS)[message]()
+
+
+@pytest.mark.cuda
+def test_bad_indices_and_mixed_devices_on_the_gpu():
+    with pytest.raises(ValueError, match="out of range"):
+        Pattern(ROWS.cuda(), COLS.cuda() + 5, (2, 2))
+    with pytest.raises(ValueError, match="rows is on cuda:0 but cols is on cpu"):
+        Pattern(ROWS.cuda(), COLS, (2, 2))
+    with pytest.raises(ValueError, match="A is on cuda:0 but b is on cpu"):
+        tsolve.solve(A.to("cuda"), B)

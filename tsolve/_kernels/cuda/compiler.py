@@ -1,0 +1,119 @@
+"""CUDA C++ to machine code by NVRTC, with a cache on disk. It needs no GPU, toolkit or host compiler."""
+
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import interface
+
+_FOLDER = Path(__file__).parent
+
+_C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex64: "Complex<float>",
+    torch.complex128: "Complex<double>",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "int64",
+}
+
+_SLOTS = ("TOLERANCE", "CEILING", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "CARRIED", "STATE_WIDTH", "MAX_EXPONENT")
+_CONSTANTS = {name: getattr(interface, name) for name in _SLOTS} | {stop.name: int(stop) for stop in interface.Stop}
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Program(NamedTuple):
+    """A source file with the choices that it is compiled for."""
+
+    source: str
+    value: torch.dtype
+    index: torch.dtype
+    offset: torch.dtype = torch.int32
+    jacobi: bool = False
+
+    def definitions(self) -> list[str]:
+        types = {"VALUE": self.value, "INDEX": self.index, "OFFSET": self.offset}
+        macros = {name: _C_TYPES[dtype] for name, dtype in types.items()} | {"JACOBI": int(self.jacobi)} | _CONSTANTS
+        return [f"-D{name}={value}" for name, value in macros.items()]
+
+
+def bindings(name: str) -> Any:
+    """A module of cuda.bindings."""
+    try:
+        return getattr(__import__("cuda.bindings", fromlist=[name]), name)
+    except ImportError as error:
+        raise ImportError(
+            "tsolve's CUDA kernels need cuda-bindings and NVRTC. Install tsolve with its extra: pip install '.[cuda]'"
+        ) from error
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TSOLVE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tsolve"
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(_FOLDER.glob("*.cuh"))}
+
+
+def machine_code(program: Program, capability: tuple[int, int]) -> bytes:
+    source = (_FOLDER / f"{program.source}.cu").read_bytes()
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-std=c++17", "-default-device", *program.definitions()]
+    key = repr((source, _headers(), options, bindings("nvrtc").nvrtcVersion()[1:])).encode()
+    path = cache_folder() / f"{program.source}-{hashlib.sha256(key).hexdigest()[:32]}.cubin"
+    if (cached := _load(path)) is not None:
+        return cached
+    code = _compile(program.source, source, options)
+    _store(path, code)
+    return code
+
+
+def _compile(name: str, source: bytes, options: list[str]) -> bytes:
+    nvrtc, headers = bindings("nvrtc"), _headers()
+    _, unit = nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), [*headers.values()], [*headers])
+    try:
+        (result,) = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])
+        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(unit)[1])
+            nvrtc.nvrtcGetProgramLog(unit, log)
+            raise RuntimeError(f"NVRTC could not compile {name}.cu ({result.name}):\n{log.decode(errors='replace')}")
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(unit)[1])
+        nvrtc.nvrtcGetCUBIN(unit, code)
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(unit)
+
+
+def _load(path: Path) -> bytes | None:
+    """The driver would crash on a damaged file, so each ends with its own checksum."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[:-_DIGEST_BYTES]
+    return code if hashlib.sha256(code).digest() == stored[-_DIGEST_BYTES:] else None
+
+
+def _store(path: Path, code: bytes) -> None:
+    """Written beside its place and then renamed, so that processes which start together never see half a file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(code + hashlib.sha256(code).digest())
+        os.replace(file.name, path)
+    except OSError as error:
+        warnings.warn(
+            f"tsolve cannot keep compiled kernels in {path.parent} ({error.strerror}), so each process will compile "
+            "them again. Set TSOLVE_CACHE_DIR to a folder that it can write to.",
+            stacklevel=1,
+        )

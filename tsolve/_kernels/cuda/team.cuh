@@ -1,0 +1,131 @@
+// A team is the blocks that work on one task together: the whole grid for one large system, a single block for
+// each of many small ones, or anything between. A kernel is written once, for a thread of a team.
+#pragma once
+#include "scalars.cuh"
+
+constexpr int MAX_THREADS = 1024;
+constexpr int MAX_SUM_BYTES = 32;
+
+struct Crew {
+  int64 tasks;
+  int64 tasks_per_system;
+  int64 blocks_per_team;
+  // Zeroed memory for teams of several blocks, which must be launched cooperatively. Each team has a counter in
+  // a cache line of its own, then two sets of one partial sum for each block.
+  char* mailboxes;
+  int64 mailbox_bytes;
+
+  int64 task() const { return blockIdx.x / unsigned(blocks_per_team); }
+  int64 system() const { return task() / tasks_per_system; }
+};
+
+inline void arrive(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+inline unsigned arrivals(const unsigned* counter) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
+class Team {
+ public:
+  explicit Team(const Crew& crew)
+      : blocks_(crew.blocks_per_team),
+        block_(blockIdx.x % blocks_),
+        mailbox_(crew.mailboxes + crew.task() * crew.mailbox_bytes) {}
+
+  int thread() const { return block_ * blockDim.x + threadIdx.x; }
+  int threads() const { return blocks_ * blockDim.x; }
+  bool leads() const { return thread() == 0; }
+
+  // Every write before it is seen by the whole team after it.
+  void wait() {
+    __syncthreads();
+    if (blocks_ == 1) return;
+    ++meetings_;
+    if (threadIdx.x == 0) meet();
+    __syncthreads();
+  }
+
+  // As `wait`, and every thread gets the same sum, added up in a fixed order. So all threads take the same
+  // branches on it, NaN or not, and none is left waiting for the others.
+  template <class T>
+  T sum(T value) {
+    static_assert(sizeof(T) <= MAX_SUM_BYTES);
+    __shared__ T of_warp[MAX_THREADS / WARP];
+    __shared__ T total;
+    value = warp_sum(value);
+    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    meetings_ += blocks_ > 1;
+    if (threadIdx.x < WARP) {
+      value = warp_sum(threadIdx.x < blockDim.x / WARP ? of_warp[threadIdx.x] : T{});
+      if (blocks_ > 1) value = sum_over_blocks(value);
+      if (threadIdx.x == 0) total = value;
+    }
+    __syncthreads();
+    return total;
+  }
+
+  // Call finish(i, fetch(i)) for each i below n. Several fetches are in flight before the first finish, which the
+  // compiler cannot arrange by itself. It runs backwards, so it starts on what a sweep over the matrix has just
+  // left in the cache, and ends where the next one starts.
+  template <int DEPTH, class Fetch, class Finish>
+  void for_each(Index n, Fetch fetch, Finish finish) const {
+    const int64 stride = threads();
+    for (int64 first = (n - 1) / threads() * stride + thread(); first >= 0; first -= DEPTH * stride) {
+      decltype(fetch(Index())) fetched[DEPTH];
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) {
+        if (const int64 i = first - k * stride; 0 <= i && i < n) fetched[k] = fetch(i);
+      }
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) {
+        if (const int64 i = first - k * stride; 0 <= i && i < n) finish(i, fetched[k]);
+      }
+    }
+  }
+
+  template <class Visit>
+  void for_each(Index n, Visit visit) const {
+    for (int64 i = (n - 1) / threads() * int64(threads()) + thread(); i >= 0; i -= threads()) {
+      if (i < n) visit(i);
+    }
+  }
+
+ private:
+  // The counter only grows, so it needs no reset. The difference is right even when it wraps around.
+  void meet() {
+    unsigned* counter = reinterpret_cast<unsigned*>(mailbox_);
+    arrive(counter);
+    while (int(arrivals(counter) - meetings_ * blocks_) < 0) {
+    }
+  }
+
+  // Meetings alternate between two sets of sums, so a fast block cannot overwrite what a slow one still reads.
+  template <class T>
+  T sum_over_blocks(T value) {
+    T* of_block = reinterpret_cast<T*>(mailbox_ + 128 + meetings_ % 2 * blocks_ * MAX_SUM_BYTES);
+    if (threadIdx.x == 0) {
+      of_block[block_] = value;
+      meet();
+    }
+    __syncwarp();
+    constexpr int DEPTH = sizeof(T) <= 16 ? 5 : 2;
+    value = T{};
+    for (int first = threadIdx.x; first < blocks_; first += DEPTH * WARP) {
+      T terms[DEPTH];
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) terms[k] = first + k * WARP < blocks_ ? of_block[first + k * WARP] : T{};
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) value = value + terms[k];
+    }
+    return warp_sum(value);
+  }
+
+  const int blocks_, block_;
+  char* const mailbox_;
+  unsigned meetings_ = 0;
+};
