@@ -39,7 +39,7 @@ def test_inductor_with_two_solves_and_products(dtype, device):
     def ours(values, b):
         M = A.with_values(values * 2)
         x = tsolve.solve(M, b, method="direct") + tsolve.solve(A.with_values(values * 3).mT, b, method="direct")
-        return tsolve.sampled_matmul(A.pattern, M @ x, x.T @ M).values
+        return tsolve.sampled_matmul(A.pattern, M @ x, tsolve.matmul(x.T, M)).values
 
     def theirs(values, b):
         M = dense(A.pattern, values)
@@ -86,7 +86,7 @@ def test_info_errors_and_warnings_survive(device):
     x.sum().backward()
     assert info.adjoint.converged.all()
     singular = sparse(graph_laplacian(4, True), device=device)
-    with pytest.raises(tsolve.SolveError, match="column 0.*singular"):
+    with pytest.raises(tsolve.SolveError, match=r"column 0.*singular"):
         compiled(lambda b: tsolve.solve(singular, b))(b)
     with pytest.warns(tsolve.PrecisionWarning):
         compiled(lambda b: tsolve.solve(A, b, rtol=1e-30))(b)

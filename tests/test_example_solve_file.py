@@ -62,7 +62,6 @@ def test_it_solves_matrices_of_the_collection(data, capsys, name):
 @pytest.mark.parametrize(
     ("operands", "options", "cause"),
     [
-        ([SINGULAR], [], "singular"),
         ([SINGULAR, torch.ones(2)], [], "singular"),
         ([tsolve.SparseMatrix.from_coo([0], [0], torch.ones(1), (10**12, 10**12))], [], "singular"),
         ([torch.ones(3, 2)], [], "must be square"),

@@ -200,7 +200,7 @@ def test_only_what_is_needed_is_imported(device):
         def loaded(*names): return [name for name in names if name in sys.modules]
         print(loaded("numba", "scipy", "cuda.bindings.nvrtc", "torch._dynamo"))
         A = tsolve.gallery.poisson((9, 9), device="{device}")
-        tsolve.solve(A.with_values(A.values.requires_grad_()), torch.ones(81, dtype=A.dtype, device=A.device)).sum().backward()
+        tsolve.solve(A, A.values.requires_grad_()[:81]).sum().backward()
         print(loaded("cupy", "jax", "torch._dynamo", "sympy"))
     """
     assert run_python(code).split() == ["[]", "[]"]

@@ -153,13 +153,6 @@ class SparseMatrix:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
         return self.mT @ x if x.ndim == 1 else (self.mT @ x.mT).mT.contiguous()
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        """Lets `torch.matmul` take a SparseMatrix, which is also how torch.compile understands `X @ A`."""
-        if function not in (torch.matmul, Tensor.matmul, Tensor.__matmul__) or kwargs or len(args) != 2:
-            return NotImplemented
-        return args[0].__matmul__(args[1]) if isinstance(args[0], SparseMatrix) else args[1].__rmatmul__(args[0])
-
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)
 

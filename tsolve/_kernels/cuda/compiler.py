@@ -34,13 +34,13 @@ class Program(NamedTuple):
     """A source file with the choices that it is compiled for."""
 
     source: str
-    value: torch.dtype
-    index: torch.dtype
-    offset: torch.dtype = torch.int32
+    value_dtype: torch.dtype
+    index_dtype: torch.dtype
+    offset_dtype: torch.dtype = torch.int32
     jacobi: bool = False
 
     def definitions(self) -> list[str]:
-        types = {"VALUE": self.value, "INDEX": self.index, "OFFSET": self.offset}
+        types = {"VALUE": self.value_dtype, "INDEX": self.index_dtype, "OFFSET": self.offset_dtype}
         macros = {name: _C_TYPES[dtype] for name, dtype in types.items()} | {"JACOBI": int(self.jacobi)} | _CONSTANTS
         return [f"-D{name}={value}" for name, value in macros.items()]
 

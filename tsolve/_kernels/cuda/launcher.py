@@ -63,7 +63,8 @@ class Kernel:
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
     def launch(self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False) -> None:
-        fields, firsts = [], []
+        fields: list[Word] = []
+        firsts = []
         for argument in arguments:
             firsts.append(len(fields))
             fields.extend(argument if isinstance(argument, tuple) else (argument,))

@@ -1,0 +1,77 @@
+"""How long a user waits: for the first solve of a process, and for Ctrl-C.
+
+python -m benchmarks.latency --device cuda
+
+The first solve is timed from just after `import torch` (and torch's own start of CUDA) to the end of its backward
+pass, once with empty kernel caches and then in later processes.
+"""
+
+import argparse
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import torch
+
+import tsolve
+
+from .harness import describe_machine
+from .problems import laplacian
+
+FIRST_SOLVE = """
+import sys, time, torch
+n, device = 10_000, sys.argv[1]
+index = torch.arange(n, device=device)
+rows, cols = torch.cat((index, index[1:], index[:-1])), torch.cat((index, index[:-1], index[1:]))
+values = torch.where(rows == cols, 3.0, -1.0).double().requires_grad_()
+b = torch.ones(n, dtype=values.dtype, device=device)
+b.sum().item()
+start = time.perf_counter()
+import tsolve
+tsolve.solve(tsolve.SparseMatrix.from_coo(rows, cols, values, (n, n)), b).sum().backward()
+values.grad.sum().item()
+print(time.perf_counter() - start)
+"""
+
+
+def first_solves(device: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "TSOLVE_CACHE_DIR": cache}
+        command = [sys.executable, "-c", FIRST_SOLVE, device]
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(4)]
+
+
+def interruption(device: str, method: str) -> float:
+    """The time from the signal to the KeyboardInterrupt, with the device idle again."""
+    problem = laplacian("1M", torch.float64, device)
+    A = tsolve.SparseMatrix.from_coo(problem.rows, problem.cols, problem.values, problem.shape)
+    tsolve.solve(A, problem.b, method="cg", rtol=0, max_iterations=1)
+    endless = {} if method == "direct" else {"rtol": 0, "max_iterations": 10**9}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    start = time.perf_counter()
+    try:
+        tsolve.solve(A, problem.b, method=method, **endless)
+    except KeyboardInterrupt:
+        problem.b.sum().item()
+    return time.perf_counter() - start - 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    device = parser.parse_args().device
+    print(describe_machine(device))
+    cold, *warm = first_solves(device)
+    print(f"first solve ever {cold:.2f} s, in a later process {statistics.median(warm):.2f} s")
+    for method in ("cg", "gmres", "direct"):
+        print(f"Ctrl-C stops {method} on 1M after {interruption(device, method):.2f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
