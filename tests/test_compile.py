@@ -39,7 +39,7 @@ def test_inductor_with_two_solves_and_products(dtype, device):
     def ours(values, b):
         M = A.with_values(values * 2)
         x = tsolve.solve(M, b, method="direct") + tsolve.solve(A.with_values(values * 3).mT, b, method="direct")
-        return tsolve.sampled_matmul(A.pattern, M @ x, tsolve.matmul(x.T, M)).values
+        return tsolve.sampled_matmul(A.pattern, tsolve.matmul(M, x), tsolve.matmul(x.T, M)).values
 
     def theirs(values, b):
         M = dense(A.pattern, values)

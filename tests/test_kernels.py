@@ -68,7 +68,7 @@ def test_products(dtype, columns, device):
 
 
 def packed_both_ways(csr, values):
-    return [(k, *k.pack(k.arrange(csr), values)) for k in (kernels_for(values.device), portable)]
+    return [(k, *k.pack(k.arrange(csr), values, test_symmetry=True)) for k in (kernels_for(values.device), portable)]
 
 
 def check_matrix_kernels(csr, dtype, device, systems, columns):
@@ -110,7 +110,7 @@ def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
 def test_the_survey_counts_rows_that_are_not_finite(device):
     values = torch.tensor([[1, torch.nan, 0, -torch.inf, -8]], device=device)
     for _, _, survey in packed_both_ways(csr_of(sp.eye_array(5), device), values):
-        assert np.concatenate(survey).tolist() == [2, 1 + 4, 2, 1, 2, 1]
+        assert np.concatenate(survey).tolist() == [2, 1 + 4, 2, 0, 1, 2, 1]
 
 
 def both_loops(A, b, method, jacobi, **options):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _functorch
 
 from ._matrix import SparseMatrix
+from ._driver.fold import broadcast_batches
 from ._operands import SOLVABLE_DTYPES
 from ._pattern.untracked import untracked
 from ._sparsity import Pattern
@@ -56,11 +57,9 @@ def as_fields(
         if len(set(devices.values())) > 1:
             raise ValueError(f"the coefficients are on different devices, {devices}: choose one with device=")
         device = next(iter(devices.values()), None)
-    try:
-        shape = torch.broadcast_shapes(grid, *(tensor.shape for tensor in tensors.values()))
-    except RuntimeError:
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        raise ValueError(f"the batch dimensions of the coefficients do not broadcast: {shapes}") from None
+    shape = tuple(grid)
+    for tensor in tensors.values():
+        shape = broadcast_batches(shape, tensor.shape, f"the coefficients {' and '.join(tensors)}")
     return [_converted(coefficient, dtype, device).expand(shape) for coefficient in coefficients.values()]
 
 

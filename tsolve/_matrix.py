@@ -151,7 +151,7 @@ class SparseMatrix:
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self.shape[-2]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
-        return self.mT @ x if x.ndim == 1 else (self.mT @ x.mT).mT.contiguous()
+        return self.mT.__matmul__(x) if x.ndim == 1 else self.mT.__matmul__(x.mT).mT.contiguous()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)

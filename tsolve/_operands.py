@@ -34,5 +34,10 @@ def common_dtype(first_name: str, first: Tensor, second_name: str, second: Tenso
     return first.dtype if first.dtype.is_complex else second.dtype
 
 
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """tensor.to(dtype), without the microseconds that takes to find that there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype

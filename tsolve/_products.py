@@ -23,9 +23,10 @@ def matmul(A: Any, B: Any, *, backend: str = "torch") -> Tensor:
     The sparse one is whatever `as_sparse` takes, and its gradient is on its entries only.
     """
     check_backend(backend)
+    # The methods are called by name because torch.compile cannot trace @ between a tensor and an object.
     if _is_dense(A) and not _is_dense(B):
         return as_sparse(B).__rmatmul__(A)
-    return as_sparse(A) @ B
+    return as_sparse(A).__matmul__(B)
 
 
 def sampled_matmul(pattern: Pattern, U: Tensor, V: Tensor) -> SparseMatrix:

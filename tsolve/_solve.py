@@ -15,8 +15,9 @@ from ._driver.matrix_free import MatrixFree
 from ._driver.numerics import Form
 from ._driver.options import GMRES, Options, check_backend
 from ._driver.request import Request
+from ._driver.system import System
 from ._matrix import SparseMatrix
-from ._operands import check_dense, common_dtype
+from ._operands import check_dense, common_dtype, converted
 from ._operator import LinearOperator
 from ._systems import make_system
 
@@ -57,7 +58,7 @@ def solve(
         PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
     """
     A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
-    return _solve(A, _system_handle(A, options, reusable=False), b, x0, strict=True)[0]
+    return _solve(A, _system_for(A, options, reusable=False), b, x0, strict=True)[0]
 
 
 def solve_ex(
@@ -77,7 +78,7 @@ def solve_ex(
     A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
     """
     A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
-    return _with_info(*_solve(A, _system_handle(A, options, reusable=False), b, x0, strict=False))
+    return _with_info(*_solve(A, _system_for(A, options, reusable=False), b, x0, strict=False))
 
 
 class Solver:
@@ -100,7 +101,7 @@ class Solver:
         # The source is converted anew for each solve, since a conversion copies values that may change.
         self._source = A
         self._matrix, self._options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
-        self._system = _system_handle(self._matrix, self._options, reusable=True)
+        self._system = _system_for(self._matrix, self._options, reusable=True)
 
     def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
         """As `tsolve.solve`."""
@@ -110,13 +111,13 @@ class Solver:
         """As `tsolve.solve_ex`."""
         return _with_info(*_solve(*self._current(), b, x0, strict=False))
 
-    def _current(self) -> tuple[SparseMatrix | LinearOperator, Tensor]:
+    def _current(self) -> tuple[SparseMatrix | LinearOperator, System | Tensor]:
         if isinstance(self._source, (SparseMatrix, LinearOperator)):
             return self._source, self._system
         A, known = _checked(self._source, self._options, "torch")[0], self._matrix
         assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
         if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
-            self._matrix, self._system = A, _system_handle(A, self._options, reusable=True)
+            self._matrix, self._system = A, _system_for(A, self._options, reusable=True)
         return A, self._system
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,12 +137,14 @@ def _checked(A: Any, options: Options, backend: str) -> tuple[SparseMatrix | Lin
     if not isinstance(A, LinearOperator):
         A = as_sparse(A)
         check_dense("A", A.values)
-    if A.shape[-2] != A.shape[-1]:
+    height, width = A._shape if isinstance(A, LinearOperator) else A.pattern._shape
+    if height != width:
         raise ValueError(f"A must be square, got shape {tuple(A.shape)}")
     return A, options
 
 
-def _system_handle(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> Tensor:
+def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> System | Tensor:
+    """A handle wherever a compiled graph may need it."""
     if torch.compiler.is_compiling():
         from . import _traced_solve
 
@@ -153,7 +156,8 @@ def _system_handle(A: SparseMatrix | LinearOperator, options: Options, *, reusab
         form, index_dtype = MatrixFree(A._matvec, A._rmatvec, A._hermitian, A._shape), torch.int64
     else:
         form, index_dtype = A.pattern._structure, A.pattern._index_dtype
-    return handle_for(make_system(form, options, index_dtype, reusable=reusable, guarded=not reusable))
+    system = make_system(form, options, index_dtype, reusable=reusable, guarded=not reusable)
+    return handle_for(system) if reusable else system
 
 
 def _fold_for(shape: Sequence[int], b: Tensor) -> Fold:
@@ -177,7 +181,7 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
 
 
 def _solve(
-    A: SparseMatrix | LinearOperator, system: Tensor, b: Tensor, x0: Tensor | None, *, strict: bool
+    A: SparseMatrix | LinearOperator, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool
 ) -> tuple[Tensor, Tensor, Fold, Record | Tensor]:
     check_dense("b", b)
     fold = _fold_for(A.shape, b)
@@ -185,18 +189,19 @@ def _solve(
         dtype, params = A._working_dtype(b), A.params
     else:
         dtype = common_dtype("A", A.values, "b", b)
-        params = (fold.values(A.values.to(dtype)),)
-    b = fold.dense(b.to(dtype))
+        params = (fold.values(converted(A.values, dtype)),)
+    b = fold.dense(converted(b, dtype))
     x0 = None if x0 is None else _folded_guess(x0, b, fold, A.shape[-1])
 
     if torch.compiler.is_compiling():
         from . import _traced_solve
 
+        assert isinstance(system, Tensor)
         pattern = None if isinstance(A, LinearOperator) else A.pattern._description
         shapes = fold.matrix_batch, fold.batch, fold.columns
         x, report, record = _traced_solve.run(system, pattern, shapes, strict, b, x0, params)
     else:
-        request = Request(resolve(system), fold, strict=strict)
+        request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
         (x, report), record = primitive.solve(request, b, x0, params), request.record
     return fold.unfold(x), report, fold, record
 

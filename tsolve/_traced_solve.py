@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 
 from ._autograd import forms, solve
 from ._autograd.traced import Description, TracedStructure, as_if_eager, bare, fake_handle, structure_behind
@@ -32,11 +34,18 @@ def _register(function: Callable[..., Tensor]) -> int:
     return id(function)
 
 
+def _guard_on_owner(context: Any) -> None:
+    """Dynamo guards on a function's code only, so two closures of one function would share a graph."""
+    variable = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if variable.source is not None:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
 def _key(function: Any) -> int:
     if not callable(function):
         return 0
-    # Asking for an id makes Dynamo guard on it. Otherwise two closures of one function would share a graph.
-    id(getattr(function, "__self__", function))
+    owner = getattr(function, "__self__", function)  # noqa: F841 (the guard reads it)
+    comptime(_guard_on_owner)
     return _register(function)
 
 

@@ -33,7 +33,7 @@ def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
     return _SampledProduct.apply(entries, u, v)
 
 
-class _Bilinear(torch.autograd.Function):
+class _Bilinear(transforms.Primitive):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.entries, *operands = inputs

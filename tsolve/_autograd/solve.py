@@ -35,7 +35,7 @@ def _derivative_solve(request: Solves, role: str, adjoint: bool, b: Tensor, para
     return _Solve.apply(request, role, adjoint, b, None, *params)[0]
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(transforms.Primitive):
     @staticmethod
     def forward(
         request: Solves, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, *params: Tensor

@@ -2,12 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from .._driver.handles import handle_for, resolve
+
+
+class Primitive(torch.autograd.Function):
+    """A Function whose arguments are all positional."""
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*arguments)
+        # Function.apply would first inspect forward's signature for defaults, which takes as long as a small product.
+        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
 
 def into_systems(tensor: Tensor, dim: int | None, size: int) -> Tensor:

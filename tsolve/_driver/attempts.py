@@ -14,7 +14,7 @@ from .numerics import Numerics
 from .operators import StoredOperator
 from .plan import default_iteration_limit
 from .refine import Goal, Result, refine, select
-from .status import FIRST_FAILURE, PENDING, Status
+from .status import FIRST_FAILURE, PENDING, Status, everywhere
 
 # Passes through the factors, or calls of a user's method, for one right-hand side.
 _MAX_REFINEMENTS = 10
@@ -41,17 +41,18 @@ class Attempts:
             x0 = torch.where((b != 0).any(-1, keepdim=True), x0, 0)
         self._start = start = self.operator.residual(b, x0)
         rtol, atol = self._options.tolerances(b.dtype, derivative=derivative)
-        self._goal = Goal(b, np.maximum(rtol * start.b_norm, atol * start.unit), self._options.is_fixed_budget)
+        target = np.maximum(rtol * start.b_norm, atol * start.unit) if atol else rtol * start.b_norm
+        self._goal = Goal(b, target, self._options.is_fixed_budget)
 
     def run(self, *, vectors: bool) -> Solution:
-        numerics, limit = self._numerics, self._options.max_iterations
+        numerics, limit, record = self._numerics, self._options.max_iterations, Record()
         status, best = screen(self.operator, self._goal, self._start), self._start
-        iterations, unsolved, tried = np.zeros_like(status), status == PENDING, np.zeros(status.shape, bool)
-        plan, record = numerics.plan(self.operator), Record()
+        plan, unsolved = numerics.plan(self.operator), status == PENDING
+        iterations, tried = np.zeros(status.shape, np.int64), np.zeros(status.shape, bool)
         for position, attempt in enumerate(plan):
-            wanted = unsolved & (numerics.first_attempt <= position)[:, None]
+            wanted = unsolved & (numerics.first_attempt <= position)
             # With nothing to do, the first attempt still says what would have run.
-            if not wanted.any() and (record.method or unsolved.any()):
+            if not np.count_nonzero(wanted) and (record.method or unsolved.any()):
                 continue
             if record.method and (given_up := status[wanted & tried]).size:
                 record.fallbacks += (f"{record.title}: {Status(given_up[0]).name.lower().replace('_', ' ')}",)
@@ -60,14 +61,15 @@ class Attempts:
             record.method = method.name
 
             result = self._try(method, preconditioner, self._budget(method, attempt.trial, iterations) * wanted)
-            solved = wanted & (result.status < FIRST_FAILURE) & (result.status != PENDING)
-            best = select(solved | (wanted & ~(tried & (best.r_norm <= result.residual.r_norm))), result.residual, best)
-            status, iterations = np.where(wanted, result.status, status), iterations + result.iterations
-            tried, unsolved = tried | wanted, unsolved & ~solved
+            solved = wanted & (result.status < FIRST_FAILURE)
             if position:
                 numerics.first_attempt[solved.any(1)] = position
-            if not unsolved.any():
-                break
+            elif everywhere(solved):
+                return _solution(*result, record)
+
+            improved = wanted & ~(tried & (best.r_norm <= result.residual.r_norm))
+            best, status = select(solved | improved, result.residual, best), np.where(wanted, result.status, status)
+            iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
             if limit is not None and method.iterative:  # The user's limit is on all the work together.
                 unsolved &= iterations < limit
             if attempt.trial is None:  # Only a cheap factorisation is worth a second opinion on this.
@@ -75,19 +77,19 @@ class Attempts:
 
         if len(plan) == 1 and unsolved.any():
             status = self._ask_the_factors(status, unsolved)
-        return self._solution(best, status, iterations, record)
+        return _solution(_poisoned(best, status == Status.NON_FINITE), status, iterations, record)
 
-    def _budget(self, method: Method, trial: int | None, spent: Counts) -> Counts:
+    def _budget(self, method: Method, trial: int | None, spent: Counts) -> Counts | int:
         limit = self._options.max_iterations
         if not method.iterative:
-            return np.full_like(spent, _MAX_REFINEMENTS)
+            return _MAX_REFINEMENTS
         if limit is None:
-            return np.full_like(spent, trial or default_iteration_limit(self._goal.b.shape[-1]))
-        return np.minimum(int(limit) - spent, trial or int(limit))
+            return trial or default_iteration_limit(self._goal.b.shape[-1])
+        return int(limit) - spent if trial is None else np.minimum(int(limit) - spent, trial)
 
     def _try(self, method: Method, preconditioner: LinearMap | None, budget: Counts) -> Result:
         operator, goal = self.operator, self._goal
-        if not budget.any():
+        if not np.count_nonzero(budget):
             unstarted = Status.BUDGET_SPENT if goal.fixed_budget else Status.ITERATION_LIMIT
             return Result(self._start, np.full_like(budget, unstarted), budget)
 
@@ -105,7 +107,7 @@ class Attempts:
             is_doomed=is_doomed,
         )
         failed = result.status >= FIRST_FAILURE
-        if not failed.any():
+        if not np.count_nonzero(failed):
             return result
         cause = proven_cause(operator, method, goal, result.residual)
         status = np.where(failed & (cause != PENDING), cause, result.status)
@@ -125,9 +127,12 @@ class Attempts:
         verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status
         return np.where(unexplained & (verdict == Status.SINGULAR), Status.SINGULAR, status)
 
-    def _solution(self, best: Residual, status: Counts, iterations: Counts, record: Record) -> Solution:
-        x, relative = best.x, best.r_norm / np.where(best.b_norm > 0, best.b_norm, 1)
-        if (broken := status == int(Status.NON_FINITE)).any():
-            x = torch.where(torch.from_numpy(broken[..., None]).to(x.device), torch.nan, x)
-            relative[broken] = np.nan
-        return Solution(x, status, iterations, relative, record)
+
+def _poisoned(best: Residual, broken: Mask) -> Residual:
+    """NaN in, NaN out: a zero would hide the fault from whatever looks at the result."""
+    nan = best._replace(x=torch.full_like(best.x, torch.nan), r_norm=np.full_like(best.r_norm, np.nan))
+    return select(~broken, best, nan)
+
+
+def _solution(best: Residual, status: Counts, iterations: Counts, record: Record) -> Solution:
+    return Solution(best.x, status, iterations, best.r_norm / (best.b_norm + (best.b_norm == 0)), record)

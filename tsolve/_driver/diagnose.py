@@ -9,7 +9,7 @@ from .._methods.interface import Method
 from .._methods.monitor import dot, norm
 from .operators import Operator, StoredOperator
 from .refine import Goal
-from .status import PENDING, Status
+from .status import PENDING, Status, everywhere
 
 _NULL_IN_EPSILONS = 4
 
@@ -22,7 +22,9 @@ def unreachable_rows(operator: StoredOperator, b: Tensor) -> Tensor:
 def screen(operator: Operator, goal: Goal, start: Residual) -> Counts:
     """The status of each task that needs no method: solved already, or beyond any."""
     status = np.where(start.r_norm <= goal.target, 0, PENDING)
-    if isinstance(operator, StoredOperator) and (operator.survey.filled_rows < goal.b.shape[-1]).any():
+    if operator.has_sound_rows and everywhere(np.isfinite(start.r_norm)):
+        return status
+    if isinstance(operator, StoredOperator) and not operator.has_sound_rows:
         unreachable = unreachable_rows(operator, goal.b).any(-1).cpu().numpy()
         status[unreachable & (status == PENDING)] = Status.SINGULAR
     status[~(operator.is_finite[:, None] & np.isfinite(start.r_norm))] = int(Status.NON_FINITE)

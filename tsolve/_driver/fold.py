@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 def broadcast_batches(first: Sequence[int], second: Sequence[int], names: str) -> tuple[int, ...]:
+    if not first and not second:
+        return ()
     rank = max(len(first), len(second))
     pairs = list(zip(_padded(first, rank), _padded(second, rank), strict=True))
     if any(a != b and a != 1 and b != 1 for a, b in pairs):
@@ -27,6 +29,9 @@ class Fold:
     def __init__(self, matrix_batch: Sequence[int], batch: Sequence[int], columns: int | None) -> None:
         """`batch` is the broadcast batch shape, and `columns` is None for vectors."""
         self.matrix_batch, self.batch, self.columns = tuple(matrix_batch), tuple(batch), columns
+        if not batch:
+            self.tasks = 1, 1 if columns is None else columns
+            return
         rank, sizes = len(batch), _padded(matrix_batch, len(batch))
         own = [axis for axis in range(rank) if sizes[axis] != 1]
         shared = [axis for axis in range(rank) if sizes[axis] == 1]
@@ -55,11 +60,13 @@ class Fold:
 
     def describe(self, system: int, column: int) -> str:
         """A task as the user would index it, such as "system 2, column 0". Empty if there is only b."""
+        if not self.batch:
+            return "" if self.columns is None else f"column {column}"
         folded: tuple[Any, ...] = (
             *np.unravel_index(system, self._own_shape),
             0,
             *np.unravel_index(column, self._shared_shape),
         )
         *member, _, column = (int(folded[self._order.index(axis)]) for axis in range(len(folded)))
-        parts = [f"system {member[0] if len(member) == 1 else tuple(member)}"] if member else []
+        parts = [f"system {member[0] if len(member) == 1 else tuple(member)}"]
         return ", ".join(parts if self.columns is None else [*parts, f"column {column}"])

@@ -29,7 +29,7 @@ _KRYLOV = {"cg": CG, "bicgstab": BICGSTAB, "minres": MINRES}
 class Numerics:
     def __init__(self, form: Form, params: Sequence[Tensor], options: Options, systems: int) -> None:
         self.form, self.params, self.options = form, params, options
-        self.first_attempt = np.zeros(systems, np.int64)
+        self.first_attempt = np.zeros((systems, 1), np.int64)
         """For each system, the attempt that last worked. The adjoint and later solves start there."""
         self._operators: dict[bool, Operator] = {}
         self._preconditioners: dict[tuple[bool, bool], tuple[LinearMap | None, str | None]] = {}
@@ -41,12 +41,16 @@ class Numerics:
             if isinstance(self.form, MatrixFree):
                 self._operators[adjoint] = FreeOperator(self.form, self.params, like, adjoint=adjoint)
             else:
-                self._operators[adjoint] = StoredOperator(self.form, self.params[0], adjoint=adjoint)
+                choosing = self._plan is None and self.options.method == "auto"
+                self._operators[adjoint] = StoredOperator(
+                    self.form, self.params[0], adjoint=adjoint, test_symmetry=choosing
+                )
         return self._operators[adjoint]
 
     def forget_operator(self, *, adjoint: bool) -> None:
         self._operators.pop(adjoint, None)
-        self._preconditioners = {key: kept for key, kept in self._preconditioners.items() if key[0] != adjoint}
+        self._preconditioners.pop((adjoint, False), None)
+        self._preconditioners.pop((adjoint, True), None)
 
     def plan(self, operator: Operator) -> list[Attempt]:
         if self._plan is None:
@@ -102,6 +106,8 @@ class Numerics:
             transposed = transpose_of(chosen, like) if adjoint and not hermitian else None
             apply, _ = normalised(on_each_task(transposed or chosen, "preconditioner"), like)
             return apply, "callable" if transposed is None else "adjoint of callable"
-        if isinstance(operator, StoredOperator) and (chosen == "jacobi" or not operator.survey.zero_pivots.any()):
+        if isinstance(operator, StoredOperator) and (
+            chosen == "jacobi" or not np.count_nonzero(operator.survey.zero_pivots)
+        ):
             return Jacobi(operator.packed, positive=hermitian), "jacobi"
         return None, None

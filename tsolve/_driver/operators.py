@@ -15,28 +15,31 @@ from .._methods.probes import probe
 from .._pattern.structure import Structure
 from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised
 
-# Assembly in floating point leaves a symmetric matrix asymmetric by a few epsilons of each row's size.
-_ASYMMETRY_IN_EPSILONS = 64
-
 
 class StoredOperator:
     """A batch of matrices on one pattern."""
 
-    def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool) -> None:
-        self.adjoint = adjoint
-        self.structure = structure.transposed() if adjoint else structure
+    def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool, test_symmetry: bool = False) -> None:
+        self.structure, self.adjoint = structure.transposed() if adjoint else structure, adjoint
         self.values = values.conj() if adjoint else values
         self._kernels, canonical = kernels_for(values.device), self.structure.by_rows
-        self.packed, self.survey = self._kernels.pack(canonical.layout, canonical.gather(self.values))
-        self.is_finite: Mask = self.survey.broken_rows == 0
+        self.packed, survey = self._kernels.pack(
+            canonical.layout, canonical.gather(self.values), test_symmetry=test_symmetry
+        )
+        self.survey, self._tested_symmetry, n = survey, test_symmetry, structure.shape[0]
+        self.has_sound_rows: bool = min(survey.filled_rows.tolist()) == n
+        """Whether every row of every system is finite and not all zeros."""
 
         # The typical row decides, not the largest: a few penalty entries of 1e30 must not sink the rest.
-        exponent = self.survey.exponents // np.maximum(self.survey.filled_rows, 1)
-        extreme = np.abs(exponent) > MODERATE_EXPONENT
-        if extreme.any():
-            exponent = (exponent * extreme).clip(-MAX_EXPONENT, MAX_EXPONENT)
+        if not self.has_sound_rows or max(map(abs, survey.exponents.tolist())) > MODERATE_EXPONENT * n:
+            exponent = survey.exponents / np.maximum(survey.filled_rows, 1)
+            exponent = (exponent.round() * (np.abs(exponent) > MODERATE_EXPONENT)).clip(-MAX_EXPONENT, MAX_EXPONENT)
             self.packed = _scaled(self.packed, torch.from_numpy(np.exp2(-exponent)).to(values.device))
         self.scale = self.packed.scale
+
+    @property
+    def is_finite(self) -> Mask:
+        return self.survey.broken_rows == 0
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.apply(self.packed, x.contiguous())
@@ -46,13 +49,12 @@ class StoredOperator:
 
     @cached_property
     def is_hermitian(self) -> Mask:
-        """Whether A u = Aᴴ u in every row for a generic u, which needs no search for mirrored entries."""
-        values = self.values if self.scale is None else _times(self.values, self.scale)
-        u = probe(values.new_empty(0, self.structure.shape[0]), 0).expand(len(values), -1).unsqueeze(-1)
-        difference = self.structure.product(values, u) - self.structure.transposed().product(values.conj(), u)
-        size = self.structure.product(values.abs(), u.abs())
-        tolerance = _ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps
-        return (difference.abs() <= tolerance * size).flatten(1).all(1).cpu().numpy()
+        tested = (
+            self
+            if self._tested_symmetry
+            else StoredOperator(self.structure, self.values, adjoint=False, test_symmetry=True)
+        )
+        return tested.survey.asymmetric_rows == 0
 
     def empty_rows(self) -> Tensor:
         """A (systems, n) mask of the rows that hold nothing but zeros."""
@@ -82,6 +84,7 @@ class FreeOperator:
         self._unscaled = form.bind(params, like, adjoint=adjoint)
         self._apply, scale = normalised(self._unscaled, like)
         self.is_finite: Mask = np.array([bool(self(self._probe(0)).isfinite().all())])
+        self.has_sound_rows = bool(self.is_finite[0])
         self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.is_finite[0] else None
         if adjoint and self.is_finite[0] and (form.hermitian or form.rmatvec is not None):
             forward = normalised(form.bind(params, like, adjoint=False), like)

@@ -31,11 +31,12 @@ def _iterative_methods(operator: Operator, declared_hermitian: bool) -> list[str
     """The fastest that may work first, and the most robust last."""
     if not isinstance(operator, StoredOperator):
         return ["cg", "minres"] if declared_hermitian else ["bicgstab", "gmres"]
-    survey, usable, n = operator.survey, operator.is_finite, operator.structure.shape[0]
-    if not operator.is_hermitian[usable].all():
+    survey, n = operator.survey, operator.structure.shape[0]
+    fields = survey.broken_rows, operator.is_hermitian, survey.positive_pivots, survey.negative_pivots
+    usable = [member for broken, *member in zip(*(field.tolist() for field in fields), strict=True) if not broken]
+    if not all(hermitian for hermitian, _, _ in usable):
         return ["bicgstab", "gmres"]
-    may_be_definite = (survey.positive_pivots == n) | (survey.negative_pivots == n)
-    return ["cg", "minres"] if may_be_definite[usable].all() else ["minres"]
+    return ["cg", "minres"] if all(n in signs for _, *signs in usable) else ["minres"]
 
 
 def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: bool) -> list[Attempt]:
@@ -45,7 +46,7 @@ def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: 
         return iterative[:1]
     if not isinstance(operator, StoredOperator):
         return iterative
-    entries = len(operator.structure.by_rows.sorting.csr.cols)
+    entries = operator.structure.by_rows.sorting.csr.cols.shape[0]
     if entries > _CHEAP_TO_FACTOR:
         return iterative if entries > _TOO_LARGE_TO_FACTOR else [*iterative, Attempt("direct")]
 

@@ -6,7 +6,7 @@ remedy: recompute b − Ax, solve for a correction, and repeat while that helps.
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from .._kernels.interface import Counts, Mask, Reals, Residual, Stop
 from .._methods.interface import LinearMap, Method, Outcome, Problem
 from .operators import Operator
 from .options import is_single
-from .status import PENDING, Status
+from .status import PENDING, Status, everywhere
 
 # A backward error within this many epsilons counts as the rounding floor. Rounding x to its dtype leaves
 # about a fifth of one, so a recurrence need never aim below a fiftieth.
@@ -50,15 +50,14 @@ def _is_meaningful(residual: Residual) -> Mask:
 
 
 def select(take_new: Mask, new: Residual, old: Residual) -> Residual:
-    if take_new.all():
+    if everywhere(take_new):
         return new
     mask = torch.from_numpy(take_new[..., None]).to(new.x.device)
     norms = (np.where(take_new, a, b) for a, b in zip(new[2:], old[2:], strict=True))
     return Residual(torch.where(mask, new.x, old.x), torch.where(mask, new.r, old.r), *norms)
 
 
-def _aim(goal: Goal, current: Residual, restarts: int) -> Reals:
-    eps = torch.finfo(goal.b.dtype).eps
+def _aim(goal: Goal, current: Residual, restarts: int, eps: float) -> Reals:
     if goal.fixed_budget:  # Stop only short of underflow.
         return eps * eps * current.r_norm
     # A restart aims below the target, since the last run believed that it was there and was not.
@@ -110,8 +109,11 @@ def refine(
 ) -> Result:
     """Work on the tasks with a positive budget. `is_doomed` is asked about an iterate when a run stalls."""
     current, x = start, None if from_zero else start.x
-    active, status = budget > 0, np.full(budget.shape, PENDING)
-    iterations, strikes = np.zeros_like(budget), np.zeros_like(budget)
+    eps, active, remaining = torch.finfo(goal.b.dtype).eps, budget > 0, budget
+    # Plain numbers until a round has failed, so that a solve which succeeds at once does little array work.
+    status: Any = PENDING
+    iterations: Any = 0
+    strikes: Any = 0
 
     def is_hopeless(correction: Tensor) -> Mask:
         trial = operator.residual(goal.b, x, correction)
@@ -126,9 +128,9 @@ def refine(
             r_norm=current.r_norm,
             r_scale=current.unit,
             operator_scale=operator.scale,
-            tolerance=_aim(goal, current, restarts),
-            ceiling=current.r_norm / torch.finfo(goal.b.dtype).eps,
-            budget=(budget - iterations) * active,
+            tolerance=_aim(goal, current, restarts, eps),
+            ceiling=current.r_norm / eps,
+            budget=remaining,
             restarts=restarts,
             is_hopeless=None if goal.fixed_budget else is_hopeless,
         )
@@ -136,21 +138,24 @@ def refine(
         trial = operator.residual(goal.b, x, outcome.correction)
         iterations = iterations + outcome.iterations
         met, spent = trial.r_norm <= goal.target, iterations >= budget
-        if (met | ~active).all():
-            return Result(select(active, trial, current), np.where(active, 0, status), iterations)
+        finite = np.isfinite(trial.r_norm)
+        if everywhere(active & (met | (spent & finite) if goal.fixed_budget else met)):
+            return Result(trial, (~met).astype(np.int64), iterations)  # CONVERGED or BUDGET_SPENT.
 
         # A run that was cut short keeps its last iterate: CG's can be the better one with a larger residual.
-        finite = np.isfinite(trial.r_norm)
         keep = (trial.r_norm < current.r_norm) | (finite & (spent | goal.fixed_budget))
         helped = finite & (outcome.iterations > 0) if goal.fixed_budget else trial.r_norm < 0.5 * current.r_norm
         strikes = (strikes + 1) * ~helped
         current = select(active & keep, trial, current)
-        if goal.fixed_budget:
+        if everywhere(met | ~active):
+            verdict = np.zeros_like(budget)
+        elif goal.fixed_budget:
             verdict = _judge_budget(current, spent & finite, strikes + _PATIENCE * (spent & ~finite))
         else:
             verdict = _judge(trial, current, outcome, spent, strikes)
         status = np.where(active, verdict * ~met, status)
         active, x = active & (status == PENDING), current.x
+        remaining = (budget - iterations) * active
         if not active.any():
             break
     return Result(current, status, iterations)

@@ -18,7 +18,7 @@ from .explain import failure_message, floor_message
 from .fold import Fold
 from .info import Info, Record
 from .matrix_free import MatrixFree
-from .status import FIRST_FAILURE, Status
+from .status import FIRST_FAILURE, Status, everywhere
 from .system import System
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
@@ -58,28 +58,32 @@ class Request:
         if b.numel() == 0:
             zeros = np.zeros(tasks, np.int64)
             solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), Record("none")), None
-        else:
-            with np.errstate(all="ignore"), torch.autocast(b.device.type, enabled=False):
+        elif torch._C._is_any_autocast_enabled():
+            with torch.autocast(b.device.type, enabled=False):
                 solution, failure = self._run(role, adjoint, b, x0, params, fold)
+        else:
+            solution, failure = self._run(role, adjoint, b, x0, params, fold)
 
         x = solution.x.mT.contiguous().detach()
-        report = torch.from_numpy(np.stack((solution.status, solution.iterations, solution.relative_residual), 1))
+        rows = solution.status, solution.iterations, solution.relative_residual
+        report = torch.from_numpy(np.array(rows, np.float64).swapaxes(0, 1).copy())
         if role == "forward":
             vars(self.record).update(vars(solution.record))
-        elif role == "adjoint" and adjoint:
+        elif role == "adjoint" and adjoint and not self._strict:
             self.record.adjoint = Info(report, fold, x.device, solution.record)
 
         if failure is not None and self._strict:
             raise SolveError(failure, fold.unfold(x), Info(report, fold, x.device, solution.record))
         if failure is not None and role != "forward":
             self._site.warn(failure, RuntimeWarning)
-        if (solution.status == int(Status.ROUNDING_FLOOR)).any():
+        if np.count_nonzero(solution.status == int(Status.ROUNDING_FLOOR)):
             self._site.warn(floor_message(x.dtype), PrecisionWarning)
         return x, report
 
     def release(self) -> None:
         self.system.release()
 
+    @np.errstate(all="ignore")  # NaN and Inf are ordinary values here.
     def _run(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor], fold: Fold
     ) -> tuple[Solution, str | None]:
@@ -92,6 +96,6 @@ class Request:
             # read state that cannot be compared.
             if not self.system.reusable or isinstance(self.form, MatrixFree):
                 numerics.forget_operator(adjoint=adjoint)
-        if (solution.status < FIRST_FAILURE).all():
+        if everywhere(solution.status < FIRST_FAILURE):
             return solution, None
         return solution, failure_message(solution, attempts.operator, b, x0, fold, role)

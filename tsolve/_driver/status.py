@@ -2,6 +2,10 @@
 
 from enum import IntEnum
 
+import numpy as np
+
+from .._kernels.interface import Mask
+
 
 class Status(IntEnum):
     """The codes of `info.status`. Users store and compare them, so they never change."""
@@ -22,3 +26,8 @@ class Status(IntEnum):
 # Plain integers, which NumPy compares several times faster than members of an enum.
 FIRST_FAILURE = int(Status.ITERATION_LIMIT)
 PENDING = -1
+
+
+def everywhere(mask: Mask) -> bool:
+    """mask.all(), in a fifth of the time for the few tasks of a typical solve."""
+    return bool(np.count_nonzero(mask) == mask.size)

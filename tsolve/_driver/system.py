@@ -29,7 +29,7 @@ class System:
         if kept is None or not all(self._unchanged(old, new) for old, new in zip(kept.params, params, strict=True)):
             self._numerics = kept = None  # Free the old before making the new.
             held = [param.detach() if self._guarded else param.detach().clone() for param in params]
-            self._numerics = kept = Numerics(self.form, held, self.options, len(b))
+            self._numerics = kept = Numerics(self.form, held, self.options, b.shape[0])
         return kept
 
     def release(self) -> None:

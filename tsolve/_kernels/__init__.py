@@ -19,4 +19,6 @@ def kernels_for(device: torch.device) -> Kernels:
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor as kernels take it: contiguous, with what its memory says as its value."""
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous()

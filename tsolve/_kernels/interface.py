@@ -34,9 +34,15 @@ class Survey(NamedTuple):
     """The sum over those rows of the binary exponent of the row's 1-norm."""
     broken_rows: Reals
     """The number of rows with a NaN or an Inf."""
+    asymmetric_rows: Reals
+    """The number of rows that differ from their conjugated column by more than rounding. Zero if not tested."""
     positive_pivots: Reals
     negative_pivots: Reals
     zero_pivots: Reals
+
+
+# Assembly in floating point leaves a symmetric matrix asymmetric by a few epsilons of each row's 1-norm.
+ASYMMETRY_IN_EPSILONS = 64
 
 
 class Packed(NamedTuple):
@@ -87,12 +93,19 @@ WORK_VECTORS = {"cg": 3, "bicgstab": 6, "minres": 6}
 MAX_EXPONENT = 1000
 
 
+class Loop(NamedTuple):
+    """A Krylov method under way on A x = r, from x = 0."""
+
+    x: Tensor
+    advance: Callable[[Reals, int], None]
+    """advance(state, steps) takes up to that many further steps, and updates each task's row of the state."""
+
+
 class Loops(NamedTuple):
     """A device's compiled Krylov loops."""
 
-    advance: Callable[[str, Packed, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, int], None]
-    """advance(method, matrix, inverse_pivots, r, shadow, x, work, state, steps) takes up to `steps`
-    further steps on A x = r, from x = 0. Only BiCGSTAB reads `shadow`."""
+    prepare: Callable[[str, Packed, Tensor | None, Tensor, Tensor], Loop]
+    """prepare(method, matrix, inverse_pivots, r, shadow). Only BiCGSTAB reads `shadow`."""
     steps_per_launch: Callable[[Packed, int], int]
     """How many steps on that many tasks return within a fraction of a second."""
 
@@ -114,7 +127,7 @@ class Kernels(Protocol):
     def arrange(self, csr: Csr) -> Any:
         """The layout in which this device iterates on a square pattern."""
 
-    def pack(self, layout: Any, values: Tensor) -> tuple[Packed, Survey]:
+    def pack(self, layout: Any, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
         """Put values, given in row-major order, into a layout. The result may alias them."""
 
     def apply(self, matrix: Packed, x: Tensor) -> Tensor:

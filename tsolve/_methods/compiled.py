@@ -1,7 +1,6 @@
 """Run a method's compiled loop, in launches short enough for Ctrl-C to be heard between them."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._kernels import interface as slots
@@ -22,19 +21,19 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
     assert matrix is not None and loops is not None
     inverse_pivots = problem.preconditioner.inverse_pivots if isinstance(problem.preconditioner, Jacobi) else None
 
-    state = np.zeros((*r.shape[:2], slots.STATE_WIDTH))
+    loop = loops.prepare(method, matrix, inverse_pivots, r, r if shadow is None else shadow)
+    state = np.zeros((*problem.budget.shape, slots.STATE_WIDTH))
     state[..., slots.TOLERANCE], state[..., slots.CEILING] = problem.tolerance, problem.ceiling
-    state[..., slots.BUDGET], state[..., slots.STOP] = problem.budget, (problem.budget == 0) * int(Stop.SPENT)
-    x, work = torch.zeros_like(r), r.new_empty(*r.shape[:2], slots.WORK_VECTORS[method], r.shape[2])
+    state[..., slots.BUDGET], stop = problem.budget, state[..., slots.STOP]
+    if (running := int(np.count_nonzero(problem.budget))) < stop.size:
+        stop[problem.budget == 0] = Stop.SPENT
 
-    watch, taken, running = StallWatch(problem), 0, problem.budget > 0
-    while count := int(running.sum()):
-        steps = min(loops.steps_per_launch(matrix, count), watch.next_check - taken)
-        on_device = torch.from_numpy(state).to(r.device)
-        loops.advance(method, matrix, inverse_pivots, r, r if shadow is None else shadow, x, work, on_device, steps)
-        state, taken = on_device.cpu().numpy(), taken + steps
-        running = state[..., slots.STOP] == int(Stop.RUNNING)
+    watch, taken = StallWatch(problem), 0
+    while running:
+        steps = min(loops.steps_per_launch(matrix, running), watch.next_check - taken)
+        loop.advance(state, steps)
+        taken += steps
         if taken == watch.next_check:
-            abandoned = watch.abandoned(running, state[..., slots.ESTIMATE], x)
-            state[abandoned, slots.STOP], running = Stop.STALLED, running & ~abandoned
-    return Outcome(x, state[..., slots.ITERATIONS].astype(np.int64), state[..., slots.STOP].astype(np.int64))
+            stop[watch.abandoned(stop == Stop.RUNNING, state[..., slots.ESTIMATE], loop.x)] = Stop.STALLED
+        running = stop.size - int(np.count_nonzero(stop))
+    return Outcome(loop.x, state[..., slots.ITERATIONS].astype(np.int64), stop)

@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 class Outcome(NamedTuple):
     correction: Tensor
     iterations: Counts
-    stop: Counts
+    stop: Counts | Reals
     """A `Stop` for each task."""
 
 

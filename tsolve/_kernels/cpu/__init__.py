@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..indexing import expand_starts, offset_dtype
-from ..interface import Csr, Loops, Packed, Residual, Survey
+from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Csr, Loop, Loops, Packed, Reals, Residual, Survey
 from . import matrix as matrix_kernels
 from . import products
 from .bicgstab import bicgstab
@@ -21,6 +21,9 @@ _METHODS = {"cg": cg, "bicgstab": bicgstab, "minres": minres}
 _WORK_PER_LAUNCH = 200_000_000
 
 
+_NO_SCALE = np.empty(0)
+
+
 class OffsetCsr(NamedTuple):
     starts: Array
     offsets: Array
@@ -32,8 +35,9 @@ class OffsetCsr(NamedTuple):
 
 
 def _tasks(vectors: Tensor) -> Array:
-    """(systems, columns, ...) as (tasks, ...)."""
-    return vectors.numpy().reshape(-1, *vectors.shape[2:])
+    """(systems, columns, n) as (tasks, n)."""
+    array = vectors.numpy()
+    return array.reshape(-1, array.shape[2])
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -59,11 +63,12 @@ def arrange(csr: Csr) -> OffsetCsr:
     return OffsetCsr(csr.starts.numpy(), offsets.to(offset_dtype(csr)).numpy())
 
 
-def pack(layout: OffsetCsr, values: Tensor) -> tuple[Packed, Survey]:
-    systems = values.shape[0]
-    pivots, found = values.new_empty(systems, layout.starts.size - 1), np.empty((len(Survey._fields), systems))
-    matrix_kernels.survey(systems, layout.work, *layout, values.numpy(), pivots.numpy(), found)
-    return Packed(layout, values, pivots), Survey(*found)
+def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+    array, systems = values.numpy(), values.shape[0]
+    allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps if test_symmetry else -1.0
+    pivots, found = np.empty((systems, layout.starts.size - 1), array.dtype), np.empty((len(Survey._fields), systems))
+    matrix_kernels.survey(systems, layout.work, *layout, array, allowed, pivots, found)
+    return Packed(layout, values, torch.from_numpy(pivots)), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -73,41 +78,39 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    moved, r, rhs = torch.empty_like(b), torch.empty_like(b), _tasks(b)
-    norms = np.empty((4, len(rhs)))
+    rhs, shape = _tasks(b), b.shape
+    moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((4, len(rhs)))
     matrix_kernels.residual(
         len(rhs),
         matrix.layout.work,
         *matrix.layout,
         matrix.values.numpy(),
-        np.empty(0) if matrix.scale is None else matrix.scale.numpy(),
+        _NO_SCALE if matrix.scale is None else matrix.scale.numpy(),
         rhs,
         rhs[:0] if x is None else _tasks(x),
         rhs[:0] if correction is None else _tasks(correction),
-        _tasks(moved),
-        _tasks(r),
+        moved,
+        r,
         norms,
     )
-    return Residual(moved, r, *norms.reshape(4, *b.shape[:2]))
+    vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
+    return Residual(*vectors, *norms.reshape(4, shape[0], shape[1]))
 
 
-def _advance(
-    method: str,
-    matrix: Packed,
-    inverse_pivots: Tensor | None,
-    r: Tensor,
-    shadow: Tensor,
-    x: Tensor,
-    work: Tensor,
-    state: Tensor,
-    steps: int,
-) -> None:
+def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
+    layout, values, rhs = matrix.layout, matrix.values.numpy(), _tasks(r)
+    tasks, n = rhs.shape
+    x, work = np.zeros((tasks, n), rhs.dtype), np.empty((tasks, WORK_VECTORS[method], n), rhs.dtype)
     if inverse_pivots is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
-        dtype = r.dtype if method == "bicgstab" else r.dtype.to_real()
-        inverse_pivots = r.new_empty(r.shape[0], 0, dtype=dtype)
-    layout, per_task = matrix.layout, [_tasks(t) for t in (r, shadow, x, work, state)]
-    arrays = (*layout, matrix.values.numpy(), inverse_pivots.numpy(), *per_task)
-    _METHODS[method](len(per_task[0]), layout.work, *arrays, steps)
+        pivots = np.empty((len(values), 0), rhs.dtype if method == "bicgstab" else rhs.real.dtype)
+    else:
+        pivots = inverse_pivots.numpy()
+    arrays = *layout, values, pivots, rhs, rhs if shadow is r else _tasks(shadow), x, work
+
+    def advance(state: Reals, steps: int) -> None:
+        _METHODS[method](tasks, layout.work, *arrays, state.reshape(tasks, -1), steps)
+
+    return Loop(torch.from_numpy(x.reshape(r.shape)), advance)
 
 
 def _steps_per_launch(matrix: Packed, tasks: int) -> int:
@@ -115,4 +118,4 @@ def _steps_per_launch(matrix: Packed, tasks: int) -> int:
     return max(1, _WORK_PER_LAUNCH // (tasks * matrix.layout.work * entry_cost))
 
 
-LOOPS: Loops | None = Loops(_advance, _steps_per_launch)
+LOOPS: Loops | None = Loops(_prepare, _steps_per_launch)

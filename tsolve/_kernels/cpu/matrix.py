@@ -35,18 +35,38 @@ def row_times(starts: Array, offsets: Array, values: Array, row: np.uint64, x: A
     return even + odd
 
 
+@inline
+def value_at(starts: Array, offsets: Array, values: Array, row: np.uint64, offset: int) -> Any:
+    low, high = np.int64(starts[row]), np.int64(starts[row + ONE])
+    while low < high:
+        middle = (low + high) // 2
+        if offsets[middle] == offset:
+            return values[middle]
+        low, high = (middle + 1, high) if offsets[middle] < offset else (low, middle)
+    return values.dtype.type(0)
+
+
 @kernel_in_order
-def survey(crew: Crew, starts: Array, offsets: Array, values: Array, pivots: Array, found: Array) -> None:
+def survey(
+    crew: Crew, starts: Array, offsets: Array, values: Array, asymmetry_allowed: float, pivots: Array, found: Array
+) -> None:
+    """A negative `asymmetry_allowed` skips the test for symmetry. It is relative to each row's 1-norm."""
     team, systems = join(crew)
     for system in systems:
         a = values[system]
-        filled = exponents = broken = positive = negative = zero = 0.0
+        filled = exponents = broken = asymmetric = positive = negative = zero = 0.0
         for row in share_rows(team, starts):
             norm, pivot = 0.0, a.dtype.type(0)
             for at in entries_of(starts, row):
                 norm += abs(wide(a[at]))
                 if offsets[at] == 0:
                     pivot = a[at]
+            if asymmetry_allowed >= 0:
+                asymmetry = 0.0
+                for at in entries_of(starts, row):
+                    mirror = value_at(starts, offsets, a, row + np.uint64(offsets[at]), -np.int64(offsets[at]))
+                    asymmetry += abs(wide(a[at]) - wide(mirror).conjugate())
+                asymmetric += asymmetry > asymmetry_allowed * norm
             if not math.isfinite(norm):
                 broken += 1
             elif norm > 0:
@@ -58,9 +78,10 @@ def survey(crew: Crew, starts: Array, offsets: Array, values: Array, pivots: Arr
                 zero += 1
                 pivot = a.dtype.type(norm if 0 < norm < math.inf else 1.0)
             pivots[system, row] = pivot
-        sums = total(team, filled, exponents, broken) + total(team, positive, negative, zero)
+        sums = total(team, filled, exponents, broken) + total(team, asymmetric, positive, negative)
+        sums_of_all = sums + total(team, zero, 0.0, 0.0)[:1]
         if team.rank == 0:
-            for field, value in enumerate(sums):
+            for field, value in enumerate(sums_of_all):
                 found[field, system] = value
 
 

@@ -64,19 +64,21 @@ def _launcher(member: Any) -> Callable[..., None]:
     name = member.__name__
     MEMBERS[name] = member
 
-    def entry(crew: Crew, arguments: tuple[Any, ...]) -> None:
-        fork(name, crew.threads, (crew,) + arguments)  # noqa: RUF005 (Numba cannot unpack here)
+    def entry(threads: int, tasks: int, together: bool, mailboxes: Array, *arguments: Any) -> None:
+        fork(name, threads, (Crew(threads, tasks, together, mailboxes),) + arguments)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{_DIGEST}"
     compiled = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(entry)
 
     def launch(tasks: int, work_per_task: int, *arguments: Any) -> None:
-        limit = available_threads()
-        sharing = max(1, min(limit, work_per_task // _WORK_PER_THREAD))
-        apart = max(1, min(limit, tasks, tasks * work_per_task // _WORK_PER_THREAD))
-        together = tasks / sharing < -(-tasks // apart)  # Whichever finishes sooner.
-        threads = sharing if together else apart
-        compiled(Crew(threads, tasks, together, np.zeros((threads, _MAILBOX_WIDTH))), arguments)
+        threads, together = 1, False
+        if tasks * work_per_task >= 2 * _WORK_PER_THREAD:
+            limit = available_threads()
+            sharing = max(1, min(limit, work_per_task // _WORK_PER_THREAD))
+            apart = min(limit, tasks, tasks * work_per_task // _WORK_PER_THREAD)
+            together = tasks / sharing < -(-tasks // apart)  # Whichever finishes sooner.
+            threads = sharing if together else apart
+        compiled(threads, tasks, together, np.zeros((threads, _MAILBOX_WIDTH)), *arguments)
 
     return launch
 

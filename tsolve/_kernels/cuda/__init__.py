@@ -1,13 +1,13 @@
 """The CUDA kernels: C++ compiled at run time, working on torch's memory and torch's current stream."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Csr, Loops, Packed, Residual, Survey
+from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Csr, Loop, Loops, Packed, Reals, Residual, Survey
 from .compiler import Program
 from .launcher import WARP, kernel
 from .sliced_ell import SlicedEll
-from .sliced_ell import arrange as arrange
 
 # Entries swept in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
 # drives a display ends a kernel after a few seconds.
@@ -54,47 +54,47 @@ def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
     return result
 
 
-def pack(layout: SlicedEll, values: Tensor) -> tuple[Packed, Survey]:
-    systems = len(values)
+def arrange(csr: Csr) -> SlicedEll:
+    return SlicedEll(csr)
+
+
+def pack(layout: SlicedEll, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+    systems, allowed = values.shape[0], ASYMMETRY_IN_EPSILONS if test_symmetry else -1
     packed, pivots = values.new_empty(systems, layout.padded_entries), values.new_empty(systems, layout.n)
-    found = values.new_empty(len(Survey._fields), systems, dtype=torch.float64)
-    fill = kernel(layout.program("packing", values.dtype), "fill_values", values.device)
-    fill.launch_flat(systems * layout.slice_count * WARP, layout.struct, layout.starts, systems, values, packed)
-    layout.launch_teams(layout.program("matrix", values.dtype), "survey", systems, 1, packed, pivots, found)
-    return Packed(layout, packed, pivots), Survey(*found.cpu().numpy())
+    found = np.empty((len(Survey._fields), systems))
+    layout.launch(
+        "packing", "pack", values.dtype, systems, 1, *layout.csr, values, packed, pivots, allowed, table=found
+    )
+    return Packed(layout, packed, pivots), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
-    y, layout = torch.empty_like(x), matrix.layout
-    layout.launch_teams(layout.program("matrix", x.dtype), "apply", *x.shape[:2], matrix.values, x, y)
+    y = torch.empty_like(x)
+    matrix.layout.launch("matrix", "apply", x.dtype, *x.shape[:2], matrix.values, x, y)
     return y
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    moved, r, norms = torch.empty_like(b), torch.empty_like(b), b.new_empty(4, *b.shape[:2], dtype=torch.float64)
-    arrays = matrix.values, matrix.scale, b, x, correction, moved, r, norms
-    matrix.layout.launch_teams(matrix.layout.program("matrix", b.dtype), "residual", *b.shape[:2], *arrays)
-    return Residual(moved, r, *norms.cpu().numpy())
+    (systems, columns, _), moved, r = b.shape, torch.empty_like(b), torch.empty_like(b)
+    norms, arrays = np.empty((4, systems, columns)), (matrix.values, matrix.scale, b, x, correction, moved, r)
+    matrix.layout.launch("matrix", "residual", b.dtype, systems, columns, *arrays, table=norms)
+    return Residual(moved, r, *norms)
 
 
-def _advance(
-    method: str,
-    matrix: Packed,
-    inverse_pivots: Tensor | None,
-    r: Tensor,
-    shadow: Tensor,
-    x: Tensor,
-    work: Tensor,
-    state: Tensor,
-    steps: int,
-) -> None:
-    program = matrix.layout.program(method, r.dtype, jacobi=inverse_pivots is not None)
-    arrays = matrix.values, inverse_pivots, r, shadow, x, work, work.shape[2], state, steps
-    matrix.layout.launch_teams(program, method, *r.shape[:2], arrays)
+def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
+    (systems, columns, n), vectors = r.shape, WORK_VECTORS[method]
+    x, work = torch.zeros_like(r), r.new_empty(systems * columns * vectors * n)
+
+    def advance(state: Reals, steps: int) -> None:
+        arrays = matrix.values, inverse_pivots, r, shadow, x, work, vectors, steps
+        jacobi = inverse_pivots is not None
+        matrix.layout.launch(method, method, r.dtype, systems, columns, arrays, jacobi=jacobi, table=state)
+
+    return Loop(x, advance)
 
 
 def _steps_per_launch(matrix: Packed, tasks: int) -> int:
     return max(1, min(_MAX_STEPS_PER_LAUNCH, _WORK_PER_LAUNCH // (tasks * matrix.layout.work)))
 
 
-LOOPS: Loops | None = Loops(_advance, _steps_per_launch)
+LOOPS: Loops | None = Loops(_prepare, _steps_per_launch)

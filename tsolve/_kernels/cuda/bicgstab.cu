@@ -10,9 +10,9 @@ struct Scalars {
   Value beta, omega;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew, SlicedEll A, Arrays<Value> all) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew, SlicedEll A, Arrays<Value> all, double* states) {
   Team team(crew);
-  Task<Value> task(crew, A, all);
+  Task<Value> task(crew, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *r = task.vector(0), *p = task.vector(1), *v = task.vector(2), *t = task.vector(3);
   Value *y = JACOBI ? task.vector(4) : p, *z = JACOBI ? task.vector(5) : r;
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew,
       x[i] = x_i, r[i] = r_i;
     });
     sums = team.sum(sums);
-    task.count_step(team, sqrt(sums.second));
+    task.count_step(sqrt(sums.second));
     if (task.stop == RUNNING && omega == Value(0)) task.stop = BREAKDOWN;
     c = {sums.first, Value(sums.first / c.rho * widen(alpha / omega)), omega};
   }

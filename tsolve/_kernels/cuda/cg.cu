@@ -5,10 +5,6 @@
 //
 // Traffic for each row: its entries, six vector reads and four writes. Jacobi adds one read.
 #include "krylov.cuh"
-#ifndef LOADX_
-#define LOADX_(p) *(p)
-#define STOREX_(p, v) *(p) = (v)
-#endif
 
 struct Scalars {
   double rho, beta, last_curvature;
@@ -23,9 +19,9 @@ struct Update {
   Real m;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, SlicedEll A, Arrays<Real> all) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, SlicedEll A, Arrays<Real> all, double* states) {
   Team team(crew);
-  Task<Real> task(crew, A, all);
+  Task<Real> task(crew, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *z = task.vector(0), *p = task.vector(1), *s = task.vector(2);
   Scalars c = task.carried<Scalars>();
@@ -43,10 +39,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, Slice
     double curvature = 0;
     const Real beta = c.beta;
     A.multiply(
-        team, task.values, z, [=](Index i) { return Row{z[i], p[i], s[i], LOADX_(x + i)}; },
+        team, task.values, z, [=](Index i) { return Row{z[i], p[i], s[i], load_once(x + i)}; },
         [&](Index i, Row old, Value product) {
           const Value p_i = old.z + beta * old.p, s_i = product + beta * old.s;
-          STOREX_(x + i, old.x + alpha * old.p), p[i] = p_i, s[i] = s_i;
+          store_once(x + i, old.x + alpha * old.p), p[i] = p_i, s[i] = s_i;
           curvature += real_dot(p_i, s_i);
         });
     curvature = team.sum(curvature);
@@ -73,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, Slice
       rho = squares = team.sum(squares);
     }
     c = {rho, rho / c.rho, curvature};
-    task.count_step(team, sqrt(squares));
+    task.count_step(sqrt(squares));
   }
 
   if (alpha != 0) team.for_each(A.n, [=](Index i) { x[i] = x[i] + alpha * p[i]; });

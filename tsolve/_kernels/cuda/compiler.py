@@ -38,21 +38,23 @@ class Program(NamedTuple):
     index_dtype: torch.dtype
     offset_dtype: torch.dtype = torch.int32
     jacobi: bool = False
+    streaming: bool = False
 
     def definitions(self) -> list[str]:
         types = {"VALUE": self.value_dtype, "INDEX": self.index_dtype, "OFFSET": self.offset_dtype}
-        macros = {name: _C_TYPES[dtype] for name, dtype in types.items()} | {"JACOBI": int(self.jacobi)} | _CONSTANTS
+        switches = {"JACOBI": int(self.jacobi), "STREAMING": int(self.streaming)}
+        macros = {name: _C_TYPES[dtype] for name, dtype in types.items()} | switches | _CONSTANTS
         return [f"-D{name}={value}" for name, value in macros.items()]
 
 
-def bindings(name: str) -> Any:
-    """A module of cuda.bindings."""
+def _nvrtc() -> Any:
     try:
-        return getattr(__import__("cuda.bindings", fromlist=[name]), name)
+        from cuda.bindings import nvrtc
     except ImportError as error:
         raise ImportError(
             "tsolve's CUDA kernels need cuda-bindings and NVRTC. Install tsolve with its extra: pip install '.[cuda]'"
         ) from error
+    return nvrtc
 
 
 def cache_folder() -> Path:
@@ -69,7 +71,7 @@ def _headers() -> dict[bytes, bytes]:
 def machine_code(program: Program, capability: tuple[int, int]) -> bytes:
     source = (_FOLDER / f"{program.source}.cu").read_bytes()
     options = [f"-arch=sm_{capability[0]}{capability[1]}", "-std=c++17", "-default-device", *program.definitions()]
-    key = repr((source, _headers(), options, bindings("nvrtc").nvrtcVersion()[1:])).encode()
+    key = repr((source, _headers(), options, torch.version.cuda)).encode()
     path = cache_folder() / f"{program.source}-{hashlib.sha256(key).hexdigest()[:32]}.cubin"
     if (cached := _load(path)) is not None:
         return cached
@@ -79,7 +81,7 @@ def machine_code(program: Program, capability: tuple[int, int]) -> bytes:
 
 
 def _compile(name: str, source: bytes, options: list[str]) -> bytes:
-    nvrtc, headers = bindings("nvrtc"), _headers()
+    nvrtc, headers = _nvrtc(), _headers()
     _, unit = nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), [*headers.values()], [*headers])
     try:
         (result,) = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])

@@ -11,7 +11,6 @@ struct Arrays {
   Value* solutions;
   Value* work;
   int64 work_vectors;
-  double* states;
   int64 steps;
 };
 
@@ -21,22 +20,22 @@ struct Task {
   const Value *values, *b, *shadow;
   const Pivot* inverse_pivots;
   Value *x, *work;
-  double* state;
+  double* stored_state;
   int64 n, iterations;
   int stop;
 
-  Task(const Crew& crew, const SlicedEll& A, const Arrays<Pivot>& all)
+  Task(const Crew& crew, const SlicedEll& A, const Arrays<Pivot>& all, double* states)
       : values(all.values + crew.system() * A.padded_entries),
         b(all.rhs + crew.task() * A.n),
         shadow(all.shadows + crew.task() * A.n),
         inverse_pivots(all.inverse_pivots + crew.system() * A.n),
         x(all.solutions + crew.task() * A.n),
         work(all.work + crew.task() * all.work_vectors * A.n),
-        state(all.states + crew.task() * STATE_WIDTH),
-        n(A.n),
-        iterations(state[ITERATIONS]),
-        stop(state[STOP]) {
-    if (threadIdx.x == 0) limits() = {state[TOLERANCE], state[CEILING], state[BUDGET]};
+        stored_state(states + crew.task() * STATE_WIDTH),
+        n(A.n) {
+    if (threadIdx.x < STATE_WIDTH) state()[threadIdx.x] = stored_state[threadIdx.x];
+    __syncthreads();
+    iterations = state()[ITERATIONS], stop = state()[STOP];
   }
 
   Value* vector(int number) const { return work + number * n; }
@@ -48,31 +47,32 @@ struct Task {
 
   // The method's own scalars, which wait in the state between launches.
   template <class Scalars>
-  Scalars& carried() const {
+  Scalars carried() const {
     static_assert(sizeof(Scalars) <= (STATE_WIDTH - CARRIED) * sizeof(double));
-    return *reinterpret_cast<Scalars*>(state + CARRIED);
+    Scalars scalars;
+    memcpy(&scalars, state() + CARRIED, sizeof(Scalars));
+    return scalars;
   }
 
-  void count_step(const Team& team, double estimate) {
+  void count_step(double estimate) {
     ++iterations;
-    if (team.leads()) state[ESTIMATE] = estimate;
-    if (estimate <= limits().tolerance) stop = MET;
-    else if (!(estimate < limits().ceiling)) stop = BREAKDOWN;
-    else if (iterations >= limits().budget) stop = SPENT;
+    if (threadIdx.x == 0) state()[ESTIMATE] = estimate;
+    if (estimate <= state()[TOLERANCE]) stop = MET;
+    else if (!(estimate < state()[CEILING])) stop = BREAKDOWN;
+    else if (iterations >= state()[BUDGET]) stop = SPENT;
   }
 
-  // Every thread read the state before the loop's first barrier, so it is safe to overwrite.
+  // Every block read the stored state before the loop's first barrier, so it is safe to overwrite.
   template <class Scalars>
   void suspend(const Team& team, const Scalars& scalars) const {
-    if (team.leads()) state[ITERATIONS] = iterations, state[STOP] = stop, carried<Scalars>() = scalars;
+    if (!team.leads()) return;
+    stored_state[ITERATIONS] = iterations, stored_state[STOP] = stop, stored_state[ESTIMATE] = state()[ESTIMATE];
+    *reinterpret_cast<Scalars*>(stored_state + CARRIED) = scalars;
   }
 
-  // A barrier empties the L1 cache, so what each step reads is kept in shared memory.
-  struct Limits {
-    double tolerance, ceiling, budget;
-  };
-  static Limits& limits() {
-    __shared__ Limits of_block;
+  // The block's copy of the state, which is stored in the host's memory.
+  static double* state() {
+    __shared__ double of_block[STATE_WIDTH];
     return of_block;
   }
 };

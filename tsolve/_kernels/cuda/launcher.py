@@ -1,15 +1,22 @@
-"""Load kernels and launch them on torch's current stream."""
+"""Load kernels and launch them on torch's current stream.
+
+A small solve is four launches, and their cost on the host is most of its time. So the few driver calls are made
+through ctypes, and a kernel leaves its scalar results directly in pinned host memory, with no copy to wait for.
+"""
 
 import ctypes
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import sys
+import threading
+from array import array
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .compiler import Program, bindings, machine_code
+from ..interface import Reals
+from .compiler import Program, machine_code
 
 WARP = 32
 MAX_THREADS = 1024
@@ -19,65 +26,106 @@ Argument = Word | tuple[Word, ...]
 """A tensor passes its address and None a null pointer. A tuple is a struct of eight-byte fields."""
 
 
-def _call(function: Any, *arguments: Any) -> Any:
-    result, *outputs = function(*arguments)
-    if result != 0:
-        raise RuntimeError(f"{function.__name__} failed with {result.name}")
-    return outputs[0] if outputs else None
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver.cuLaunchCooperativeKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p]
+    driver.cuLaunchKernel.argtypes = [*driver.cuLaunchCooperativeKernel.argtypes, c_void_p]
+    driver.cuStreamSynchronize.argtypes = [c_void_p]
+    driver.cuOccupancyMaxActiveBlocksPerMultiprocessor.argtypes = [c_void_p, c_void_p, c_int, ctypes.c_size_t]
+    return driver
+
+
+def _check(result: int) -> None:
+    if result:
+        _driver().cuGetErrorName(result, byref(name := c_char_p()))
+        raise RuntimeError(f"the CUDA driver reported {name.value.decode() if name.value else result}")
+
+
+class _Context:
+    """A device's primary context, which is torch's. A new thread has no current one, and any may have another."""
+
+    def __init__(self, device: int) -> None:
+        self._handle, ordinal = c_void_p(), c_int()
+        _check(_driver().cuDeviceGet(byref(ordinal), device))
+        _check(_driver().cuDevicePrimaryCtxRetain(byref(self._handle), ordinal))
+
+    def __enter__(self) -> ctypes.CDLL:
+        driver = _driver()
+        _check(driver.cuCtxPushCurrent_v2(self._handle))
+        return driver
+
+    def __exit__(self, *_: object) -> None:
+        _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+_context_of = functools.cache(_Context)
+
+
+class _Pinned(threading.local):
+    """Host memory that kernels can address. It is in use only while its own thread waits for one."""
+
+    doubles = np.empty(0)
+    address = 0
+
+    def like(self, table: Reals) -> Reals:
+        if self.doubles.size < table.size:
+            with torch._C._DisableFuncTorch():
+                memory = torch.empty(max(512, table.size), dtype=torch.float64, device="cpu", pin_memory=True)
+                self.doubles, self.address = memory.numpy(), memory.data_ptr()
+        return self.doubles[: table.size].reshape(table.shape)
+
+
+_pinned = _Pinned()
 
 
 @functools.cache
-def _driver() -> Any:
-    return bindings("driver")
-
-
-@functools.cache
-def _primary_context(device: int) -> Any:
-    return _call(_driver().cuDevicePrimaryCtxRetain, _call(_driver().cuDeviceGet, device))
-
-
-@contextmanager
-def _context_of(device: int) -> Iterator[None]:
-    """A new thread has no current context, and any thread may be on another device."""
-    _call(_driver().cuCtxPushCurrent, _primary_context(device))
-    try:
-        yield
-    finally:
-        _call(_driver().cuCtxPopCurrent)
-
-
-@functools.cache
-def _module(program: Program, device: int) -> Any:
-    code = machine_code(program, torch.cuda.get_device_capability(device))
-    with _context_of(device):
-        return _call(_driver().cuModuleLoadData, code)
+def _module(program: Program, device: int) -> c_void_p:
+    code, module = machine_code(program, torch.cuda.get_device_capability(device)), c_void_p()
+    with _context_of(device) as driver:
+        _check(driver.cuModuleLoadData(byref(module), code))
+    return module
 
 
 class Kernel:
     def __init__(self, program: Program, name: str, device: int) -> None:
-        driver, module, self._device = _driver(), _module(program, device), device
-        with _context_of(device):
-            self._function = _call(driver.cuModuleGetFunction, module, name.encode())
-            occupancy = _call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._function, MAX_THREADS, 0)
-        self.resident_blocks: int = occupancy * torch.cuda.get_device_properties(device).multi_processor_count
+        self._device, self._context, self._function = device, _context_of(device), c_void_p()
+        module, per_unit = _module(program, device), c_int()
+        with self._context as driver:
+            _check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
+            _check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(byref(per_unit), self._function, MAX_THREADS, 0))
+        self.resident_blocks: int = per_unit.value * torch.cuda.get_device_properties(device).multi_processor_count
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
-    def launch(self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False) -> None:
-        fields: list[Word] = []
+    def launch(
+        self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False, table: Reals | None = None
+    ) -> None:
+        """A `table` becomes the last argument. The kernel may read and write it, and the call waits for that."""
+        if table is not None:
+            shared = _pinned.like(table)
+            shared[...], arguments = table, (*arguments, _pinned.address)
+        fields: list[int] = []
         firsts = []
         for argument in arguments:
-            firsts.append(len(fields))
-            fields.extend(argument if isinstance(argument, tuple) else (argument,))
-        words = (ctypes.c_int64 * len(fields))(*(f.data_ptr() if isinstance(f, Tensor) else f or 0 for f in fields))
-        base = ctypes.addressof(words)
-        table = (ctypes.c_void_p * len(firsts))(*(base + 8 * first for first in firsts))
+            firsts.append(8 * len(fields))
+            for word in argument if type(argument) is tuple else (argument,):
+                fields.append(word if type(word) is int else 0 if word is None else word.data_ptr())  # type: ignore[union-attr]
+        words = array("q", fields)
+        base = words.buffer_info()[0]
+        addresses = array("q", [base + first for first in firsts])
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        settings = (self._function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(table))
-        with _context_of(self._device):
-            if cooperative:
-                _call(_driver().cuLaunchCooperativeKernel, *settings)
-            else:
-                _call(_driver().cuLaunchKernel, *settings, 0)
+        settings = (self._function, blocks, 1, 1, threads, 1, 1, 0, stream, addresses.buffer_info()[0])
+        with self._context as driver:
+            try:
+                _check(
+                    driver.cuLaunchCooperativeKernel(*settings)
+                    if cooperative
+                    else driver.cuLaunchKernel(*settings, None)
+                )
+            finally:  # Even after Ctrl-C, the pinned memory must be free again on return.
+                if table is not None:
+                    _check(driver.cuStreamSynchronize(stream))
+                    table[...] = shared
 
     def launch_flat(self, threads: int, *arguments: Argument) -> None:
         """At least that many threads, none of which waits for another warp."""
@@ -88,3 +136,8 @@ class Kernel:
 @functools.cache
 def kernel(program: Program, name: str, device: torch.device) -> Kernel:
     return Kernel(program, name, device.index)
+
+
+@functools.cache
+def cache_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size

@@ -1,41 +1,5 @@
-// Everything that the solver does with a matrix, other than iterating.
+// The product with a packed matrix, and the true residual.
 #include "sliced_ell.cuh"
-
-using Triple = Pair<double, Pair<double, double>>;
-
-inline void report(double* table, int64 tasks, int64 task, int first_row, Triple sums) {
-  table[first_row * tasks + task] = sums.first;
-  table[(first_row + 1) * tasks + task] = sums.second.first;
-  table[(first_row + 2) * tasks + task] = sums.second.second;
-}
-
-inline int exponent_of(double x) {
-  int exponent;
-  frexp(x, &exponent);
-  return exponent;
-}
-
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-    survey(Crew crew, SlicedEll A, const Value* values, Value* pivots, double* found) {
-  Team team(crew);
-  const int64 system = crew.task();
-  double exponents = 0;
-  int filled = 0, broken = 0, positive = 0, negative = 0, zero = 0;
-  A.sweep(
-      team, values + system * A.padded_entries,
-      [](Value a, Index row, Index col) { return Pair<double, Value>{modulus(widen(a)), row == col ? a : Value(0)}; },
-      [](Index) { return Nothing(); },
-      [&](Index row, Nothing, Pair<double, Value> sums) {
-        const auto [norm, pivot] = sums;
-        const bool is_filled = norm > 0 && isfinite(norm);
-        filled += is_filled, broken += !isfinite(norm), exponents += is_filled ? exponent_of(norm) : 0;
-        positive += real_part(pivot) > 0, negative += real_part(pivot) < 0, zero += pivot == Value(0);
-        pivots[system * A.n + row] = pivot == Value(0) ? Value(is_filled ? norm : 1) : pivot;
-      });
-  const Triple of_rows = team.sum(Triple{double(filled), {exponents, double(broken)}});
-  const Triple of_pivots = team.sum(Triple{double(positive), {double(negative), double(zero)}});
-  if (team.leads()) report(found, crew.tasks, system, 0, of_rows), report(found, crew.tasks, system, 3, of_pivots);
-}
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     apply(Crew crew, SlicedEll A, const Value* values, const Value* x, Value* y) {
@@ -51,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     residual(Crew crew, SlicedEll A, const Value* values, const double* scale, const Value* rhs, const Value* previous,
              const Value* correction, Value* iterate, Value* remainder, double* norms) {
   Team team(crew);
-  const int64 task = crew.task(), system = crew.system(), base = task * A.n;
+  const int64 system = crew.system(), base = crew.task() * A.n;
   const Value* b = rhs + base;
   Value *x = iterate + base, *r = remainder + base;
   const auto fetch_b = [=](Index i) { return b[i]; };
@@ -73,11 +37,11 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
         x[i] = correction ? Value(widen(old.first) + step * widen(old.second)) : old.first;
       });
 
-  Triple squares{};
+  Doubles<3> squares{};
   const auto finish = [&](Index i, Value b_i, Wide product, double bound) {
     const Wide target = unit * widen(b_i), miss = target - product;
     r[i] = Value(miss);
-    squares = squares + Triple{real_dot(target, target), {real_dot(miss, miss), bound * bound}};
+    squares = squares + Doubles<3>{real_dot(target, target), real_dot(miss, miss), bound * bound};
   };
   if (previous || correction) {
     team.wait();
@@ -93,8 +57,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     team.for_each<4>(A.n, fetch_b, [&](Index i, Value b_i) { finish(i, b_i, Wide(0), 0); });
   }
   squares = team.sum(squares);
-  if (team.leads()) {
-    norms[task] = unit;
-    report(norms, crew.tasks, task, 1, {sqrt(squares.first), {sqrt(squares.second.first), sqrt(squares.second.second)}});
-  }
+  if (team.leads()) crew.report(norms, 0, Doubles<4>{unit, sqrt(squares.at[0]), sqrt(squares.at[1]), sqrt(squares.at[2])});
 }

@@ -10,9 +10,9 @@ struct Scalars {
   double beta, last_beta, phi_bar, cosine, sine, delta_bar, epsilon;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) minres(Crew crew, SlicedEll A, Arrays<Real> all) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) minres(Crew crew, SlicedEll A, Arrays<Real> all, double* states) {
   Team team(crew);
-  Task<Real> task(crew, A, all);
+  Task<Real> task(crew, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *r = task.vector(5);
   Scalars c = task.carried<Scalars>();
@@ -75,10 +75,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) minres(Crew crew, S
       next_w[i] = w_i, x[i] = x_i;
     });
     if constexpr (JACOBI) {
-      task.count_step(team, sqrt(team.sum(squares)));
+      task.count_step(sqrt(team.sum(squares)));
     } else {
       team.wait();
-      task.count_step(team, c.phi_bar);
+      task.count_step(c.phi_bar);
     }
   }
   task.suspend(team, c);

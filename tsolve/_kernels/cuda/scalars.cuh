@@ -41,6 +41,14 @@ using Real = decltype(real_part(Value()));
 using Wide = decltype(widen(Value()));
 using Index = INDEX;
 
+constexpr double EPSILON = sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52;
+
+inline int exponent_of(double x) {
+  int exponent;
+  frexp(x, &exponent);
+  return exponent;
+}
+
 // conj(a) b, and its real part, in double precision.
 template <class T> auto dot(T a, T b) { return conjugate(widen(a)) * widen(b); }
 template <class T> double real_dot(T a, T b) { return real_part(dot(a, b)); }
@@ -51,6 +59,15 @@ struct Pair {
   A first;
   B second;
   friend Pair operator+(Pair a, Pair b) { return {a.first + b.first, a.second + b.second}; }
+};
+
+template <int N>
+struct Doubles {
+  double at[N];
+  friend Doubles operator+(Doubles a, Doubles b) {
+    for (int k = 0; k < N; ++k) a.at[k] += b.at[k];
+    return a;
+  }
 };
 
 constexpr int WARP = 32;
@@ -73,13 +90,10 @@ T warp_sum(T value, int lanes = WARP, int stride = 1) {
   return value;
 }
 
-// Load something that will not be needed again soon, so that it is the first to leave the caches.
-template <class T> T load_once(const T* at) { return __ldcs(at); }
-inline Complex<float> load_once(const Complex<float>* at) {
-  const float2 z = __ldcs(reinterpret_cast<const float2*>(at));
-  return {z.x, z.y};
-}
-inline Complex<double> load_once(const Complex<double>* at) {
-  const double2 z = __ldcs(reinterpret_cast<const double2*>(at));
-  return {z.x, z.y};
-}
+// Loads and stores of what an iteration touches only once. When STREAMING, it is the first to leave the caches.
+template <class T> T load_evicting(const T* at) { return __ldcs(at); }
+template <class R> Complex<R> load_evicting(const Complex<R>* at) { return {__ldcs(&at->re), __ldcs(&at->im)}; }
+template <class T> T load_once(const T* at) { return STREAMING ? load_evicting(at) : *at; }
+
+template <class T> void store_once(T* at, T value) { STREAMING ? __stcs(at, value) : void(*at = value); }
+template <class R> void store_once(Complex<R>* at, Complex<R> value) { *at = value; }

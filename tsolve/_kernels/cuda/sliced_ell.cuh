@@ -7,12 +7,6 @@
 #include "team.cuh"
 
 using Offset = OFFSET;
-#ifndef DEPTH_
-#define DEPTH_ 5
-#endif
-#ifndef LOAD_
-#define LOAD_ load_once
-#endif
 
 struct alignas(16) Slice {
   int64 start;
@@ -39,7 +33,7 @@ struct SlicedEll {
   // out before the entries are read, and several entries at a time, to keep enough loads in flight.
   template <class Term, class Fetch, class Finish>
   void sweep(const Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
-    constexpr int DEPTH = sizeof(Value) <= 8 ? DEPTH_ : 3;
+    constexpr int DEPTH = sizeof(Value) <= 8 ? 5 : 3;
     const int lane = threadIdx.x % WARP, warps = team.threads() / WARP;
     for (Index s = team.thread() / WARP; s < slice_count; s += warps) {
       const Slice slice = slices[s];
@@ -56,8 +50,8 @@ struct SlicedEll {
         Value value[DEPTH];
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) {
-          offset[k] = k < left ? LOAD_(next_offset + k * WARP) : Offset(0);
-          value[k] = k < left ? LOAD_(next_value + k * WARP) : Value(0);
+          offset[k] = k < left ? load_once(next_offset + k * WARP) : Offset(0);
+          value[k] = k < left ? load_once(next_value + k * WARP) : Value(0);
         }
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) sum = sum + term(value[k], row, row + offset[k]);

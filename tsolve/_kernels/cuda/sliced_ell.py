@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..indexing import offset_dtype
-from ..interface import Csr
+from ..interface import Csr, Reals
 from .compiler import Program
-from .launcher import MAX_THREADS, WARP, Argument, Word, kernel
+from .launcher import MAX_THREADS, WARP, Argument, Kernel, cache_bytes, kernel
 
 # A row is long if it has more entries than a warp has lanes, and this many times the mean. That bounds the padding.
 _LONG_ROW_FACTOR = 3
@@ -19,66 +19,81 @@ _WORK_FOR_ONE_BLOCK = 32_768
 # A block of a large team gets at least this many slices, since each further block slows the barrier a little.
 _MIN_SLICES_PER_BLOCK = 4
 
-_COUNTER_BYTES, _MAX_SUM_BYTES = 128, 32
+_CACHE_LINE, _MAX_SUM_BYTES = 128, 32
+_MAX_REMEMBERED_TEAMS = 64
 
 
-class SlicedEll(NamedTuple):
-    """The fields of the struct, followed by the row pointers from which values are packed."""
-
-    n: int
-    slice_count: int
-    padded_entries: int
-    slices: Tensor
-    long_rows: Tensor
-    offsets: Tensor
-    starts: Tensor
-
-    @property
-    def struct(self) -> tuple[Word, ...]:
-        return self[:-1]
-
-    @property
-    def work(self) -> int:
-        """The cost of one sweep, with a row's vector updates counted as four entries."""
-        return self.padded_entries + 4 * self.n
-
-    def program(self, source: str, value: torch.dtype, *, jacobi: bool = False) -> Program:
-        return Program(source, value, self.starts.dtype, self.offsets.dtype, jacobi)
-
-    def launch_teams(self, program: Program, name: str, systems: int, columns: int, *arguments: Argument) -> None:
-        """Launch name(crew, matrix, *arguments), with the device's blocks split evenly among the tasks."""
-        device, tasks = self.slices.device, systems * columns
-        function, per_team = kernel(program, name, device), 1
-        if self.work > _WORK_FOR_ONE_BLOCK:
-            per_team = max(1, min(function.resident_blocks // tasks, self.slice_count // _MIN_SLICES_PER_BLOCK))
-        # The fewest warps that need no further round over the slices, so that the last round is a full one.
-        rounds = -(-self.slice_count // (per_team * (MAX_THREADS // WARP)))
-        warps = -(-self.slice_count // (per_team * rounds))
-        mailbox_bytes = -(-(_COUNTER_BYTES + 2 * per_team * _MAX_SUM_BYTES) // 128) * 128
-        mailboxes = torch.zeros(tasks * mailbox_bytes, dtype=torch.uint8, device=device) if per_team > 1 else None
-        crew = tasks, columns, per_team, mailboxes, mailbox_bytes
-        function.launch(tasks * per_team, warps * WARP, crew, self.struct, *arguments, cooperative=per_team > 1)
+class _Teams(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    """For each team."""
+    threads: int
+    mailbox_bytes: int
 
 
-def arrange(csr: Csr) -> SlicedEll:
-    lengths, device = csr.starts.diff(), csr.starts.device
-    n = len(lengths)
-    is_long = lengths > max(WARP, _LONG_ROW_FACTOR * len(csr.cols) // n)
-    long_rows = is_long.nonzero().squeeze(1)
+def _slices(lengths: Tensor, is_long: Tensor) -> tuple[Tensor, int]:
+    """The array of Slice structs, and the number of entries with padding."""
 
     def by_slice(per_row: Tensor) -> Tensor:
-        return torch.nn.functional.pad(per_row, (0, -n % WARP)).view(-1, WARP)
+        return torch.nn.functional.pad(per_row, (0, -len(lengths) % WARP)).view(-1, WARP)
 
-    widths = torch.cat(
-        (by_slice(lengths.masked_fill(is_long, 0)).amax(1), (lengths[long_rows] + WARP - 1) // WARP)
-    ).long()
-    lanes = 1 << torch.arange(WARP, device=device)
-    owners = torch.cat(((by_slice(~is_long) * lanes).sum(1), torch.ones_like(long_rows)))
+    own_widths = (lengths[is_long].long() + WARP - 1) // WARP
+    widths = torch.cat((by_slice(lengths.masked_fill(is_long, 0)).amax(1), own_widths))
+    lanes = 1 << torch.arange(WARP, device=lengths.device)
+    owners = torch.cat(((by_slice(~is_long) * lanes).sum(1), torch.ones_like(own_widths)))
     ends = (widths * WARP).cumsum(0)
-    slices = torch.stack((ends - widths * WARP, widths | owners << 32), 1)
+    return torch.stack((ends - widths * WARP, widths | owners << 32), 1), int(ends[-1])
 
-    offsets = torch.empty(int(ends[-1]), dtype=offset_dtype(csr), device=device)
-    layout = SlicedEll(n, len(slices), len(offsets), slices, long_rows.to(csr.starts.dtype), offsets, csr.starts)
-    fill = kernel(Program("packing", torch.float32, csr.starts.dtype, offsets.dtype), "fill_offsets", device)
-    fill.launch_flat(layout.slice_count * WARP, layout.struct, *csr, offsets)
-    return layout
+
+class SlicedEll:
+    def __init__(self, csr: Csr) -> None:
+        lengths = csr.starts.diff()
+        self.csr, self.n, self._device = csr, len(lengths), lengths.device
+        is_long = lengths > max(WARP, _LONG_ROW_FACTOR * len(csr.cols) // self.n)
+        self._long_rows = is_long.nonzero().squeeze(1).to(lengths.dtype)
+        self._slices, self.padded_entries = _slices(lengths, is_long)
+        self._offsets = lengths.new_empty(self.padded_entries, dtype=offset_dtype(csr))
+        arrays = self._slices, self._long_rows, self._offsets
+        self._struct = self.n, len(self._slices), self.padded_entries, *(array.data_ptr() for array in arrays)
+        self._teams: dict[tuple[object, ...], _Teams] = {}
+        self.work = self.padded_entries + 4 * self.n
+        """The cost of one sweep, with a row's vector updates counted as four entries."""
+        self.launch("packing", "fill_offsets", torch.float32, 1, 1, *csr, self._offsets)
+
+    def launch(
+        self,
+        source: str,
+        name: str,
+        dtype: torch.dtype,
+        systems: int,
+        columns: int,
+        *arguments: Argument,
+        jacobi: bool = False,
+        table: Reals | None = None,
+    ) -> None:
+        """Launch name(crew, matrix, *arguments) with one team for each task."""
+        key, tasks = (name, dtype, systems, columns, jacobi), systems * columns
+        if (teams := self._teams.get(key)) is None:
+            if len(self._teams) >= _MAX_REMEMBERED_TEAMS:
+                self._teams.clear()
+            matrix_bytes = self.padded_entries * (systems * dtype.itemsize + self._offsets.itemsize)
+            # If an iteration's data does not fit in the cache, the vectors at least should stay there.
+            streaming = matrix_bytes + 4 * tasks * self.n * dtype.itemsize > cache_bytes(self._device)
+            program = Program(
+                source, dtype, self.csr.cols.dtype, self._offsets.dtype, jacobi, streaming and source == name
+            )
+            teams = self._teams[key] = self._form_teams(kernel(program, name, self._device), tasks)
+        function, blocks, threads, mailbox_bytes = teams
+        mailboxes = self._slices.new_zeros(tasks * mailbox_bytes // 8) if blocks > 1 else None
+        crew = tasks, columns, blocks, mailboxes, mailbox_bytes
+        function.launch(tasks * blocks, threads, crew, self._struct, *arguments, cooperative=blocks > 1, table=table)
+
+    def _form_teams(self, function: Kernel, tasks: int) -> _Teams:
+        slices, blocks = len(self._slices), 1
+        if self.work > _WORK_FOR_ONE_BLOCK:
+            blocks = max(1, min(function.resident_blocks // tasks, slices // _MIN_SLICES_PER_BLOCK))
+        # The fewest warps that need no further round over the slices, so that the last round is a full one.
+        rounds = -(-slices // (blocks * (MAX_THREADS // WARP)))
+        warps = -(-slices // (blocks * rounds))
+        lines = 1 + -(-2 * blocks * _MAX_SUM_BYTES // _CACHE_LINE)
+        return _Teams(function, blocks, warps * WARP, lines * _CACHE_LINE)

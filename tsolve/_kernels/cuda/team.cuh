@@ -17,6 +17,12 @@ struct Crew {
 
   int64 task() const { return blockIdx.x / unsigned(blocks_per_team); }
   int64 system() const { return task() / tasks_per_system; }
+
+  // Write this task's column of a (rows, tasks) table.
+  template <int N>
+  void report(double* table, int first_row, Doubles<N> numbers) const {
+    for (int k = 0; k < N; ++k) table[(first_row + k) * tasks + task()] = numbers.at[k];
+  }
 };
 
 inline void arrive(unsigned* counter) {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..indexing import expand_starts
-from ..interface import MAX_EXPONENT, Csr, Loops, Packed, Residual, Survey
+from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Csr, Loops, Packed, Residual, Survey
 
 LOOPS: Loops | None = None
 
@@ -46,14 +46,25 @@ def arrange(csr: Csr) -> Csr:
     return csr
 
 
-def pack(layout: Csr, values: Tensor) -> tuple[Packed, Survey]:
+def _asymmetry(csr: Csr, values: Tensor) -> Tensor:
+    """For each row, the sum over its entries of |aᵢⱼ − conj(aⱼᵢ)|."""
+    n, rows, cols = len(csr.starts) - 1, expand_starts(csr.starts, len(csr.cols)).long(), csr.cols.long()
+    places, mirrored = rows * n + cols, cols * n + rows
+    mirror = torch.searchsorted(places, mirrored).clamp(max=len(places) - 1)
+    partner = torch.where(places[mirror] == mirrored, values[:, mirror].conj(), 0)
+    return _sum_segments((widen(values) - widen(partner)).abs(), csr.starts)
+
+
+def pack(layout: Csr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
     on_diagonal = expand_starts(layout.starts, layout.cols.numel()) == layout.cols
     diagonal = _sum_segments(torch.where(on_diagonal, values, 0), layout.starts)
     norms = _sum_segments(widen(values).abs(), layout.starts)
     finite = norms.isfinite()
     filled = finite & (norms > 0)
     exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
-    tallies = (filled, exponents, ~finite, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
+    allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
+    asymmetric = _asymmetry(layout, values) > allowed if test_symmetry else torch.zeros_like(finite)
+    tallies = (filled, exponents, ~finite, asymmetric, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
     pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(values.dtype))
     return Packed(layout, values, pivots), Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
 
