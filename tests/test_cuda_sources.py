@@ -24,7 +24,7 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("value", DTYPES)
 def test_it_compiles(source, value):
     narrow = compiler.Program(source, value, torch.int32, torch.int16, jacobi=True, streaming=True)
-    wide = compiler.Program(source, value, torch.int64, torch.int64, jacobi=False)
+    wide = compiler.Program(source, value, torch.int64, torch.int64, jacobi=False, one_block=True)
     assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
     assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
 

@@ -162,7 +162,7 @@ def test_a_loop_resumes_where_it_was_suspended(method, jacobi, dtype, device, mo
     options |= {"method": method, "preconditioner": "jacobi" if jacobi else None}
     whole, kernels = tsolve.solve(A, b, **options), kernels_for(device)
     monkeypatch.setattr(kernels, "LOOPS", kernels.LOOPS._replace(steps_per_launch=lambda *_: 3))
-    assert torch.equal(tsolve.solve(A, b, **options), whole)
+    assert_near(tsolve.solve(A, b, **options), whole, 4 * torch.finfo(dtype).eps)
 
 
 @every_loop

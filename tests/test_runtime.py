@@ -142,19 +142,27 @@ def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
             solution_and_gradient(
                 tsolve.SparseMatrix.from_coo(rows[order], cols[order], source.values[order], (30, 30)), b, method
             )
-        on_device = torch.cuda.memory_allocated() if device.type == "cuda" else 0
-        return len(handles._cells), on_device, tracemalloc.get_traced_memory()[0]
+        held = len(handles._cells), torch.cuda.memory_allocated() if device.type == "cuda" else 0
+        gc.collect()  # Which also empties the interpreter's free lists.
+        return *held, tracemalloc.get_traced_memory()[0]
 
     steps(10)
-    gc.collect()
-    gc.disable()  # Nothing may wait for the cycle collector, which knows nothing of a GPU's memory.
+    gc.disable()  # No tensor may wait for the cycle collector, which knows nothing of a GPU's memory.
     tracemalloc.start()
     try:
         before, after = steps(20), steps(1000)
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert after[:2] == before[:2] and after[2] - before[2] < 200_000
+    assert after[:2] == before[:2] and after[2] - before[2] < 40_000
+
+
+def test_a_process_that_ends_holding_factors_exits_cleanly():
+    code = """
+        solver = tsolve.Solver(tsolve.gallery.poisson((9, 9)), method="direct")
+        print(len(solver.solve(torch.ones(81, dtype=torch.float64))))
+    """
+    assert run_python(code) == "81"
 
 
 @linux_only

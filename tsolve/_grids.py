@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from ._matrix import SparseMatrix
 from ._driver.fold import broadcast_batches
+from ._matrix import SparseMatrix
 from ._operands import SOLVABLE_DTYPES
 from ._pattern.untracked import untracked
 from ._sparsity import Pattern

@@ -1,5 +1,6 @@
 """Go through the plan until every task is solved or has a diagnosis."""
 
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals, Residual
-from .._methods.interface import LinearMap, Method
+from .._methods.interface import LinearMap, Method, Outcome, Problem
 from .diagnose import proven_cause, screen
 from .info import Record
+from .matrix_free import MODERATE_EXPONENT
 from .numerics import Numerics
 from .operators import StoredOperator
 from .plan import default_iteration_limit
-from .refine import Goal, Result, refine, select
+from .refine import Goal, Result, aim, is_at_floor, refine, select
 from .status import FIRST_FAILURE, PENDING, Status, everywhere
 
 # Passes through the factors, or calls of a user's method, for one right-hand side.
@@ -35,16 +37,57 @@ class Attempts:
     """One solve with A or Aᴴ, for (systems, columns, n) right-hand sides."""
 
     def __init__(self, numerics: Numerics, b: Tensor, x0: Tensor | None, *, adjoint: bool, derivative: bool) -> None:
-        self._numerics, self._adjoint, self._from_zero = numerics, adjoint, x0 is None
+        self._numerics, self._b, self._x0, self._adjoint = numerics, b, x0, adjoint
         self._options, self.operator = numerics.options, numerics.operator(b, adjoint=adjoint)
-        if x0 is not None:  # Only x = 0 meets the tolerance for b = 0.
-            x0 = torch.where((b != 0).any(-1, keepdim=True), x0, 0)
-        self._start = start = self.operator.residual(b, x0)
-        rtol, atol = self._options.tolerances(b.dtype, derivative=derivative)
-        target = np.maximum(rtol * start.b_norm, atol * start.unit) if atol else rtol * start.b_norm
-        self._goal = Goal(b, target, self._options.is_fixed_budget)
+        self._rtol, self._atol = self._options.tolerances(b.dtype, derivative=derivative)
+
+    @cached_property
+    def _start(self) -> Residual:
+        # Only x = 0 meets the tolerance for b = 0.
+        x0 = None if self._x0 is None else torch.where((self._b != 0).any(-1, keepdim=True), self._x0, 0)
+        return self.operator.residual(self._b, x0)
+
+    @cached_property
+    def _goal(self) -> Goal:
+        target = np.maximum(self._rtol * self._start.b_norm, self._atol * self._start.unit)
+        return Goal(self._b, target, self._options.is_fixed_budget)
 
     def run(self, *, vectors: bool) -> Solution:
+        """Most solves succeed in the first run of their first method, and that needs none of the scaling, screening
+        and bookkeeping that the others do. So start it on b as it is, and keep its work if it falls short."""
+        numerics, operator, b = self._numerics, self.operator, self._b
+        first = numerics.plan(operator)[0]
+        method, budget = numerics.method(first.method, adjoint=self._adjoint, vectors=vectors), None
+        if method.compiled and self._x0 is None and not self._atol and not np.count_nonzero(numerics.first_attempt):
+            budget = self._budget(method, first.trial, 0)
+        if (
+            not budget
+            or not isinstance(operator, StoredOperator)
+            or operator.scale is not None
+            or callable(self._options.preconditioner)
+        ):
+            return self._work_through_plan(None, vectors)
+
+        def is_hopeless(x: Tensor) -> Mask:
+            return self._is_hopeless(method, operator.residual(b, x)) | ~_is_moderate(self._start.unit)
+
+        preconditioner, name = numerics.preconditioner(method, b, adjoint=self._adjoint)
+        fixed, budgets = self._options.is_fixed_budget, np.full(b.shape[:2], budget)
+        tolerance, watch = aim(self._rtol, torch.finfo(b.dtype).eps, fixed_budget=fixed), None if fixed else is_hopeless
+        run = method.run(
+            Problem(operator, operator.packed, preconditioner, b, None, None, tolerance, budgets, 0, watch)
+        )
+        reached = operator.residual(b, run.correction)
+        met = reached.r_norm <= self._rtol * reached.b_norm
+        if everywhere(np.isfinite(reached.r_norm) & (met | (run.iterations == budget) if fixed else met)):
+            # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
+            return _solution(reached, (~met).astype(np.int64), run.iterations, Record(method.name, name))
+        if not everywhere(_is_moderate(reached.unit)):
+            return self._work_through_plan(None, vectors)
+        unit = torch.from_numpy(reached.unit[..., None]).to(b)
+        return self._work_through_plan(run._replace(correction=run.correction * unit), vectors)
+
+    def _work_through_plan(self, first_run: Outcome | None, vectors: bool) -> Solution:
         numerics, limit, record = self._numerics, self._options.max_iterations, Record()
         status, best = screen(self.operator, self._goal, self._start), self._start
         plan, unsolved = numerics.plan(self.operator), status == PENDING
@@ -57,10 +100,11 @@ class Attempts:
             if record.method and (given_up := status[wanted & tried]).size:
                 record.fallbacks += (f"{record.title}: {Status(given_up[0]).name.lower().replace('_', ' ')}",)
             method = numerics.method(attempt.method, adjoint=self._adjoint, vectors=vectors)
-            preconditioner, record.preconditioner = numerics.preconditioner(method, self._goal.b, adjoint=self._adjoint)
+            preconditioner, record.preconditioner = numerics.preconditioner(method, self._b, adjoint=self._adjoint)
             record.method = method.name
 
-            result = self._try(method, preconditioner, self._budget(method, attempt.trial, iterations) * wanted)
+            budget = self._budget(method, attempt.trial, iterations) * wanted
+            result = self._try(method, preconditioner, budget, None if position else first_run)
             solved = wanted & (result.status < FIRST_FAILURE)
             if position:
                 numerics.first_attempt[solved.any(1)] = position
@@ -79,22 +123,21 @@ class Attempts:
             status = self._ask_the_factors(status, unsolved)
         return _solution(_poisoned(best, status == Status.NON_FINITE), status, iterations, record)
 
-    def _budget(self, method: Method, trial: int | None, spent: Counts) -> Counts | int:
+    def _budget(self, method: Method, trial: int | None, spent: Counts | int) -> Counts | int:
         limit = self._options.max_iterations
         if not method.iterative:
             return _MAX_REFINEMENTS
         if limit is None:
-            return trial or default_iteration_limit(self._goal.b.shape[-1])
+            return trial or default_iteration_limit(self._b.shape[-1])
         return int(limit) - spent if trial is None else np.minimum(int(limit) - spent, trial)
 
-    def _try(self, method: Method, preconditioner: LinearMap | None, budget: Counts) -> Result:
+    def _try(
+        self, method: Method, preconditioner: LinearMap | None, budget: Counts, first_run: Outcome | None = None
+    ) -> Result:
         operator, goal = self.operator, self._goal
         if not np.count_nonzero(budget):
             unstarted = Status.BUDGET_SPENT if goal.fixed_budget else Status.ITERATION_LIMIT
             return Result(self._start, np.full_like(budget, unstarted), budget)
-
-        def is_doomed(reached: Residual) -> Mask:
-            return proven_cause(operator, method, goal, reached) != PENDING
 
         result = refine(
             operator,
@@ -102,9 +145,10 @@ class Attempts:
             preconditioner,
             goal,
             self._start,
-            from_zero=self._from_zero,
+            from_zero=self._x0 is None,
             budget=budget,
-            is_doomed=is_doomed,
+            is_hopeless=partial(self._is_hopeless, method),
+            first_run=first_run,
         )
         failed = result.status >= FIRST_FAILURE
         if not np.count_nonzero(failed):
@@ -117,6 +161,9 @@ class Attempts:
             status[np.isin(status, (Status.BREAKDOWN, Status.STAGNATED))] = Status.SINGULAR
         return result._replace(status=status)
 
+    def _is_hopeless(self, method: Method, reached: Residual) -> Mask:
+        return is_at_floor(reached) | (proven_cause(self.operator, method, self._goal, reached) != PENDING)
+
     def _ask_the_factors(self, status: Counts, unexplained: Mask) -> Counts:
         """A Krylov method fails on a singular matrix in many ways. A factorisation fails in one."""
         operator = self.operator
@@ -126,6 +173,10 @@ class Attempts:
         direct = self._numerics.factors().method(adjoint=self._adjoint)
         verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status
         return np.where(unexplained & (verdict == Status.SINGULAR), Status.SINGULAR, status)
+
+
+def _is_moderate(unit: Reals) -> Mask:
+    return np.abs(np.log2(unit)) <= 2 * MODERATE_EXPONENT
 
 
 def _poisoned(best: Residual, broken: Mask) -> Residual:

@@ -6,7 +6,7 @@ remedy: recompute b − Ax, solve for a correction, and repeat while that helps.
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -57,12 +57,18 @@ def select(take_new: Mask, new: Residual, old: Residual) -> Residual:
     return Residual(torch.where(mask, new.x, old.x), torch.where(mask, new.r, old.r), *norms)
 
 
-def _aim(goal: Goal, current: Residual, restarts: int, eps: float) -> Reals:
-    if goal.fixed_budget:  # Stop only short of underflow.
-        return eps * eps * current.r_norm
+def aim(target: Reals | float, eps: float, *, fixed_budget: bool) -> Reals | float:
+    """The factor by which a method should reduce its residual, given the factor that is wanted. One run gains no
+    more than the precision, and on a fixed budget stops only short of underflow."""
+    if fixed_budget:
+        return eps * eps
+    return max(target, eps) if isinstance(target, float) else np.maximum(target, eps)
+
+
+def _wanted_reduction(goal: Goal, current: Residual, restarts: int, eps: float) -> Reals:
     # A restart aims below the target, since the last run believed that it was there and was not.
     target = 0.5 * goal.target if restarts else goal.target
-    return np.maximum(target, eps * np.maximum(current.r_norm, _DEEPEST_AIM_IN_EPSILONS * current.product_norm))
+    return np.maximum(target, _DEEPEST_AIM_IN_EPSILONS * eps * current.product_norm) / current.r_norm
 
 
 def _judge_budget(kept: Residual, spent: Mask, strikes: Counts) -> Counts:
@@ -105,19 +111,19 @@ def refine(
     *,
     from_zero: bool,
     budget: Counts,
-    is_doomed: Callable[[Residual], Mask],
+    is_hopeless: Callable[[Residual], Mask],
+    first_run: Outcome | None = None,
 ) -> Result:
-    """Work on the tasks with a positive budget. `is_doomed` is asked about an iterate when a run stalls."""
-    current, x = start, None if from_zero else start.x
-    eps, active, remaining = torch.finfo(goal.b.dtype).eps, budget > 0, budget
-    # Plain numbers until a round has failed, so that a solve which succeeds at once does little array work.
-    status: Any = PENDING
-    iterations: Any = 0
-    strikes: Any = 0
+    """Work on the tasks with a positive budget.
 
-    def is_hopeless(correction: Tensor) -> Mask:
-        trial = operator.residual(goal.b, x, correction)
-        return is_at_floor(trial) | is_doomed(trial)
+    `is_hopeless` is asked about the iterate when a run stalls. `first_run` is one that was already made from `start`.
+    """
+    current, x = start, None if from_zero else start.x
+    eps, active = torch.finfo(goal.b.dtype).eps, budget > 0
+    status, iterations, strikes = np.full(budget.shape, PENDING), np.zeros_like(budget), np.zeros_like(budget)
+
+    def is_correction_hopeless(correction: Tensor) -> Mask:
+        return is_hopeless(operator.residual(goal.b, x, correction))
 
     for restarts in itertools.count():
         problem = Problem(
@@ -125,37 +131,31 @@ def refine(
             packed=operator.packed,
             preconditioner=preconditioner,
             r=current.r,
-            r_norm=current.r_norm,
             r_scale=current.unit,
             operator_scale=operator.scale,
-            tolerance=_aim(goal, current, restarts, eps),
-            ceiling=current.r_norm / eps,
-            budget=remaining,
+            tolerance=aim(_wanted_reduction(goal, current, restarts, eps), eps, fixed_budget=goal.fixed_budget),
+            budget=(budget - iterations) * active,
             restarts=restarts,
-            is_hopeless=None if goal.fixed_budget else is_hopeless,
+            is_hopeless=None if goal.fixed_budget else is_correction_hopeless,
         )
-        outcome = method.run(problem)
+        outcome = method.run(problem) if restarts or first_run is None else first_run
         trial = operator.residual(goal.b, x, outcome.correction)
-        iterations = iterations + outcome.iterations
-        met, spent = trial.r_norm <= goal.target, iterations >= budget
-        finite = np.isfinite(trial.r_norm)
-        if everywhere(active & (met | (spent & finite) if goal.fixed_budget else met)):
-            return Result(trial, (~met).astype(np.int64), iterations)  # CONVERGED or BUDGET_SPENT.
+        iterations = iterations + outcome.iterations * active
+        met, spent, finite = trial.r_norm <= goal.target, iterations >= budget, np.isfinite(trial.r_norm)
+        if everywhere(met | ~active):
+            return Result(select(active, trial, current), status * ~active, iterations)
 
         # A run that was cut short keeps its last iterate: CG's can be the better one with a larger residual.
         keep = (trial.r_norm < current.r_norm) | (finite & (spent | goal.fixed_budget))
         helped = finite & (outcome.iterations > 0) if goal.fixed_budget else trial.r_norm < 0.5 * current.r_norm
         strikes = (strikes + 1) * ~helped
         current = select(active & keep, trial, current)
-        if everywhere(met | ~active):
-            verdict = np.zeros_like(budget)
-        elif goal.fixed_budget:
+        if goal.fixed_budget:
             verdict = _judge_budget(current, spent & finite, strikes + _PATIENCE * (spent & ~finite))
         else:
             verdict = _judge(trial, current, outcome, spent, strikes)
         status = np.where(active, verdict * ~met, status)
         active, x = active & (status == PENDING), current.x
-        remaining = (budget - iterations) * active
         if not active.any():
             break
     return Result(current, status, iterations)

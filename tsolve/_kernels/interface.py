@@ -81,9 +81,10 @@ class Stop(IntEnum):
     STALLED = 5
 
 
-# A compiled loop keeps one row of doubles for each task between launches. The method's own scalars
-# start at CARRIED.
-TOLERANCE, CEILING, BUDGET, ITERATIONS, STOP, ESTIMATE, CARRIED = range(7)
+# A compiled loop keeps one row of doubles for each task between launches. TOLERANCE and ESTIMATE are squares of
+# residual norms, relative to FIRST_SQUARES, which is ‖r‖² at the start. The method's own scalars start at CARRIED.
+# A residual that has grown by 1/ε is a breakdown, since no accuracy could be recovered from there.
+TOLERANCE, BUDGET, ITERATIONS, STOP, ESTIMATE, FIRST_SQUARES, CARRIED = range(7)
 STATE_WIDTH = 16
 
 # Work vectors that each compiled loop needs for each task.
@@ -134,4 +135,7 @@ class Kernels(Protocol):
         """The packed matrix times each task's vector."""
 
     def residual(self, matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-        """Move x (None is zero) by correction · scale / unit, and form b − A x in double precision."""
+        """Move x (None is zero) by correction · scale / unit, and form b − A x in double precision.
+
+        Without a correction, the result may alias x.
+        """

@@ -49,4 +49,4 @@ def _run(problem: Problem) -> Outcome:
     return run_recurrence(functools.partial(bicgstab, shadow=shadow), problem)
 
 
-BICGSTAB = Method("bicgstab", _run)
+BICGSTAB = Method("bicgstab", _run, compiled=True)

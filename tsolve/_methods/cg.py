@@ -35,4 +35,4 @@ def _run(problem: Problem) -> Outcome:
     return run_compiled_loop("cg", problem) if has_compiled_loop(problem) else run_recurrence(cg, problem)
 
 
-CG = Method("cg", _run, needs_hermitian=True)
+CG = Method("cg", _run, needs_hermitian=True, compiled=True)

@@ -23,8 +23,8 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
 
     loop = loops.prepare(method, matrix, inverse_pivots, r, r if shadow is None else shadow)
     state = np.zeros((*problem.budget.shape, slots.STATE_WIDTH))
-    state[..., slots.TOLERANCE], state[..., slots.CEILING] = problem.tolerance, problem.ceiling
-    state[..., slots.BUDGET], stop = problem.budget, state[..., slots.STOP]
+    state[..., slots.TOLERANCE], state[..., slots.BUDGET] = problem.tolerance**2, problem.budget
+    stop = state[..., slots.STOP]
     if (running := int(np.count_nonzero(problem.budget))) < stop.size:
         stop[problem.budget == 0] = Stop.SPENT
 
@@ -34,6 +34,6 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
         loop.advance(state, steps)
         taken += steps
         if taken == watch.next_check:
-            stop[watch.abandoned(stop == Stop.RUNNING, state[..., slots.ESTIMATE], loop.x)] = Stop.STALLED
+            stop[watch.abandoned(stop == Stop.RUNNING, np.sqrt(state[..., slots.ESTIMATE]), loop.x)] = Stop.STALLED
         running = stop.size - int(np.count_nonzero(stop))
     return Outcome(loop.x, state[..., slots.ITERATIONS].astype(np.int64), stop)

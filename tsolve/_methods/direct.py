@@ -1,5 +1,6 @@
 """Sparse LU by SciPy's SuperLU: on the host, and in double precision whatever the matrix's."""
 
+import ctypes
 import functools
 import queue
 import threading
@@ -68,6 +69,10 @@ def _factor_nearby(matrix: Any) -> Any:
 
 
 def _keep(jobs: "queue.SimpleQueue[Callable[[], None] | None]", factors: dict[int, Any]) -> None:
+    # SciPy lists SuperLU's memory in this thread's state. If exit or a fork destroys that list while it has entries,
+    # it raises inside the interpreter's own clean-up. A reference from this frame keeps it alive instead.
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))()
+    _thread_state = ctypes.cast(address, ctypes.py_object).value
     while (job := jobs.get()) is not None:
         job()
         del job

@@ -19,14 +19,12 @@ class Problem(NamedTuple):
     """The operator's entries, if it has any."""
     preconditioner: LinearMap | None
     r: Tensor
-    r_norm: Reals
-    r_scale: Reals
-    """The factor by which r exceeds the user's residual."""
+    r_scale: Reals | None
+    """The factor by which each task's r exceeds the user's residual, or None for 1."""
     operator_scale: Tensor | None
     """The factor by which each system's operator exceeds the user's, or None for 1."""
-    tolerance: Reals
-    ceiling: Reals
-    """A residual norm from which no accuracy could be recovered."""
+    tolerance: Reals | float
+    """Relative to ‖r‖."""
     budget: Counts
     """The most steps to take. Zero for a task that needs none."""
     restarts: int
@@ -47,3 +45,5 @@ class Method(NamedTuple):
     run: Callable[[Problem], Outcome]
     iterative: bool = True
     needs_hermitian: bool = False
+    compiled: bool = False
+    """Whether it has a compiled loop for stored matrices, plain or with Jacobi."""

@@ -55,4 +55,4 @@ def _run(problem: Problem) -> Outcome:
     return run_compiled_loop("minres", problem) if has_compiled_loop(problem) else run_recurrence(minres, problem)
 
 
-MINRES = Method("minres", _run, needs_hermitian=True)
+MINRES = Method("minres", _run, needs_hermitian=True, compiled=True)

@@ -34,18 +34,19 @@ class Monitor:
             return torch.from_numpy(array[..., None].copy()).to(problem.r.device)
 
         wanted = problem.budget > 0
-        self._size = np.where(wanted, problem.r_norm, 1.0)
-        self._device_size, self._dtype = per_task(self._size), problem.r.dtype
-        self._tolerance = per_task(problem.tolerance / self._size)
-        self._ceiling = per_task(problem.ceiling / self._size)
+        self.active, self._dtype = per_task(wanted), problem.r.dtype
+        size = torch.linalg.vector_norm(
+            problem.r, dim=-1, keepdim=True, dtype=torch.promote_types(self._dtype, torch.float64)
+        )
+        self._size = torch.where(self.active, size, 1).to(self._dtype)
+        self.first_residual = torch.where(self.active, problem.r / self._size, 0)
+        self._tolerance = per_task(np.broadcast_to(problem.tolerance, wanted.shape))
         self._budget, self.max_steps = per_task(problem.budget), int(problem.budget.max())
         self._iterations = torch.zeros_like(self._budget)
         self._stop = per_task(np.where(wanted, Stop.RUNNING, Stop.SPENT))
         self._estimate = torch.ones_like(self._tolerance)
         self._steps, self._watch = 0, StallWatch(problem)
         self._poll_interval = 1 if problem.r.device.type == "cpu" else _POLL_INTERVAL
-        self.active = per_task(wanted)
-        self.first_residual = torch.where(self.active, problem.r / self._device_size.to(self._dtype), 0)
 
     def coefficient(self, scalar: Tensor) -> Tensor:
         """The scalar in the vectors' dtype, or zero for a task that has stopped."""
@@ -58,24 +59,20 @@ class Monitor:
     def count_step(self, estimate: Tensor) -> None:
         self._steps, self._iterations, self._estimate = self._steps + 1, self._iterations + self.active, estimate
         self.halt(estimate <= self._tolerance, Stop.MET)
-        self.halt(~(estimate < self._ceiling), Stop.BREAKDOWN)
+        self.halt(~(estimate * torch.finfo(self._dtype).eps < 1), Stop.BREAKDOWN)  # Beyond recovery, or NaN.
         self.halt(self._iterations >= self._budget, Stop.SPENT)
 
     def running(self, x: Tensor) -> bool:
         """Whether to take another step. Most calls answer without reading the device."""
         if self._steps >= self._watch.next_check:
-            estimate = _to_host(self._estimate) * self._size
-            abandoned = self._watch.abandoned(_to_host(self.active), estimate, self._correction(x))
+            abandoned = self._watch.abandoned(_to_host(self.active), _to_host(self._estimate), x * self._size)
             self.halt(torch.from_numpy(abandoned[..., None]).to(x.device), Stop.STALLED)
         if self._steps % self._poll_interval and self._steps < self.max_steps:
             return True
         return bool(self.active.any())
 
     def outcome(self, x: Tensor) -> Outcome:
-        return Outcome(self._correction(x), _to_host(self._iterations), _to_host(self._stop))
-
-    def _correction(self, x: Tensor) -> Tensor:
-        return x * self._device_size.to(self._dtype)
+        return Outcome(x * self._size, _to_host(self._iterations), _to_host(self._stop))
 
 
 def _to_host(per_task: Tensor) -> np.ndarray:

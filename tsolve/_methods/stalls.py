@@ -17,12 +17,13 @@ class StallWatch:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.next_check = _FIRST_CHECK
-        self._is_hopeless, self._last_estimate = problem.is_hopeless, problem.r_norm
+        self.next_check, self._is_hopeless = _FIRST_CHECK, problem.is_hopeless
+        self._last_estimate: Reals | float = 1.0
 
     def abandoned(self, running: Mask, estimate: Reals, correction: Tensor) -> Mask:
+        """`estimate` is the residual's norm, relative to the first."""
         stalled = running & (estimate > 0.5 * self._last_estimate)
-        self.next_check, self._last_estimate = 2 * self.next_check, estimate.copy()
+        self.next_check, self._last_estimate = 2 * self.next_check, estimate
         if self._is_hopeless is None or not stalled.any():
             return np.zeros_like(stalled)
         return stalled & self._is_hopeless(correction)

@@ -16,7 +16,9 @@ def user_method(solve_system: Callable[[int, Tensor], Tensor]) -> Method:
 
     def run(problem: Problem) -> Outcome:
         wanted, dtype = problem.budget > 0, problem.r.dtype
-        r_scale = torch.from_numpy(problem.r_scale[..., None]).to(problem.r.device)
+        r_scale = torch.from_numpy(np.ones(wanted.shape) if problem.r_scale is None else problem.r_scale)[..., None].to(
+            problem.r.device
+        )
         x_scale = r_scale if problem.operator_scale is None else r_scale / problem.operator_scale[:, None, None]
         correction = torch.zeros_like(problem.r)
         for system in np.flatnonzero(wanted.any(1)).tolist():

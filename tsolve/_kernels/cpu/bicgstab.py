@@ -29,7 +29,7 @@ def bicgstab(
     narrow, jacobi = values.dtype.type, inverse_pivots.size > 0
     for task in tasks:
         state = states[task]
-        iterations, estimate, stop = resume(state)
+        (iterations, first_squares, stop), estimate = resume(state), 1.0
         if stop != RUNNING:
             continue
         system = task // (crew.tasks // len(values))
@@ -44,8 +44,9 @@ def bicgstab(
             for i in rows:
                 r[i], p[i], v[i] = rhs[task, i], 0, 0
                 rho += dot(shadow[i], r[i])
-            sums = total(team, rho.real, rho.imag, 0.0)
-            rho = from_parts(a, sums[0], sums[1])
+                first_squares += real_dot(r[i], r[i])
+            sums = total(team, rho.real, rho.imag, first_squares)
+            rho, first_squares = from_parts(a, sums[0], sums[1]), sums[2]
 
         for _ in range(steps):
             for i in rows:
@@ -86,8 +87,8 @@ def bicgstab(
                 next_rho += dot(shadow[i], r[i])
                 squares += real_dot(r[i], r[i])
             sums = total(team, next_rho.real, next_rho.imag, squares)
-            iterations, estimate = iterations + 1, math.sqrt(sums[2])
-            stop = verdict(state, iterations, estimate)
+            iterations, estimate = iterations + 1, sums[2] / first_squares
+            stop = verdict(state, x, iterations, estimate)
             if stop == RUNNING and omega == 0:
                 stop = BREAKDOWN
             if stop != RUNNING:
@@ -95,7 +96,7 @@ def bicgstab(
             next_rho = from_parts(a, sums[0], sums[1])
             rho, beta = next_rho, narrow(next_rho / rho * (alpha / omega))
 
-        if suspend(team, state, iterations, estimate, stop):
+        if suspend(team, state, iterations, first_squares, estimate, stop):
             state[CARRIED], state[CARRIED + 1] = rho.real, rho.imag
             state[CARRIED + 2], state[CARRIED + 3] = beta.real, beta.imag
             state[CARRIED + 4], state[CARRIED + 5] = omega.real, omega.imag

@@ -33,7 +33,7 @@ def cg(
     real, jacobi = inverse_pivots.dtype.type, inverse_pivots.size > 0
     for task in tasks:
         state = states[task]
-        iterations, estimate, stop = resume(state)
+        (iterations, first_squares, stop), estimate = resume(state), 1.0
         if stop != RUNNING:
             continue
         system = task // (crew.tasks // len(values))
@@ -45,7 +45,8 @@ def cg(
                 z[i] = m[i] * rhs[task, i] if jacobi else rhs[task, i]
                 p[i] = s[i] = 0
                 rho += real_dot(rhs[task, i], z[i])
-            rho = total(team, rho, 0.0, 0.0)[0]
+                first_squares += real_dot(rhs[task, i], rhs[task, i])
+            rho, first_squares, _unused = total(team, rho, first_squares, 0.0)
 
         alpha = real(0)
         for _ in range(steps):
@@ -80,13 +81,13 @@ def cg(
                 next_rho = squares
             next_rho, squares, _unused = total(team, next_rho, squares, 0.0)
             rho, beta, last_curvature = next_rho, next_rho / rho, curvature
-            iterations, estimate = iterations + 1, math.sqrt(squares)
-            stop = verdict(state, iterations, estimate)
+            iterations, estimate = iterations + 1, squares / first_squares
+            stop = verdict(state, x, iterations, estimate)
             if stop != RUNNING:
                 break
 
         if alpha != 0:
             for i in rows:
                 x[i] += alpha * p[i]
-        if suspend(team, state, iterations, estimate, stop):
+        if suspend(team, state, iterations, first_squares, estimate, stop):
             state[CARRIED], state[CARRIED + 1], state[CARRIED + 2] = rho, beta, last_curvature

@@ -30,7 +30,7 @@ def minres(
     real, jacobi = inverse_pivots.dtype.type, inverse_pivots.size > 0
     for task in tasks:
         state = states[task]
-        iterations, estimate, stop = resume(state)
+        (iterations, first_squares, stop), estimate = resume(state), 1.0
         if stop != RUNNING:
             continue
         system = task // (crew.tasks // len(values))
@@ -46,7 +46,9 @@ def minres(
                 work[task, 0, i], work[task, 4, i], r[i] = u_i, z_i, u_i
                 work[task, 1, i] = work[task, 2, i] = work[task, 3, i] = 0
                 squares += real_dot(u_i, z_i)
-            beta = last_beta = phi_bar = math.sqrt(total(team, squares, 0.0, 0.0)[0])
+                first_squares += real_dot(u_i, u_i)
+            squares, first_squares, _unused = total(team, squares, first_squares, 0.0)
+            beta = last_beta = phi_bar = math.sqrt(squares)
             cosine = -1.0
 
         for _ in range(steps):
@@ -90,11 +92,11 @@ def minres(
                     r[i] = shrink * r[i] - turn * next_u[i]
                     squares += real_dot(r[i], r[i])
             iterations += 1
-            estimate = math.sqrt(total(team, squares, 0.0, 0.0)[0]) if jacobi else phi_bar
-            stop = verdict(state, iterations, estimate)
+            estimate = (total(team, squares, 0.0, 0.0)[0] if jacobi else phi_bar * phi_bar) / first_squares
+            stop = verdict(state, x, iterations, estimate)
             if stop != RUNNING:
                 break
 
-        if suspend(team, state, iterations, estimate, stop):
+        if suspend(team, state, iterations, first_squares, estimate, stop):
             for slot, scalar in enumerate((beta, last_beta, phi_bar, cosine, sine, delta_bar, epsilon)):
                 state[CARRIED + slot] = scalar

@@ -44,6 +44,16 @@ def _real_dot(a: Any, b: Any) -> Any:
     return lambda a, b: np.float64(a) * b
 
 
+def epsilon_of(array: Array) -> float:
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(epsilon_of, strict=False)
+def _epsilon_of(array: Any) -> Any:
+    epsilon = float(np.finfo(array.dtype.name).eps)
+    return lambda array: epsilon
+
+
 @inline
 def dot(a: Any, b: Any) -> Any:
     """conj(a) · b in double precision."""

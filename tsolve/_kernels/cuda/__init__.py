@@ -75,7 +75,8 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    (systems, columns, _), moved, r = b.shape, torch.empty_like(b), torch.empty_like(b)
+    (systems, columns, _), r = b.shape, torch.empty_like(b)
+    moved = x if x is not None and correction is None else torch.empty_like(b)
     norms, arrays = np.empty((4, systems, columns)), (matrix.values, matrix.scale, b, x, correction, moved, r)
     matrix.layout.launch("matrix", "residual", b.dtype, systems, columns, *arrays, table=norms)
     return Residual(moved, r, *norms)
@@ -83,7 +84,7 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 
 def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
     (systems, columns, n), vectors = r.shape, WORK_VECTORS[method]
-    x, work = torch.zeros_like(r), r.new_empty(systems * columns * vectors * n)
+    x, work = torch.empty_like(r), r.new_empty(systems * columns * vectors * n)
 
     def advance(state: Reals, steps: int) -> None:
         arrays = matrix.values, inverse_pivots, r, shadow, x, work, vectors, steps

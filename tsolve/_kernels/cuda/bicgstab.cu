@@ -12,19 +12,20 @@ struct Scalars {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew, SlicedEll A, Arrays<Value> all, double* states) {
   Team team(crew);
-  Task<Value> task(crew, A, all, states);
+  Task<Value> task(crew, team, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *r = task.vector(0), *p = task.vector(1), *v = task.vector(2), *t = task.vector(3);
   Value *y = JACOBI ? task.vector(4) : p, *z = JACOBI ? task.vector(5) : r;
   const Value* shadow = task.shadow;
   Scalars c = task.carried<Scalars>();
   if (task.iterations == 0) {
+    double squares = 0;
     team.for_each(A.n, [&](Index i) {
       const Value r_i = task.b[i];
-      c.rho = c.rho + dot(shadow[i], r_i);
+      c.rho = c.rho + dot(shadow[i], r_i), squares += real_dot(r_i, r_i);
       r[i] = r_i, p[i] = v[i] = Value(0);
     });
-    c.rho = team.sum(c.rho);
+    c.rho = task.begin(team, c.rho, squares);
   }
 
   for (int step = 0; step < all.steps && task.stop == RUNNING; ++step) {
@@ -67,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew,
       x[i] = x_i, r[i] = r_i;
     });
     sums = team.sum(sums);
-    task.count_step(sqrt(sums.second));
+    task.count_step(sums.second);
     if (task.stop == RUNNING && omega == Value(0)) task.stop = BREAKDOWN;
     c = {sums.first, Value(sums.first / c.rho * widen(alpha / omega)), omega};
   }

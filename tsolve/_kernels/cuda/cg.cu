@@ -21,17 +21,18 @@ struct Update {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, SlicedEll A, Arrays<Real> all, double* states) {
   Team team(crew);
-  Task<Real> task(crew, A, all, states);
+  Task<Real> task(crew, team, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *z = task.vector(0), *p = task.vector(1), *s = task.vector(2);
   Scalars c = task.carried<Scalars>();
   if (task.iterations == 0) {
+    double squares = 0;
     team.for_each(A.n, [&](Index i) {
       const Value r_i = task.b[i], z_i = task.precondition(i, r_i);
       z[i] = z_i, p[i] = s[i] = Value(0);
-      c.rho += real_dot(r_i, z_i);
+      c.rho += real_dot(r_i, z_i), squares += real_dot(r_i, r_i);
     });
-    c.rho = team.sum(c.rho);
+    c.rho = task.begin(team, c.rho, squares);
   }
 
   Real alpha = 0;
@@ -69,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, Slice
       rho = squares = team.sum(squares);
     }
     c = {rho, rho / c.rho, curvature};
-    task.count_step(sqrt(squares));
+    task.count_step(squares);
   }
 
   if (alpha != 0) team.for_each(A.n, [=](Index i) { x[i] = x[i] + alpha * p[i]; });

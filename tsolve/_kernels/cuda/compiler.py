@@ -24,7 +24,19 @@ _C_TYPES = {
     torch.int64: "int64",
 }
 
-_SLOTS = ("TOLERANCE", "CEILING", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "CARRIED", "STATE_WIDTH", "MAX_EXPONENT")
+SMALL_BLOCK = 512
+
+_SLOTS = (
+    "TOLERANCE",
+    "BUDGET",
+    "ITERATIONS",
+    "STOP",
+    "ESTIMATE",
+    "FIRST_SQUARES",
+    "CARRIED",
+    "STATE_WIDTH",
+    "MAX_EXPONENT",
+)
 _CONSTANTS = {name: getattr(interface, name) for name in _SLOTS} | {stop.name: int(stop) for stop in interface.Stop}
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -39,11 +51,17 @@ class Program(NamedTuple):
     offset_dtype: torch.dtype = torch.int32
     jacobi: bool = False
     streaming: bool = False
+    one_block: bool = False
 
     def definitions(self) -> list[str]:
         types = {"VALUE": self.value_dtype, "INDEX": self.index_dtype, "OFFSET": self.offset_dtype}
-        switches = {"JACOBI": int(self.jacobi), "STREAMING": int(self.streaming)}
-        macros = {name: _C_TYPES[dtype] for name, dtype in types.items()} | switches | _CONSTANTS
+        switches = {"JACOBI": int(self.jacobi), "STREAMING": int(self.streaming), "ONE_BLOCK": int(self.one_block)}
+        macros = (
+            {name: _C_TYPES[dtype] for name, dtype in types.items()}
+            | switches
+            | _CONSTANTS
+            | {"SMALL_BLOCK": SMALL_BLOCK}
+        )
         return [f"-D{name}={value}" for name, value in macros.items()]
 
 

@@ -21,10 +21,11 @@ struct Task {
   const Pivot* inverse_pivots;
   Value *x, *work;
   double* stored_state;
-  int64 n, iterations;
+  int64 n;
+  double iterations;
   int stop;
 
-  Task(const Crew& crew, const SlicedEll& A, const Arrays<Pivot>& all, double* states)
+  Task(const Crew& crew, const Team& team, const SlicedEll& A, const Arrays<Pivot>& all, double* states)
       : values(all.values + crew.system() * A.padded_entries),
         b(all.rhs + crew.task() * A.n),
         shadow(all.shadows + crew.task() * A.n),
@@ -36,6 +37,7 @@ struct Task {
     if (threadIdx.x < STATE_WIDTH) state()[threadIdx.x] = stored_state[threadIdx.x];
     __syncthreads();
     iterations = state()[ITERATIONS], stop = state()[STOP];
+    if (iterations == 0) team.for_each(n, [&](Index i) { x[i] = Value(0); });
   }
 
   Value* vector(int number) const { return work + number * n; }
@@ -54,11 +56,20 @@ struct Task {
     return scalars;
   }
 
-  void count_step(double estimate) {
+  // Finish the set-up: sum the method's first inner product and |r|^2 over the team.
+  template <class T>
+  T begin(Team& team, T product, double squares) const {
+    const auto sums = team.sum(Pair<T, double>{product, squares});
+    if (threadIdx.x == 0) state()[FIRST_SQUARES] = sums.second;
+    return sums.first;
+  }
+
+  void count_step(double squares) {
+    const double first = state()[FIRST_SQUARES];
     ++iterations;
-    if (threadIdx.x == 0) state()[ESTIMATE] = estimate;
-    if (estimate <= state()[TOLERANCE]) stop = MET;
-    else if (!(estimate < state()[CEILING])) stop = BREAKDOWN;
+    if (threadIdx.x == 0) state()[ESTIMATE] = squares;
+    if (squares <= state()[TOLERANCE] * first) stop = MET;
+    else if (!(EPSILON * EPSILON * squares < first)) stop = BREAKDOWN;
     else if (iterations >= state()[BUDGET]) stop = SPENT;
   }
 
@@ -66,7 +77,9 @@ struct Task {
   template <class Scalars>
   void suspend(const Team& team, const Scalars& scalars) const {
     if (!team.leads()) return;
-    stored_state[ITERATIONS] = iterations, stored_state[STOP] = stop, stored_state[ESTIMATE] = state()[ESTIMATE];
+    stored_state[ITERATIONS] = iterations, stored_state[STOP] = stop;
+    stored_state[FIRST_SQUARES] = state()[FIRST_SQUARES];
+    stored_state[ESTIMATE] = state()[ESTIMATE] / state()[FIRST_SQUARES];
     *reinterpret_cast<Scalars*>(stored_state + CARRIED) = scalars;
   }
 

@@ -12,24 +12,24 @@ struct Scalars {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) minres(Crew crew, SlicedEll A, Arrays<Real> all, double* states) {
   Team team(crew);
-  Task<Real> task(crew, A, all, states);
+  Task<Real> task(crew, team, A, all, states);
   if (task.stop != RUNNING) return;
   Value *x = task.x, *r = task.vector(5);
   Scalars c = task.carried<Scalars>();
   if (task.iterations == 0) {
-    double squares = 0;
+    double product = 0, squares = 0;
     team.for_each(A.n, [&](Index i) {
       const Value u_i = task.b[i], z_i = task.precondition(i, u_i);
       task.vector(0)[i] = u_i, task.vector(1)[i] = task.vector(2)[i] = task.vector(3)[i] = Value(0);
       if (JACOBI) task.vector(4)[i] = z_i, r[i] = u_i;
-      squares += real_dot(u_i, z_i);
+      product += real_dot(u_i, z_i), squares += real_dot(u_i, u_i);
     });
-    c.beta = c.last_beta = c.phi_bar = sqrt(team.sum(squares));
+    c.beta = c.last_beta = c.phi_bar = sqrt(task.begin(team, product, squares));
     c.cosine = -1;
   }
 
   for (int step = 0; step < all.steps && task.stop == RUNNING; ++step) {
-    const int parity = task.iterations % 2;
+    const int parity = int64(task.iterations) % 2;
     Value *u = task.vector(parity), *next_u = task.vector(1 - parity);
     Value *w = task.vector(2 + parity), *next_w = task.vector(3 - parity);
     Value* z = JACOBI ? task.vector(4) : u;
@@ -75,10 +75,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) minres(Crew crew, S
       next_w[i] = w_i, x[i] = x_i;
     });
     if constexpr (JACOBI) {
-      task.count_step(sqrt(team.sum(squares)));
+      task.count_step(team.sum(squares));
     } else {
       team.wait();
-      task.count_step(c.phi_bar);
+      task.count_step(c.phi_bar * c.phi_bar);
     }
   }
   task.suspend(team, c);

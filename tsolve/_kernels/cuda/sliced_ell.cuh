@@ -22,11 +22,11 @@ struct SlicedEll {
   const Index* long_rows;
   const Offset* offsets;
 
-  Index shared_slices() const { return (n + WARP - 1) / WARP; }
+  Index shared_slices() const { return ((Index(n) - 1) >> 5) + 1; }
 
   // The row that a lane works on. Lanes past the end repeat the last row, on padding.
   Index row_of(Index slice, int lane) const {
-    return slice < shared_slices() ? Index(min(int64(slice) * WARP + lane, n - 1)) : long_rows[slice - shared_slices()];
+    return slice < shared_slices() ? min(slice * WARP + lane, Index(n) - 1) : long_rows[slice - shared_slices()];
   }
 
   // For each row i, call finish(i, fetch(i), the sum of term(value, i, column) over its entries). The fetch goes
@@ -35,7 +35,7 @@ struct SlicedEll {
   void sweep(const Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
     constexpr int DEPTH = sizeof(Value) <= 8 ? 5 : 3;
     const int lane = threadIdx.x % WARP, warps = team.threads() / WARP;
-    for (Index s = team.thread() / WARP; s < slice_count; s += warps) {
+    for (Index s = team.thread() / WARP; s < Index(slice_count); s += warps) {
       const Slice slice = slices[s];
       const Index row = row_of(s, lane);
       const bool owns = slice.owners >> lane & 1;

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..indexing import offset_dtype
-from ..interface import Csr, Reals
-from .compiler import Program
+from ..interface import WORK_VECTORS, Csr, Reals
+from .compiler import SMALL_BLOCK, Program
 from .launcher import MAX_THREADS, WARP, Argument, Kernel, cache_bytes, kernel
 
 # A row is long if it has more entries than a warp has lanes, and this many times the mean. That bounds the padding.
@@ -76,20 +76,27 @@ class SlicedEll:
         if (teams := self._teams.get(key)) is None:
             if len(self._teams) >= _MAX_REMEMBERED_TEAMS:
                 self._teams.clear()
-            matrix_bytes = self.padded_entries * (systems * dtype.itemsize + self._offsets.itemsize)
-            # If an iteration's data does not fit in the cache, the vectors at least should stay there.
-            streaming = matrix_bytes + 4 * tasks * self.n * dtype.itemsize > cache_bytes(self._device)
-            program = Program(
-                source, dtype, self.csr.cols.dtype, self._offsets.dtype, jacobi, streaming and source == name
-            )
-            teams = self._teams[key] = self._form_teams(kernel(program, name, self._device), tasks)
+            program = Program(source, dtype, self.csr.cols.dtype, self._offsets.dtype, jacobi)
+            if source in WORK_VECTORS:
+                program = self._tuned_for_iterating(program, systems, tasks)
+            teams = self._teams[key] = self._form_teams(program, name, tasks)
         function, blocks, threads, mailbox_bytes = teams
         mailboxes = self._slices.new_zeros(tasks * mailbox_bytes // 8) if blocks > 1 else None
         crew = tasks, columns, blocks, mailboxes, mailbox_bytes
         function.launch(tasks * blocks, threads, crew, self._struct, *arguments, cooperative=blocks > 1, table=table)
 
-    def _form_teams(self, function: Kernel, tasks: int) -> _Teams:
-        slices, blocks = len(self._slices), 1
+    def _tuned_for_iterating(self, program: Program, systems: int, tasks: int) -> Program:
+        if self.work <= _WORK_FOR_ONE_BLOCK:
+            return program._replace(one_block=True)
+        # If an iteration's data does not fit in the cache, the vectors at least should stay there.
+        numbers = systems * self.padded_entries + 4 * tasks * self.n
+        footprint = numbers * program.value_dtype.itemsize + self._offsets.nbytes
+        return program._replace(streaming=footprint > cache_bytes(self._device))
+
+    def _form_teams(self, program: Program, name: str, tasks: int) -> _Teams:
+        function, slices, blocks = kernel(program, name, self._device), len(self._slices), 1
+        if program.one_block:
+            return _Teams(function, 1, SMALL_BLOCK, 0)
         if self.work > _WORK_FOR_ONE_BLOCK:
             blocks = max(1, min(function.resident_blocks // tasks, slices // _MIN_SLICES_PER_BLOCK))
         # The fewest warps that need no further round over the slices, so that the last round is a full one.

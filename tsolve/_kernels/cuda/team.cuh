@@ -3,7 +3,8 @@
 #pragma once
 #include "scalars.cuh"
 
-constexpr int MAX_THREADS = 1024;
+// ONE_BLOCK kernels are compiled for teams of exactly SMALL_BLOCK threads.
+constexpr int MAX_THREADS = ONE_BLOCK ? SMALL_BLOCK : 1024;
 constexpr int MAX_SUM_BYTES = 32;
 
 struct Crew {
@@ -15,8 +16,8 @@ struct Crew {
   char* mailboxes;
   int64 mailbox_bytes;
 
-  int64 task() const { return blockIdx.x / unsigned(blocks_per_team); }
-  int64 system() const { return task() / tasks_per_system; }
+  int64 task() const { return ONE_BLOCK ? blockIdx.x : blockIdx.x / unsigned(blocks_per_team); }
+  int64 system() const { return unsigned(task()) / unsigned(tasks_per_system); }
 
   // Write this task's column of a (rows, tasks) table.
   template <int N>
@@ -38,12 +39,12 @@ inline unsigned arrivals(const unsigned* counter) {
 class Team {
  public:
   explicit Team(const Crew& crew)
-      : blocks_(crew.blocks_per_team),
+      : blocks_(ONE_BLOCK ? 1 : crew.blocks_per_team),
         block_(blockIdx.x % blocks_),
         mailbox_(crew.mailboxes + crew.task() * crew.mailbox_bytes) {}
 
   int thread() const { return block_ * blockDim.x + threadIdx.x; }
-  int threads() const { return blocks_ * blockDim.x; }
+  int threads() const { return ONE_BLOCK ? SMALL_BLOCK : blocks_ * blockDim.x; }
   bool leads() const { return thread() == 0; }
 
   // Every write before it is seen by the whole team after it.
@@ -60,6 +61,7 @@ class Team {
   template <class T>
   T sum(T value) {
     static_assert(sizeof(T) <= MAX_SUM_BYTES);
+    if constexpr (ONE_BLOCK) return sum_in_small_block(value);
     __shared__ T of_warp[MAX_THREADS / WARP];
     __shared__ T total;
     value = warp_sum(value);
@@ -80,28 +82,52 @@ class Team {
   // left in the cache, and ends where the next one starts.
   template <int DEPTH, class Fetch, class Finish>
   void for_each(Index n, Fetch fetch, Finish finish) const {
-    const int64 stride = threads();
-    for (int64 first = (n - 1) / threads() * stride + thread(); first >= 0; first -= DEPTH * stride) {
+    const int stride = threads();
+    for (Index first = highest(n); first >= 0; first -= DEPTH * stride) {
       decltype(fetch(Index())) fetched[DEPTH];
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
-        if (const int64 i = first - k * stride; 0 <= i && i < n) fetched[k] = fetch(i);
+        if (first >= k * stride) fetched[k] = fetch(first - k * stride);
       }
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
-        if (const int64 i = first - k * stride; 0 <= i && i < n) finish(i, fetched[k]);
+        if (first < k * stride) break;
+        finish(first - k * stride, fetched[k]);
       }
     }
   }
 
   template <class Visit>
   void for_each(Index n, Visit visit) const {
-    for (int64 i = (n - 1) / threads() * int64(threads()) + thread(); i >= 0; i -= threads()) {
-      if (i < n) visit(i);
-    }
+    for (Index i = highest(n); i >= 0; i -= threads()) visit(i);
   }
 
  private:
+  // This thread's last index below n, such that each warp's indices start on a multiple of 32.
+  Index highest(Index n) const {
+    const Index i = ((n - 1) | (WARP - 1)) - (thread() ^ (WARP - 1));
+    return i < n ? i : i - threads();
+  }
+
+  // With few warps, each thread adds their sums up for itself, which saves a barrier and a round of shuffles.
+  template <class T>
+  T sum_in_small_block(T value) {
+    __shared__ T of_warp[2][SMALL_BLOCK / WARP];
+    T* sums = of_warp[++meetings_ % 2];
+    value = warp_sum(value);
+    if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = value;
+    __syncthreads();
+    T terms[SMALL_BLOCK / WARP];
+#pragma unroll
+    for (int k = 0; k < SMALL_BLOCK / WARP; ++k) terms[k] = sums[k];
+#pragma unroll
+    for (int half = SMALL_BLOCK / WARP / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int k = 0; k < half; ++k) terms[k] = terms[k] + terms[k + half];
+    }
+    return terms[0];
+  }
+
   // The counter only grows, so it needs no reset. The difference is right even when it wraps around.
   void meet() {
     unsigned* counter = reinterpret_cast<unsigned*>(mailbox_);
