@@ -112,20 +112,18 @@ class Team {
   // With few warps, each thread adds their sums up for itself, which saves a barrier and a round of shuffles.
   template <class T>
   T sum_in_small_block(T value) {
-    __shared__ T of_warp[2][SMALL_BLOCK / WARP];
+    alignas(16) __shared__ T of_warp[2][SMALL_BLOCK / WARP];
     T* sums = of_warp[++meetings_ % 2];
     value = warp_sum(value);
     if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = value;
     __syncthreads();
-    T terms[SMALL_BLOCK / WARP];
-#pragma unroll
-    for (int k = 0; k < SMALL_BLOCK / WARP; ++k) terms[k] = sums[k];
-#pragma unroll
-    for (int half = SMALL_BLOCK / WARP / 2; half > 0; half /= 2) {
-#pragma unroll
-      for (int k = 0; k < half; ++k) terms[k] = terms[k] + terms[k + half];
-    }
-    return terms[0];
+    return pairwise_sum<SMALL_BLOCK / WARP>(sums);
+  }
+
+  template <int COUNT, class T>
+  static T pairwise_sum(const T* terms) {
+    if constexpr (COUNT == 1) return *terms;
+    else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
   }
 
   // The counter only grows, so it needs no reset. The difference is right even when it wraps around.
