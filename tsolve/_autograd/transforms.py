@@ -20,8 +20,7 @@ class Primitive(torch.autograd.Function):
         if torch._C._are_functorch_transforms_active():
             return super().apply(*arguments)
         if forward_ad._current_level < 0 and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            with torch.no_grad():
-                return cls.forward(*unwrap_dead_wrappers(arguments))
+            return cls.forward(*unwrap_dead_wrappers(arguments))
         # Function.apply would first inspect forward's signature for defaults, which takes as long as a small product.
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 

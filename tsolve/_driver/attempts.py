@@ -25,6 +25,10 @@ _MAX_REFINEMENTS = 10
 _CHEAP_TO_DIAGNOSE = 300_000
 
 
+# The compiled loops count their steps in doubles.
+_COUNTABLE = 2**53
+
+
 class Solution(NamedTuple):
     x: Tensor
     status: Counts
@@ -57,35 +61,53 @@ class Attempts:
         and bookkeeping that the others do. So start it on b as it is, and keep its work if it falls short."""
         numerics, operator, b = self._numerics, self.operator, self._b
         first = numerics.plan(operator)[0]
-        method, budget = numerics.method(first.method, adjoint=self._adjoint, vectors=vectors), None
-        if method.compiled and self._x0 is None and not self._atol and not np.count_nonzero(numerics.first_attempt):
-            budget = self._budget(method, first.trial, 0)
-        if (
-            not budget
-            or not isinstance(operator, StoredOperator)
-            or operator.scale is not None
-            or callable(self._options.preconditioner)
-        ):
+        method = numerics.method(first.method, adjoint=self._adjoint, vectors=vectors)
+        if not self._can_start_at_once(method):
             return self._work_through_plan(None, vectors)
 
-        def is_hopeless(x: Tensor) -> Mask:
-            return self._is_hopeless(method, operator.residual(b, x)) | ~_is_moderate(self._start.unit)
-
-        preconditioner, name = numerics.preconditioner(method, b, adjoint=self._adjoint)
-        fixed, budgets = self._options.is_fixed_budget, np.full(b.shape[:2], budget)
-        tolerance, watch = aim(self._rtol, torch.finfo(b.dtype).eps, fixed_budget=fixed), None if fixed else is_hopeless
-        run = method.run(
-            Problem(operator, operator.packed, preconditioner, b, None, None, tolerance, budgets, 0, watch)
+        check, budget, fixed = (
+            partial(operator.residual, b),
+            self._budget(method, first.trial, 0),
+            self._options.is_fixed_budget,
         )
-        reached = operator.residual(b, run.correction)
+        preconditioner, name = numerics.preconditioner(method, b, adjoint=self._adjoint)
+        problem = Problem(
+            operator=operator,
+            packed=operator.packed,
+            preconditioner=preconditioner,
+            r=b,
+            r_scale=None,
+            operator_scale=None,
+            tolerance=aim(self._rtol, torch.finfo(b.dtype).eps, fixed_budget=fixed),
+            budget=np.full(b.shape[:2], budget),
+            restarts=0,
+            is_hopeless=None if fixed else lambda x: self._is_hopeless(method, check(x)) | ~_is_moderate(self._start),
+            check=check,
+        )
+        run = method.run(problem)
+        reached = run.checked or check(run.correction)
         met = reached.r_norm <= self._rtol * reached.b_norm
         if everywhere(np.isfinite(reached.r_norm) & (met | (run.iterations == budget) if fixed else met)):
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             return _solution(reached, (~met).astype(np.int64), run.iterations, Record(method.name, name))
-        if not everywhere(_is_moderate(reached.unit)):
+        if not everywhere(_is_moderate(reached)):
             return self._work_through_plan(None, vectors)
         unit = torch.from_numpy(reached.unit[..., None]).to(b)
-        return self._work_through_plan(run._replace(correction=run.correction * unit), vectors)
+        return self._work_through_plan(Outcome(run.correction * unit, run.iterations, run.stop), vectors)
+
+    def _can_start_at_once(self, method: Method) -> bool:
+        """A compiled loop ends by itself on any b, so long as the matrix is sound and needs no scaling."""
+        return (
+            method.compiled
+            and self.operator.packed is not None
+            and self.operator.scale is None
+            and self.operator.has_sound_rows
+            and not callable(self._options.preconditioner)
+            and self._x0 is None
+            and self._atol == 0
+            and self._options.max_iterations != 0
+            and not np.count_nonzero(self._numerics.first_attempt)
+        )
 
     def _work_through_plan(self, first_run: Outcome | None, vectors: bool) -> Solution:
         numerics, limit, record = self._numerics, self._options.max_iterations, Record()
@@ -129,7 +151,8 @@ class Attempts:
             return _MAX_REFINEMENTS
         if limit is None:
             return trial or default_iteration_limit(self._b.shape[-1])
-        return int(limit) - spent if trial is None else np.minimum(int(limit) - spent, trial)
+        remaining = min(int(limit), _COUNTABLE) - spent
+        return remaining if trial is None else np.minimum(remaining, trial)
 
     def _try(
         self, method: Method, preconditioner: LinearMap | None, budget: Counts, first_run: Outcome | None = None
@@ -175,8 +198,9 @@ class Attempts:
         return np.where(unexplained & (verdict == Status.SINGULAR), Status.SINGULAR, status)
 
 
-def _is_moderate(unit: Reals) -> Mask:
-    return np.abs(np.log2(unit)) <= 2 * MODERATE_EXPONENT
+def _is_moderate(residual: Residual) -> Mask:
+    """Whether b is of a size on which scaling would have changed no bit."""
+    return np.abs(np.log2(residual.unit)) <= 2 * MODERATE_EXPONENT
 
 
 def _poisoned(best: Residual, broken: Mask) -> Residual:

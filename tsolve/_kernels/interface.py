@@ -94,12 +94,16 @@ WORK_VECTORS = {"cg": 3, "bicgstab": 6, "minres": 6}
 MAX_EXPONENT = 1000
 
 
+Meanwhile = Callable[[], None] | None
+"""Work to queue behind a kernel while it runs. Only a device that leaves the host idle calls it."""
+
+
 class Loop(NamedTuple):
     """A Krylov method under way on A x = r, from x = 0."""
 
     x: Tensor
-    advance: Callable[[Reals, int], None]
-    """advance(state, steps) takes up to that many further steps, and updates each task's row of the state."""
+    advance: Callable[[Reals, int, Meanwhile], None]
+    """advance(state, steps, meanwhile) takes up to that many further steps, and updates each task's state."""
 
 
 class Loops(NamedTuple):

@@ -28,12 +28,20 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
     if (running := int(np.count_nonzero(problem.budget))) < stop.size:
         stop[problem.budget == 0] = Stop.SPENT
 
-    watch, taken = StallWatch(problem), 0
+    watch, taken, checks = StallWatch(problem), 0, []
+
+    def check_early() -> None:
+        if problem.check is not None:
+            checks.append(problem.check(loop.x))
+
     while running:
         steps = min(loops.steps_per_launch(matrix, running), watch.next_check - taken)
-        loop.advance(state, steps)
+        checks.clear()
+        # The first launch on a problem of modest size is likely to be the last.
+        loop.advance(state, steps, check_early if steps == watch.next_check else None)
         taken += steps
-        if taken == watch.next_check:
-            stop[watch.abandoned(stop == Stop.RUNNING, np.sqrt(state[..., slots.ESTIMATE]), loop.x)] = Stop.STALLED
         running = stop.size - int(np.count_nonzero(stop))
-    return Outcome(loop.x, state[..., slots.ITERATIONS].astype(np.int64), stop)
+        if running and taken == watch.next_check:
+            abandoned = watch.abandoned(stop == Stop.RUNNING, np.sqrt(state[..., slots.ESTIMATE]), loop.x)
+            stop[abandoned], running = Stop.STALLED, running - int(abandoned.sum())
+    return Outcome(loop.x, state[..., slots.ITERATIONS].astype(np.int64), stop, *checks)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._kernels.interface import Counts, Mask, Packed, Reals
+from .._kernels.interface import Counts, Mask, Packed, Reals, Residual
 
 LinearMap = Callable[[Tensor], Tensor]
 """Acts on each vector of a (systems, columns, n) tensor."""
@@ -31,6 +31,8 @@ class Problem(NamedTuple):
     """How many times the method has already run on these tasks."""
     is_hopeless: Callable[[Tensor], Mask] | None
     """Given d, the tasks on which further steps are known to be wasted. Costs several products."""
+    check: Callable[[Tensor], Residual] | None = None
+    """What the driver will do with d. A method may queue it early, so that the host does not wait for the device."""
 
 
 class Outcome(NamedTuple):
@@ -38,6 +40,8 @@ class Outcome(NamedTuple):
     iterations: Counts
     stop: Counts | Reals
     """A `Stop` for each task."""
+    checked: Residual | None = None
+    """The problem's check of this correction, if it was made."""
 
 
 class Method(NamedTuple):

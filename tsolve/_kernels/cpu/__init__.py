@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from ..indexing import expand_starts, offset_dtype
-from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Csr, Loop, Loops, Packed, Reals, Residual, Survey
+from ..interface import (
+    ASYMMETRY_IN_EPSILONS,
+    WORK_VECTORS,
+    Csr,
+    Loop,
+    Loops,
+    Meanwhile,
+    Packed,
+    Reals,
+    Residual,
+    Survey,
+)
 from . import matrix as matrix_kernels
 from . import products
 from .bicgstab import bicgstab
@@ -107,7 +118,7 @@ def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tens
         pivots = inverse_pivots.numpy()
     arrays = *layout, values, pivots, rhs, rhs if shadow is r else _tasks(shadow), x, work
 
-    def advance(state: Reals, steps: int) -> None:
+    def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
         _METHODS[method](tasks, layout.work, *arrays, state.reshape(tasks, -1), steps)
 
     return Loop(torch.from_numpy(x.reshape(r.shape)), advance)

@@ -4,7 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Csr, Loop, Loops, Packed, Reals, Residual, Survey
+from ..interface import (
+    ASYMMETRY_IN_EPSILONS,
+    WORK_VECTORS,
+    Csr,
+    Loop,
+    Loops,
+    Meanwhile,
+    Packed,
+    Reals,
+    Residual,
+    Survey,
+)
 from .compiler import Program
 from .launcher import WARP, kernel
 from .sliced_ell import SlicedEll
@@ -86,10 +97,12 @@ def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tens
     (systems, columns, n), vectors = r.shape, WORK_VECTORS[method]
     x, work = torch.empty_like(r), r.new_empty(systems * columns * vectors * n)
 
-    def advance(state: Reals, steps: int) -> None:
+    def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
         arrays = matrix.values, inverse_pivots, r, shadow, x, work, vectors, steps
         jacobi = inverse_pivots is not None
-        matrix.layout.launch(method, method, r.dtype, systems, columns, arrays, jacobi=jacobi, table=state)
+        matrix.layout.launch(
+            method, method, r.dtype, systems, columns, arrays, jacobi=jacobi, table=state, meanwhile=meanwhile
+        )
 
     return Loop(x, advance)
 

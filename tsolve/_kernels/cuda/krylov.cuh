@@ -14,6 +14,17 @@ struct Arrays {
   int64 steps;
 };
 
+// The compiler would rather work an address out again at each use than spend registers on it. A small team has
+// registers to spare, and its speed is set by the number of instructions.
+template <class T>
+T* in_register(T* pointer) {
+  if constexpr (ONE_BLOCK) {
+    asm("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+  }
+  return pointer;
+}
+
 // One task's view of the arrays, and its progress. Every thread of the team holds the same copy.
 template <class Pivot>
 struct Task {
@@ -26,11 +37,11 @@ struct Task {
   int stop;
 
   Task(const Crew& crew, const Team& team, const SlicedEll& A, const Arrays<Pivot>& all, double* states)
-      : values(all.values + crew.system() * A.padded_entries),
+      : values(in_register(all.values + crew.system() * A.padded_entries)),
         b(all.rhs + crew.task() * A.n),
         shadow(all.shadows + crew.task() * A.n),
         inverse_pivots(all.inverse_pivots + crew.system() * A.n),
-        x(all.solutions + crew.task() * A.n),
+        x(in_register(all.solutions + crew.task() * A.n)),
         work(all.work + crew.task() * all.work_vectors * A.n),
         stored_state(states + crew.task() * STATE_WIDTH),
         n(A.n) {
@@ -40,7 +51,7 @@ struct Task {
     if (iterations == 0) team.for_each(n, [&](Index i) { x[i] = Value(0); });
   }
 
-  Value* vector(int number) const { return work + number * n; }
+  Value* vector(int number) const { return in_register(work + number * n); }
 
   Value precondition(Index i, Value r) const {
     if constexpr (JACOBI) return inverse_pivots[i] * r;

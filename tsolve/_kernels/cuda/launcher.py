@@ -1,6 +1,6 @@
 """Load kernels and launch them on torch's current stream.
 
-A small solve is four launches, and their cost on the host is most of its time. So the few driver calls are made
+A small solve is three launches, and their cost on the host is most of its time. So the few driver calls are made
 through ctypes, and a kernel leaves its scalar results directly in pinned host memory, with no copy to wait for.
 """
 
@@ -11,11 +11,10 @@ import threading
 from array import array
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Reals
+from ..interface import Meanwhile, Reals
 from .compiler import Program, machine_code
 
 WARP = 32
@@ -63,17 +62,18 @@ _context_of = functools.cache(_Context)
 
 
 class _Pinned(threading.local):
-    """Host memory that kernels can address. It is in use only while its own thread waits for one."""
+    """Blocks of host memory that kernels can address. One is in use only while its own thread waits for a kernel."""
 
-    doubles = np.empty(0)
-    address = 0
+    def __init__(self) -> None:
+        self.spare: list[tuple[Reals, int]] = []
 
-    def like(self, table: Reals) -> Reals:
-        if self.doubles.size < table.size:
-            with torch._C._DisableFuncTorch():
-                memory = torch.empty(max(512, table.size), dtype=torch.float64, device="cpu", pin_memory=True)
-                self.doubles, self.address = memory.numpy(), memory.data_ptr()
-        return self.doubles[: table.size].reshape(table.shape)
+    def take(self, size: int) -> tuple[Reals, int]:
+        """At least that many doubles, and their address."""
+        if self.spare and (block := self.spare.pop())[0].size >= size:
+            return block
+        with torch._C._DisableFuncTorch():
+            memory = torch.empty(max(512, size), dtype=torch.float64, device="cpu", pin_memory=True)
+            return memory.numpy(), memory.data_ptr()
 
 
 _pinned = _Pinned()
@@ -97,35 +97,38 @@ class Kernel:
         self.resident_blocks: int = per_unit.value * torch.cuda.get_device_properties(device).multi_processor_count
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
-    def launch(
-        self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False, table: Reals | None = None
-    ) -> None:
-        """A `table` becomes the last argument. The kernel may read and write it, and the call waits for that."""
-        if table is not None:
-            shared = _pinned.like(table)
-            shared[...], arguments = table, (*arguments, _pinned.address)
-        fields: list[int] = []
+    def launch(self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False) -> None:
+        fields: list[Word] = []
         firsts = []
         for argument in arguments:
             firsts.append(8 * len(fields))
-            for word in argument if type(argument) is tuple else (argument,):
-                fields.append(word if type(word) is int else 0 if word is None else word.data_ptr())  # type: ignore[union-attr]
-        words = array("q", fields)
+            fields += argument if type(argument) is tuple else (argument,)  # type: ignore[arg-type]
+        words = array("q", [f if type(f) is int else 0 if f is None else f.data_ptr() for f in fields])  # type: ignore[union-attr]
         base = words.buffer_info()[0]
         addresses = array("q", [base + first for first in firsts])
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         settings = (self._function, blocks, 1, 1, threads, 1, 1, 0, stream, addresses.buffer_info()[0])
         with self._context as driver:
-            try:
-                _check(
-                    driver.cuLaunchCooperativeKernel(*settings)
-                    if cooperative
-                    else driver.cuLaunchKernel(*settings, None)
-                )
-            finally:  # Even after Ctrl-C, the pinned memory must be free again on return.
-                if table is not None:
-                    _check(driver.cuStreamSynchronize(stream))
-                    table[...] = shared
+            _check(
+                driver.cuLaunchCooperativeKernel(*settings) if cooperative else driver.cuLaunchKernel(*settings, None)
+            )
+
+    def exchange(
+        self, blocks: int, threads: int, *arguments: Argument, cooperative: bool, table: Reals, meanwhile: Meanwhile
+    ) -> None:
+        """Launch with `table` as a last argument that the kernel may read and write, and wait for the kernel."""
+        block = doubles, address = _pinned.take(table.size)
+        shared = doubles[: table.size].reshape(table.shape)
+        shared[...] = table
+        try:
+            self.launch(blocks, threads, *arguments, address, cooperative=cooperative)
+            if meanwhile is not None:
+                meanwhile()
+        finally:  # Even after Ctrl-C, the kernel must be done with the pinned memory.
+            with self._context as driver:
+                _check(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self._device)))
+        table[...] = shared
+        _pinned.spare.append(block)
 
     def launch_flat(self, threads: int, *arguments: Argument) -> None:
         """At least that many threads, none of which waits for another warp."""

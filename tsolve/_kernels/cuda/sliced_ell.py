@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..indexing import offset_dtype
-from ..interface import WORK_VECTORS, Csr, Reals
+from ..interface import WORK_VECTORS, Csr, Meanwhile, Reals
 from .compiler import SMALL_BLOCK, Program
 from .launcher import MAX_THREADS, WARP, Argument, Kernel, cache_bytes, kernel
 
@@ -70,8 +70,9 @@ class SlicedEll:
         *arguments: Argument,
         jacobi: bool = False,
         table: Reals | None = None,
+        meanwhile: Meanwhile = None,
     ) -> None:
-        """Launch name(crew, matrix, *arguments) with one team for each task."""
+        """Launch name(crew, matrix, *arguments) with one team for each task. With a table, see `exchange`."""
         key, tasks = (name, dtype, systems, columns, jacobi), systems * columns
         if (teams := self._teams.get(key)) is None:
             if len(self._teams) >= _MAX_REMEMBERED_TEAMS:
@@ -83,7 +84,13 @@ class SlicedEll:
         function, blocks, threads, mailbox_bytes = teams
         mailboxes = self._slices.new_zeros(tasks * mailbox_bytes // 8) if blocks > 1 else None
         crew = tasks, columns, blocks, mailboxes, mailbox_bytes
-        function.launch(tasks * blocks, threads, crew, self._struct, *arguments, cooperative=blocks > 1, table=table)
+        arguments, cooperative = (crew, self._struct, *arguments), blocks > 1
+        if table is None:
+            function.launch(tasks * blocks, threads, *arguments, cooperative=cooperative)
+        else:
+            function.exchange(
+                tasks * blocks, threads, *arguments, cooperative=cooperative, table=table, meanwhile=meanwhile
+            )
 
     def _tuned_for_iterating(self, program: Program, systems: int, tasks: int) -> Program:
         if self.work <= _WORK_FOR_ONE_BLOCK:
