@@ -1,5 +1,8 @@
 """torch.compile(fullgraph=True)."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from modes import assert_trees_close, twins
@@ -155,3 +158,36 @@ def test_two_preconditioners_from_one_factory_are_told_apart(device):
 def test_transforms_inside_the_graph(transform, device):
     ours, theirs, theta, b = twins("auto", torch.float64, device)
     assert_trees_close(compiled(transform(ours))(theta, b), transform(theirs)(theta, b))
+
+
+class Model(torch.nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.diagonal = style, torch.nn.Parameter(torch.rand(4, dtype=torch.float64) + 3)
+
+    def matvec(self, x, diagonal):
+        return diagonal * x + x.roll(1)
+
+    def forward(self, b):
+        A, scale = tsolve.LinearOperator(self.matvec, (4, 4), (self.diagonal,)), self.diagonal.detach() * 2
+        return tsolve.solve(A, b.sin(), preconditioner=(lambda r: r / scale) if self.style == "closure" else None)
+
+
+@pytest.mark.parametrize(("style", "fullgraph"), [("method", True), ("method", False), ("closure", False)])
+def test_a_module_with_functions_of_its_own(style, fullgraph):
+    model, b = Model(style), torch.randn(4, dtype=torch.float64)
+    function = torch.compile(model, fullgraph=fullgraph, backend="aot_eager")
+    for _ in range(2):
+        actual, expected = (torch.autograd.grad(f(b).sum(), model.diagonal) for f in (function, model))
+        assert_trees_close(actual, expected)
+        model.diagonal.data += 1
+    alive = weakref.ref(model)
+    del model, function
+    torch.compiler.reset()
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_closure_made_inside_a_full_graph_is_refused_with_the_remedy():
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="defined outside the compiled function"):
+        compiled(Model("closure"))(torch.ones(4, dtype=torch.float64))

@@ -73,3 +73,8 @@ MODES = [
 def test_agreement_with_dense_torch(method, mode, dtype, device):
     ours, theirs, theta, b = twins(method, dtype, device)
     assert_trees_close(mode(ours, theta, b), mode(theirs, theta, b))
+
+
+def test_vmap_over_nothing(method, device):
+    ours, _, theta, b = twins(method, torch.float64, device)
+    assert func.vmap(ours, (None, 0))(theta, b.expand(0, -1, -1)).shape == (0, *b.shape)

@@ -178,3 +178,18 @@ def test_a_failure_of_the_adjoint_alone_is_named(method, device):
     with pytest.warns(RuntimeWarning, match="the adjoint solve failed") as caught:
         x.backward(weights)
     assert not info.adjoint.converged and caught[0].filename == __file__
+
+
+def test_small_dirichlet_rows_beside_large_ones_are_not_taken_for_singularity(device):
+    matrix = sp.lil_array(1e6 * tridiagonal(50))
+    matrix[[0, 49], :] = np.eye(50)[[0, 49]]
+    A = sparse(matrix, torch.float32, device)
+    with pytest.raises(tsolve.SolveError, match="iteration limit"):
+        tsolve.solve(A, torch.ones(50, device=device), max_iterations=3)
+
+
+def test_auto_accepts_a_proof_that_there_is_no_solution(device):
+    A = sparse(0.37 * graph_laplacian(20, False), device=device)
+    b = random_like(A, 400)
+    _, info = tsolve.solve_ex(A, b - b.mean() + 1e-5)
+    assert info.status == 8 and info.method == "cg"

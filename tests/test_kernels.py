@@ -178,3 +178,12 @@ def test_a_batch_gives_what_its_members_give(method, systems, device):
         assert_near(x[member], alone)
         assert int(info.iterations[member]) == pytest.approx(int(its_info.iterations), rel=0.15)
     assert info.iterations[0] > info.iterations[-1]
+
+
+@pytest.mark.cuda
+@every_loop
+@plain_and_jacobi
+def test_loops_on_a_matrix_beyond_the_cache_and_beyond_two_byte_offsets(method, jacobi):
+    A = tsolve.gallery.poisson((40, 200, 200), 1 + torch.rand(40, 200, 200, dtype=torch.float64, device="cuda"))
+    (x, _), (expected, _) = both_loops(A, random_like(A, A.shape[0]), method, jacobi, rtol=0, max_iterations=4)
+    assert_near(x, expected, 1e-10)

@@ -127,3 +127,47 @@ def test_the_rounding_floor(device):
 def test_a_complex_operator_promotes_a_real_b(device):
     b = torch.ones(2, N, 3, device=device)
     assert_near(tsolve.solve(tsolve.LinearOperator(lambda x: 2j * x, (N, N)), b), -0.5j * b)
+
+
+def test_a_matvec_that_changes_before_backward_is_caught(device):
+    diagonal = torch.ones(N, device=device, requires_grad=True)
+    u = torch.ones(N, device=device)
+    for step in (0.1, 0.5):
+        u = tsolve.solve(tsolve.LinearOperator(lambda x, d: x + step * d * x, (N, N), (diagonal,)), u)  # noqa: B023
+    with pytest.raises(RuntimeError, match="has changed since the solve"):
+        u.sum().backward()
+
+
+def test_a_matvec_that_autograd_sees_only_in_part_is_caught(device):
+    b = torch.randn(N, device=device, requires_grad=True)
+    x = tsolve.solve(tsolve.LinearOperator(lambda x: 3 * x + x.detach().roll(1), (N, N)), b)
+    with pytest.raises(ValueError, match="only part of matvec"):
+        x.sum().backward()
+
+
+def test_penalty_rows_do_not_hide_a_false_adjoint(device):
+    diagonal = torch.where(torch.arange(50) < 10, 1e12, 3.0).double().to(device)
+    b = (diagonal < 4).double().requires_grad_()
+    A = tsolve.LinearOperator(lambda x: diagonal * x + x.roll(1), (50, 50), hermitian=True)
+    x = tsolve.solve(A, b, method="gmres", preconditioner=lambda r: r / diagonal)
+    with pytest.raises(ValueError, match="hermitian=True"):
+        x.sum().backward()
+
+
+def test_a_closure_is_refused_when_an_outer_transform_differentiates_it():
+    def inner(hidden):
+        return func.grad(lambda b: tsolve.solve(tsolve.LinearOperator(lambda x: hidden * x, (N, N)), b).sum())
+
+    with pytest.raises(ValueError, match="gradient would be lost"):
+        func.grad(lambda hidden: inner(hidden)(torch.ones(N)).sum())(torch.ones(N))
+
+
+def test_a_matvec_with_a_torch_sparse_matrix_in_a_solver_first_used_for_inference(device):
+    coupling = torch.eye(N, device=device).roll(1, 0)
+    stored, diagonal = coupling.to_sparse_csr(), torch.full((N,), 3.0, device=device, requires_grad=True)
+    solver = tsolve.Solver(tsolve.LinearOperator(lambda x, d: stored @ x + d * x, (N, N), (diagonal,)))
+    b = torch.randn(N, device=device)
+    with torch.inference_mode():
+        solver.solve(b)
+    (actual,) = torch.autograd.grad(solver.solve(b).sum(), diagonal)
+    assert_near(actual, torch.autograd.grad(torch.linalg.solve(coupling + diagonal.diag(), b).sum(), diagonal)[0], 1e-4)

@@ -4,11 +4,21 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from ._driver.matrix_free import checked
 from ._operands import check_dense
 from ._pattern.validation import check_shape
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    """In forward mode, or in reverse mode at any level of torch.func."""
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return True
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 class LinearOperator:
@@ -69,7 +79,7 @@ class LinearOperator:
         if isinstance(y, Tensor) and y.dtype == complex_dtype:
             x = x.to(complex_dtype)
         checked(y, self._shape[:1], x, "matvec")
-        if y.requires_grad or (not torch.compiler.is_compiling() and forward_ad.unpack_dual(y).tangent is not None):
+        if y.requires_grad or (not torch.compiler.is_compiling() and _is_differentiated(y)):
             raise ValueError(
                 "matvec uses a tensor that is being differentiated but is not among the LinearOperator's params, "
                 "so its gradient would be lost. Pass it in params, or detach it."

@@ -146,8 +146,12 @@ def _checked(A: Any, options: Options, backend: str) -> tuple[SparseMatrix | Lin
 def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> System | Tensor:
     """A handle wherever a compiled graph may need it."""
     if torch.compiler.is_compiling():
-        from . import _traced_solve
+        from . import _traced_functions, _traced_solve
 
+        # A function of the user's may be a new closure on every call, and each would be compiled for anew.
+        calls_back = isinstance(A, LinearOperator) or callable(options.method) or callable(options.preconditioner)
+        if calls_back and _traced_functions.may_break_graph():
+            return _traced_functions.outside_graph(_system_for, A, options, reusable=reusable)
         if isinstance(A, LinearOperator):
             return _traced_solve.system_handle(A, A.params, options, reusable=reusable)
         return _traced_solve.system_handle(A.pattern, (A.values,), options, reusable=reusable)
@@ -183,6 +187,10 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
 def _solve(
     A: SparseMatrix | LinearOperator, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool
 ) -> tuple[Tensor, Tensor, Fold, Record | Tensor]:
+    if torch.compiler.is_compiling() and isinstance(system, System):
+        from . import _traced_functions
+
+        return _traced_functions.outside_graph(_solve, A, system, b, x0, strict=strict)
     check_dense("b", b)
     fold = _fold_for(A.shape, b)
     if isinstance(A, LinearOperator):

@@ -26,7 +26,7 @@ def _on_public_objects(method: Callable[..., Tensor], index_dtype: torch.dtype) 
         if isinstance(form, MatrixFree):
             apply = form.bind(params, b.new_empty(form.shape[0]), adjoint=adjoint)
             return method(LinearOperator(lambda x: apply(x[None, None])[0, 0], form.shape, (), form.hermitian), b)
-        A = SparseMatrix(Pattern._around(form, index_dtype), params[0])
+        A = SparseMatrix(Pattern._around(form, index_dtype), params[0].clone())
         return method(A.mH if adjoint else A, b)
 
     return call

@@ -4,14 +4,12 @@ The system and the request are made afresh on each run of the graph, by operator
 backward graph gets the same handles, so the adjoint solve finds the forward solve's factors and its `info`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
 
 from ._autograd import forms, solve
 from ._autograd.traced import Description, TracedStructure, as_if_eager, bare, fake_handle, structure_behind
@@ -23,30 +21,7 @@ from ._driver.request import Request
 from ._operator import LinearOperator
 from ._sparsity import Pattern
 from ._systems import make_system
-
-# The user's functions that some compiled graph calls. A graph can hold only their keys.
-_functions: dict[int, Callable[..., Tensor]] = {}
-
-
-@torch.compiler.assume_constant_result
-def _register(function: Callable[..., Tensor]) -> int:
-    _functions[id(function)] = function
-    return id(function)
-
-
-def _guard_on_owner(context: Any) -> None:
-    """Dynamo guards on a function's code only, so two closures of one function would share a graph."""
-    variable = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    if variable.source is not None:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-
-
-def _key(function: Any) -> int:
-    if not callable(function):
-        return 0
-    owner = getattr(function, "__self__", function)  # noqa: F841 (the guard reads it)
-    comptime(_guard_on_owner)
-    return _register(function)
+from ._traced_functions import function_for, key_for
 
 
 @torch.library.custom_op("tsolve::system", mutates_args=())
@@ -67,7 +42,7 @@ def _system(
     identity: Sequence[Tensor],
 ) -> Tensor:
     """`identity` is not read. It keeps the compiler from merging the systems of different matrices."""
-    matvec, rmatvec, user_method, user_preconditioner = (_functions[key] if key else None for key in keys)
+    matvec, rmatvec, user_method, user_preconditioner = map(function_for, keys)
     chosen = user_method or (method if restart is None else GMRES(restart))
     options = Options(chosen, user_preconditioner or preconditioner, rtol, atol, max_iterations)
     if pattern is not None:
@@ -159,10 +134,10 @@ def system_handle(
         handle, kind, functions = form._handle, (form._is_transposed, form._index_dtype, 0, False), [0, 0]
     else:
         handle, kind = None, (False, torch.int64, form.shape[0], form._hermitian)
-        functions = [_key(form._matvec), _key(form._rmatvec)]
+        functions = [key_for(form._matvec), key_for(form._rmatvec)]
     settings = (
         *kind,
-        [*functions, _key(method), _key(preconditioner)],
+        [*functions, key_for(method), key_for(preconditioner)],
         method if isinstance(method, str) else "",
         method.restart if isinstance(method, GMRES) else None,
         preconditioner if isinstance(preconditioner, str) else None,

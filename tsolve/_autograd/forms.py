@@ -47,7 +47,20 @@ def tangent(form: Any, params: Sequence[Tensor], dots: Sequence[Tensor | None], 
 
 
 def _vjp(function: Callable[..., Any], inputs: Sequence[Tensor], cotangent: Any) -> tuple[Tensor, ...]:
-    return torch.func.vjp(function, *inputs)[1](cotangent)
+    """Plain autograd where it can be used, since torch.func rejects sparse tensors and older Functions in a matvec."""
+    if torch._C._are_functorch_transforms_active():
+        return torch.func.vjp(function, *inputs)[1](cotangent)
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh nodes, so that only the direct dependence counts, and not that of x on the same params.
+        variables = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in inputs]
+        outputs = function(*variables)
+    pairs = [(outputs, cotangent)] if isinstance(outputs, Tensor) else zip(outputs, cotangent, strict=True)
+    live = [pair for pair in pairs if pair[0].requires_grad]
+    if not live:
+        return tuple(map(torch.zeros_like, inputs))
+    outputs, cotangents = zip(*live, strict=True)
+    return torch.autograd.grad(outputs, variables, cotangents, create_graph=higher_order, materialize_grads=True)
 
 
 def _matrix_free_pullback(

@@ -68,11 +68,12 @@ class _Product(_Bilinear):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
-        size = info.batch_size
         if dims[1] is None:
-            return transforms.out_of_columns(product(entries, values, transforms.into_columns(x, dims[2], size)), size)
-        values, x = transforms.into_systems(values, dims[1], size), transforms.into_systems(x, dims[2], size)
-        return transforms.out_of_systems(product(entries, values, x), size)
+            return transforms.as_more_columns(
+                functools.partial(product, entries, values), [(x, dims[2])], info.batch_size
+            )
+        operands = [(values, dims[1]), (x, dims[2])]
+        return transforms.as_more_systems(functools.partial(product, entries), operands, info.batch_size)
 
 
 class _SampledProduct(_Bilinear):
@@ -95,6 +96,5 @@ class _SampledProduct(_Bilinear):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
-        size = info.batch_size
-        u, v = transforms.into_systems(u, dims[1], size), transforms.into_systems(v, dims[2], size)
-        return transforms.out_of_systems(sampled_product(entries, u, v), size)
+        operands = [(u, dims[1]), (v, dims[2])]
+        return transforms.as_more_systems(functools.partial(sampled_product, entries), operands, info.batch_size)

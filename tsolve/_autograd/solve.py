@@ -4,6 +4,7 @@ With λ = A⁻ᴴ x̄, the gradient is λ for b and the pullback of −λ xᴴ f
 A⁻¹ (ḃ − Ȧ x). Only x and the params are saved, so memory does not depend on the iterations.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -77,17 +78,11 @@ class _Solve(transforms.Primitive):
     def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         size, settings, operands = info.batch_size, inputs[:3], list(zip(inputs[3:], dims[3:], strict=True))
 
-        def merged(merge: Any, pairs: list[tuple[Any, Any]]) -> list[Tensor | None]:
-            return [None if tensor is None else merge(tensor, dim, size) for tensor, dim in pairs]
-
+        apply = functools.partial(_Solve.apply, *settings)
         if all(dim is None for dim in dims[5:]):  # One matrix: its factors serve the whole batch.
-            outputs = _Solve.apply(*settings, *merged(transforms.into_columns, operands[:2]), *inputs[5:])
-            results = [transforms.out_of_columns(output, size) for output in outputs]
-        elif forms.has_entries(settings[0].form):
-            outputs = _Solve.apply(*settings, *merged(transforms.into_systems, operands))
-            results = [transforms.out_of_systems(output, size) for output in outputs]
-        else:  # A matvec takes one set of params at a time.
-            members = [[t if dim is None else t.select(dim, i) for t, dim in operands] for i in range(size)]
-            outputs = zip(*(_Solve.apply(*settings, *member) for member in members), strict=True)
-            results = [(torch.stack(output), 0) for output in outputs]
-        return tuple(tensor for tensor, _ in results), tuple(dim for _, dim in results)
+            return transforms.as_more_columns(lambda b, x0: apply(b, x0, *inputs[5:]), operands[:2], size)
+        if forms.has_entries(settings[0].form):
+            return transforms.as_more_systems(apply, operands, size)
+        # A matvec takes one set of params at a time.
+        results = [apply(*(t if dim is None else t.select(dim, i) for t, dim in operands)) for i in range(size)]
+        return tuple(torch.stack(outputs) for outputs in zip(*results, strict=True)), (0, 0)

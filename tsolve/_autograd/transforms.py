@@ -1,5 +1,6 @@
 """What the rules share in order to work under vmap and nested forward mode."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,23 +26,27 @@ class Primitive(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
 
-def into_systems(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    """Merge the mapped dimension into the first."""
-    return (tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)).flatten(0, 1)
+Mapped = tuple[Tensor | None, int | None]
+"""A tensor and the dimension that vmap maps over."""
 
 
-def out_of_systems(tensor: Tensor, size: int) -> tuple[Tensor, int]:
-    return tensor.unflatten(0, (size, tensor.shape[0] // size)), 0
+def _as_one_batch(function: Callable[..., Any], operands: Sequence[Mapped], size: int, axis: int) -> tuple[Any, Any]:
+    """Merge the mapped dimension into `axis` (0 or 2) of every operand, call once, and split it off again."""
+
+    def stacked(tensor: Tensor, dim: int | None) -> Tensor:
+        return (tensor.expand(size, *tensor.shape) if dim is None else tensor).movedim(dim or 0, axis)
+
+    stacks = [None if tensor is None else stacked(tensor, dim) for tensor, dim in operands]
+    assert stacks[0] is not None
+    sizes = stacks[0].shape[axis : axis + 2]
+    result = function(*(None if stack is None else stack.flatten(axis, axis + 1) for stack in stacks))
+    if isinstance(result, Tensor):
+        return result.unflatten(axis, sizes), axis
+    return tuple(output.unflatten(axis, sizes) for output in result), (axis,) * len(result)
 
 
-def into_columns(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    """Merge the mapped dimension into the last."""
-    merged = tensor.unsqueeze(-1).expand(*tensor.shape, size) if dim is None else tensor.movedim(dim, -1)
-    return merged.flatten(-2)
-
-
-def out_of_columns(tensor: Tensor, size: int) -> tuple[Tensor, int]:
-    return tensor.unflatten(-1, (tensor.shape[-1] // size, size)), tensor.ndim
+as_more_systems = functools.partial(_as_one_batch, axis=0)
+as_more_columns = functools.partial(_as_one_batch, axis=2)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals, Residual
 from .._methods.interface import LinearMap, Method, Outcome, Problem
-from .diagnose import proven_cause, screen
+from .diagnose import has_no_solution, proven_cause, screen
 from .info import Record
 from .matrix_free import MODERATE_EXPONENT
 from .numerics import Numerics
@@ -21,8 +21,8 @@ from .status import FIRST_FAILURE, PENDING, Status, everywhere
 # Passes through the factors, or calls of a user's method, for one right-hand side.
 _MAX_REFINEMENTS = 10
 
-# Up to this many entries, a failure is worth a factorisation to learn whether the matrix is singular.
-_CHEAP_TO_DIAGNOSE = 300_000
+# Up to this many unknowns a factorisation takes a moment whatever its fill, so a failure is worth one.
+_CHEAP_TO_DIAGNOSE = 2000
 
 
 # The compiled loops count their steps in doubles.
@@ -138,8 +138,10 @@ class Attempts:
             iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
             if limit is not None and method.iterative:  # The user's limit is on all the work together.
                 unsolved &= iterations < limit
-            if attempt.trial is None:  # Only a cheap factorisation is worth a second opinion on this.
-                unsolved &= status != Status.SINGULAR
+            if (singular := unsolved & (status == Status.SINGULAR)).any():
+                # Without a proof, that verdict is worth a second opinion if a factorisation is cheap.
+                final = attempt.trial is None or has_no_solution(self.operator, self._goal, result.residual)
+                unsolved &= ~(singular & final)
 
         if len(plan) == 1 and unsolved.any():
             status = self._ask_the_factors(status, unsolved)
@@ -191,7 +193,7 @@ class Attempts:
         """A Krylov method fails on a singular matrix in many ways. A factorisation fails in one."""
         operator = self.operator
         unexplained = unexplained & (status != Status.OUT_OF_RANGE)
-        if not isinstance(operator, StoredOperator) or operator.structure.entries > _CHEAP_TO_DIAGNOSE:
+        if not isinstance(operator, StoredOperator) or self._b.shape[-1] > _CHEAP_TO_DIAGNOSE:
             return status
         direct = self._numerics.factors().method(adjoint=self._adjoint)
         verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status

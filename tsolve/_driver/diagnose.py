@@ -31,17 +31,16 @@ def screen(operator: Operator, goal: Goal, start: Residual) -> Counts:
     return status
 
 
-def _has_no_solution(operator: Operator, goal: Goal, reached: Residual) -> Mask:
+def has_no_solution(operator: Operator, goal: Goal, reached: Residual) -> Mask:
     """Look for a null vector with a component in b. The constant vector is that of every Laplacian without
     a Dirichlet row, and a least-squares residual tends to one for any Hermitian matrix."""
-    found = np.zeros(goal.target.shape, bool)
+    found, noise = np.zeros(goal.target.shape, bool), _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps
+    scaled_b = operator.residual(goal.b, None).r
     for candidate in (torch.ones_like(goal.b), reached.r / reached.r.abs().amax(-1, keepdim=True)):
-        image = operator.residual(torch.zeros_like(goal.b), candidate)
-        is_null = image.r_norm <= _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps * image.product_norm
-        scaled_b = operator.residual(goal.b, None).r
+        # Row by row, or large rows would hide small ones that the vector does not satisfy.
+        is_null = (operator(candidate).abs() <= noise * operator.magnitudes(candidate)).all(-1).cpu().numpy()
         component = (dot(candidate, scaled_b).abs() / norm(candidate)).squeeze(-1).cpu().numpy()
-        noise = _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps * reached.b_norm
-        found |= is_null & np.isfinite(image.r_norm) & (component > np.maximum(goal.target, noise))
+        found |= is_null & (component > np.maximum(goal.target, noise * reached.b_norm))
     return found
 
 
@@ -50,5 +49,5 @@ def proven_cause(operator: Operator, method: Method, goal: Goal, reached: Residu
     cause = np.full(goal.target.shape, PENDING)
     if method.needs_hermitian:
         cause[~operator.is_hermitian] = Status.NOT_SYMMETRIC
-    cause[_has_no_solution(operator, goal, reached)] = Status.SINGULAR
+    cause[has_no_solution(operator, goal, reached)] = Status.SINGULAR
     return cause

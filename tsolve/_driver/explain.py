@@ -50,8 +50,9 @@ def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -
         cause = f"A is singular: {line} {row} is empty or all zeros, and {_RIGHT_HAND_SIDES[role]} is not zero there"
         return cause, "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
     remedy = "Look for a missing boundary condition or constraint, or add a small multiple of the identity"
+    remedy += ". If A is only ill-conditioned, scale its rows and columns to like sizes"
     if is_single(b.dtype):
-        remedy += ". If A is only ill-conditioned, solve in double precision"
+        remedy += ", or solve in double precision"
     return "A is singular to working precision", remedy
 
 

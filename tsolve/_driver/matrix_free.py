@@ -17,6 +17,11 @@ VectorMap = Callable[[Tensor], Tensor]
 MODERATE_EXPONENT = 16
 
 
+def rounding_allowance(dtype: torch.dtype) -> float:
+    """How far two evaluations of a user's function may differ, relatively, and still count as the same."""
+    return torch.finfo(dtype).eps ** 0.6
+
+
 def checked(result: Any, shape: Sequence[int], like: Tensor, source: str) -> Tensor:
     """What a function of the user's returned, if it is what was asked for."""
     if not isinstance(result, Tensor):
@@ -83,6 +88,14 @@ class MatrixFree:
     hermitian: bool
     shape: tuple[int, int]
 
+    def suspect(self) -> str:
+        """What to blame for a wrong adjoint."""
+        if self.rmatvec is not None:
+            return "Check that rmatvec is the conjugate transpose of matvec."
+        if self.hermitian:
+            return "It has hermitian=True, but is not Hermitian."
+        return "Autograd sees only part of matvec, or matvec is not linear: give an rmatvec."
+
     def bind(self, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> LinearMap:
         def forward(x: Tensor) -> Tensor:
             return self.matvec(x, *params)
@@ -95,3 +108,21 @@ class MatrixFree:
         if derived is None:
             raise ValueError("autograd cannot derive the adjoint of this matvec: give the LinearOperator an rmatvec")
         return on_each_task(derived, "matvec")
+
+
+class Fingerprint:
+    """An operator's product with one vector. The derivatives call the user's function again, later, and autograd
+    cannot know if a variable that it reads has changed by then."""
+
+    def __init__(self, form: MatrixFree, params: Sequence[Tensor], like: Tensor) -> None:
+        self._apply, self._vector = form.bind(params, like, adjoint=False), probe(like, 0)[None, None]
+        self._image = self._apply(self._vector)
+
+    def verify(self) -> None:
+        size = self._image.abs()
+        allowed = rounding_allowance(size.dtype) * (size + size.median())
+        if ((self._apply(self._vector) - self._image).abs() > allowed).any():
+            raise RuntimeError(
+                "the LinearOperator's matvec has changed since the solve, so the gradient would be wrong. It reads a "
+                "variable that was reassigned or modified in place, such as a loop variable: pass that in params."
+            )

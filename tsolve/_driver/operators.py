@@ -10,10 +10,10 @@ from torch import Tensor
 from .._kernels import kernels_for, portable
 from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual
 from .._methods.interface import LinearMap
-from .._methods.monitor import dot, norm
+from .._methods.monitor import norm
 from .._methods.probes import probe
 from .._pattern.structure import Structure
-from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised
+from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised, rounding_allowance
 
 
 class StoredOperator:
@@ -56,6 +56,10 @@ class StoredOperator:
         )
         return tested.survey.asymmetric_rows == 0
 
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """|A||x|, in the scale of the product."""
+        return self._kernels.apply(self.packed._replace(values=self.packed.values.abs()), x.abs().contiguous())
+
     def empty_rows(self) -> Tensor:
         """A (systems, n) mask of the rows that hold nothing but zeros."""
         magnitudes = self.structure.by_rows.gather(self.values).abs()
@@ -86,13 +90,12 @@ class FreeOperator:
         self.is_finite: Mask = np.array([bool(self(self._probe(0)).isfinite().all())])
         self.has_sound_rows = bool(self.is_finite[0])
         self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.is_finite[0] else None
-        if adjoint and self.is_finite[0] and (form.hermitian or form.rmatvec is not None):
-            forward = normalised(form.bind(params, like, adjoint=False), like)
-            if not self._is_adjoint_of(forward[0], scale / forward[1]):
-                claim = (
-                    "hermitian=True, but it is not" if form.rmatvec is None else "an rmatvec that is not its adjoint"
+        if adjoint and self.is_finite[0]:
+            forward, forward_scale = normalised(form.bind(params, like, adjoint=False), like)
+            if not self._is_adjoint_of(forward, scale / forward_scale):
+                raise ValueError(
+                    f"the LinearOperator's adjoint is wrong: ⟨u, A v⟩ and ⟨Aᴴ u, v⟩ differ. {form.suspect()}"
                 )
-                raise ValueError(f"the LinearOperator has {claim}: ⟨u, A v⟩ and ⟨Aᴴ u, v⟩ differ")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._apply(x)
@@ -110,16 +113,23 @@ class FreeOperator:
     def is_hermitian(self) -> Mask:
         return np.array([self._is_adjoint_of(self, 1.0)])
 
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """A rough |A||x|, from several sets of random signs."""
+        return torch.stack([self(x * self._probe(seed)).abs() for seed in range(3)]).sum(0)
+
     def _probe(self, seed: int) -> Tensor:
         return probe(self._like, seed)[None, None]
 
     def _is_adjoint_of(self, other: LinearMap, ratio: float) -> bool:
-        """Whether ⟨self u, v⟩ = ratio · ⟨u, other v⟩. Rounding errors of random sign leave an error of about
-        ε‖self u‖ in either side, whatever n is."""
-        u, v = self._probe(2), self._probe(3)
-        image, other_image = self(u), other(v)
-        mismatch = (dot(image, v) - ratio * dot(u, other_image)).abs()
-        return bool(mismatch <= torch.finfo(u.dtype).eps ** 0.6 * (norm(image) + ratio * norm(other_image)))
+        """Whether ⟨self u, v⟩ = ratio · ⟨u, other v⟩, up to rounding errors of random sign in the terms.
+
+        u and v are made small where the operator is large, or a few penalty rows would hide all the others.
+        """
+        size = self(self._probe(0)).abs()
+        weight = (size / size.median()).nan_to_num(1, 1).clamp(min=1).rsqrt()
+        u, v = weight * self._probe(2), weight * self._probe(3)
+        left, right = portable.widen(self(u).conj() * v), ratio * portable.widen(u.conj() * other(v))
+        return bool((left - right).sum().abs() <= rounding_allowance(u.dtype) * (norm(left) + norm(right)))
 
 
 Operator = StoredOperator | FreeOperator

@@ -17,7 +17,7 @@ from .errors import PrecisionWarning, SolveError
 from .explain import failure_message, floor_message
 from .fold import Fold
 from .info import Info, Record
-from .matrix_free import MatrixFree
+from .matrix_free import Fingerprint, MatrixFree
 from .status import FIRST_FAILURE, Status, everywhere
 from .system import System
 
@@ -42,6 +42,7 @@ class Request:
     def __init__(self, system: System, fold: Fold, *, strict: bool) -> None:
         self.system, self.form, self.record = system, system.form, Record()
         self._fold, self._strict, self._site = fold, strict, _CallSite()
+        self._fingerprint: Fingerprint | None = None
 
     def solve(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
@@ -88,6 +89,10 @@ class Request:
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor], fold: Fold
     ) -> tuple[Solution, str | None]:
         numerics = self.system.numerics(params, b)
+        if isinstance(self.form, MatrixFree) and role == "forward":
+            self._fingerprint = Fingerprint(self.form, numerics.params, b)
+        elif self._fingerprint is not None:
+            self._fingerprint.verify()
         attempts = Attempts(numerics, b, x0, adjoint=adjoint, derivative=role != "forward")
         try:
             solution = attempts.run(vectors=self._fold.columns is None)

@@ -13,6 +13,11 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
     return (a.data_ptr(), a.stride(), a.is_conj(), a.is_neg()) == (b.data_ptr(), b.stride(), b.is_conj(), b.is_neg())
 
 
+def _copy(param: Tensor) -> Tensor:
+    with torch.inference_mode(False):  # A later solve may want a gradient.
+        return param.detach().clone()
+
+
 class System:
     def __init__(self, form: Form, options: Options, *, reusable: bool, guarded: bool) -> None:
         """
@@ -28,7 +33,7 @@ class System:
         kept = self._numerics
         if kept is None or not all(self._unchanged(old, new) for old, new in zip(kept.params, params, strict=True)):
             self._numerics = kept = None  # Free the old before making the new.
-            held = [param.detach() if self._guarded else param.detach().clone() for param in params]
+            held = [param.detach() if self._guarded else _copy(param) for param in params]
             self._numerics = kept = Numerics(self.form, held, self.options, b.shape[0])
         return kept
 
