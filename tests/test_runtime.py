@@ -144,6 +144,7 @@ def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
             )
         held = len(handles._cells), torch.cuda.memory_allocated() if device.type == "cuda" else 0
         gc.collect()  # Which also empties the interpreter's free lists.
+        sys._clear_type_cache()  # It keeps up to 4,096 attribute names that C code has looked up.
         return *held, tracemalloc.get_traced_memory()[0]
 
     steps(10)
