@@ -8,6 +8,7 @@ from problems import GENERAL, METHODS, assert_near, dense, dominant, random_like
 from torch.utils.checkpoint import checkpoint
 
 import tsolve
+from tsolve._pattern.structure import Structure
 
 every_method = pytest.mark.parametrize("method", METHODS)
 every_general_method = pytest.mark.parametrize("method", GENERAL)
@@ -111,19 +112,14 @@ def test_one_operand_alone_with_a_strided_b_and_a_summed_loss(method, wanted, de
 
 
 @pytest.mark.parametrize("operation", [tsolve.solve, tsolve.matmul])
-def test_an_unneeded_product_is_skipped(operation):
-    A = suited_to("auto", 10)
+def test_an_unneeded_product_is_skipped(operation, monkeypatch):
+    A, calls, sampled_product = suited_to("auto", 10), [], Structure.sampled_product
+    monkeypatch.setattr(Structure, "sampled_product", lambda *args: calls.append(args) or sampled_product(*args))
     b = random_like(A, 10).requires_grad_()
-
-    def functions_in_backward():
-        x = operation(A, b)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            x.sum().backward()
-        return {event.name for event in profile.events()}
-
-    assert "_SampledProduct" not in functions_in_backward()
-    A.values.requires_grad_()
-    assert "_SampledProduct" in functions_in_backward()
+    operation(A, b).sum().backward()
+    assert not calls
+    operation(A.with_values(A.values.requires_grad_()), b).sum().backward()
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("operation", [tsolve.solve, tsolve.matmul])

@@ -16,6 +16,7 @@ from problems import METHODS, poisson, random_like, relative_residual, sparse, s
 
 import tsolve
 from tsolve._driver import handles
+from tsolve._methods.direct import Factors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")
 
@@ -142,7 +143,8 @@ def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
             solution_and_gradient(
                 tsolve.SparseMatrix.from_coo(rows[order], cols[order], source.values[order], (30, 30)), b, method
             )
-        held = len(handles._cells), torch.cuda.memory_allocated() if device.type == "cuda" else 0
+        factors = sum(type(thing) is Factors for thing in gc.get_objects())
+        held = len(handles._cells), factors, torch.cuda.memory_allocated() if device.type == "cuda" else 0
         gc.collect()  # Which also empties the interpreter's free lists.
         sys._clear_type_cache()  # It keeps up to 4,096 attribute names that C code has looked up.
         return *held, tracemalloc.get_traced_memory()[0]
@@ -155,7 +157,7 @@ def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert after[:2] == before[:2] and after[2] - before[2] < 40_000
+    assert after[:3] == before[:3] and after[3] - before[3] < 40_000
 
 
 def test_a_process_that_ends_holding_factors_exits_cleanly():

@@ -1,11 +1,7 @@
 """Sparse LU by SciPy's SuperLU: on the host, and in double precision whatever the matrix's."""
 
-import ctypes
 import functools
-import queue
 import threading
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,14 +11,13 @@ from torch import Tensor
 from .._kernels.interface import Csr, Mask, Stop
 from .._kernels.portable import widen
 from .interface import Method, Outcome, Problem
+from .keeper import Keeper
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
 
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _NUDGE = 1e-13
-
-_SIGNAL_POLL_SECONDS = 0.1
 
 
 def _superlu(matrix: Any, **options: Any) -> Any:
@@ -68,37 +63,21 @@ def _factor_nearby(matrix: Any) -> Any:
     return _superlu((matrix + diags_array(shift)).tocsc()) if shift.all() else None
 
 
-def _keep(jobs: "queue.SimpleQueue[Callable[[], None] | None]", factors: dict[int, Any]) -> None:
-    # SciPy lists SuperLU's memory in this thread's state. If exit or a fork destroys that list while it has entries,
-    # it raises inside the interpreter's own clean-up. A reference from this frame keeps it alive instead.
-    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))()
-    _thread_state = ctypes.cast(address, ctypes.py_object).value
-    while (job := jobs.get()) is not None:
-        job()
-        del job
-    factors.clear()
-
-
 class Factors:
-    """The LU factors of each system of a batch, made when first needed. They serve A and Aᴴ alike.
-
-    A thread of their own makes them and later drops them. SuperLU cannot be interrupted, so the caller
-    only waits, and hears Ctrl-C. And SciPy leaks factors that one thread made and another frees, which
-    autograd's worker threads would otherwise do.
-    """
+    """The LU factors of each system of a batch, made when first needed. They serve A and Aᴴ alike."""
 
     def __init__(self, csr: Csr, values: Tensor, *, admit_singular: bool) -> None:
         self._admit_singular = admit_singular
         self._starts, self._cols = (indices.cpu().numpy() for indices in csr)
         self._values = widen(values).to("cpu", copy=True).numpy()
-        self._factors: dict[int, Any] = {}
-        self._keeper: threading.Thread | None = None
+        self._keeper = Keeper()
+        self._factors = self._keeper.kept
 
     def _singular(self, wanted: Mask) -> Mask:
         """Factor the wanted systems, and say which of them have a zero pivot."""
         missing = [system for system in np.flatnonzero(wanted).tolist() if system not in self._factors]
         if missing:
-            self._in_keeper(functools.partial(self._factor_systems, missing))
+            self._keeper.run(functools.partial(self._factor_systems, missing))
         return np.array([want and self._factors[system] is None for system, want in enumerate(wanted)], bool)
 
     def solve(self, problem: Problem, *, adjoint: bool) -> Outcome:
@@ -128,27 +107,3 @@ class Factors:
             symmetric = np.array_equal(matrix.indptr, self._starts) and np.array_equal(matrix.indices, self._cols)
             lu = _factor(matrix, symmetric)
             self._factors.setdefault(system, _factor_nearby(matrix) if lu is None and self._admit_singular else lu)
-
-    def _in_keeper(self, work: Callable[[threading.Event], None]) -> None:
-        if self._keeper is None or not self._keeper.is_alive():  # A forked child has lost it.
-            self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-            self._keeper = threading.Thread(target=_keep, args=(self._jobs, self._factors), daemon=True)
-            self._keeper.start()
-            weakref.finalize(self, self._jobs.put, None).atexit = False
-        finished, cancelled, errors = threading.Event(), threading.Event(), []
-
-        def job() -> None:
-            try:
-                work(cancelled)
-            except Exception as error:  # Raised again below, in the caller's thread.
-                errors.append(error)
-            finished.set()
-
-        self._jobs.put(job)
-        try:
-            while not finished.wait(_SIGNAL_POLL_SECONDS):
-                pass
-        finally:
-            cancelled.set()
-        if errors:
-            raise errors.pop()
