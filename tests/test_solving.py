@@ -95,7 +95,8 @@ def test_a_good_guess_saves_steps_and_a_wild_one_does_no_harm(method, device):
     x, cold = tsolve.solve_ex(A, b, method=method)
     _, warm = tsolve.solve_ex(A, b, method=method, x0=x + 1e-6 * random_like(A, 144))
     assert warm.converged and warm.iterations < cold.iterations
-    assert relative_residual(A, tsolve.solve(A, b, method=method, x0=1e20 * random_like(A, 144)), b) <= 1e-8
+    for wild in (1e12, 1e20, 1e300):
+        assert relative_residual(A, tsolve.solve(A, b, method=method, x0=wild * random_like(A, 144)), b) <= 1e-8
     assert not tsolve.solve(A, 0 * b, method=method, x0=x).any()
 
 

@@ -47,9 +47,15 @@ class Attempts:
 
     @cached_property
     def _start(self) -> Residual:
-        # Only x = 0 meets the tolerance for b = 0.
-        x0 = None if self._x0 is None else torch.where((self._b != 0).any(-1, keepdim=True), self._x0, 0)
-        return self.operator.residual(self._b, x0)
+        """A guess is dropped if it is worse than zero by more than one run could make up, as any is for b = 0."""
+        if self._x0 is None:
+            return self.operator.residual(self._b, None)
+        guess = self.operator.residual(self._b, self._x0.clone())
+        useful = guess.r_norm * torch.finfo(self._b.dtype).eps < guess.b_norm
+        if everywhere(useful):
+            return guess
+        malformed = ~self._x0.isfinite().all(-1).cpu().numpy()  # Kept, to be reported.
+        return select(useful | malformed, guess, self.operator.residual(self._b, None))
 
     @cached_property
     def _goal(self) -> Goal:

@@ -41,7 +41,7 @@ def _non_finite(operator: Operator, b: Tensor, x0: Tensor | None, task: tuple[in
     for name, operand in ((_RIGHT_HAND_SIDES[role], b), ("x0", x0)):
         if operand is not None and (bad := _first(~operand[task].isfinite())) is not None:
             return f"{name} has a non-finite value (NaN or Inf) in row {bad}"
-    return "the residual of x0 is non-finite: x0 is out of all proportion to b"
+    return f"the norm of {_RIGHT_HAND_SIDES[role]} overflows"
 
 
 def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -> tuple[str, str]:

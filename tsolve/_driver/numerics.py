@@ -37,15 +37,14 @@ class Numerics:
         self._factors: Factors | None = None
 
     def operator(self, like: Tensor, *, adjoint: bool) -> Operator:
-        if adjoint not in self._operators:
+        if (operator := self._operators.get(adjoint)) is None:
             if isinstance(self.form, MatrixFree):
-                self._operators[adjoint] = FreeOperator(self.form, self.params, like, adjoint=adjoint)
+                operator = FreeOperator(self.form, self.params, like, adjoint=adjoint)
             else:
                 choosing = self._plan is None and self.options.method == "auto"
-                self._operators[adjoint] = StoredOperator(
-                    self.form, self.params[0], adjoint=adjoint, test_symmetry=choosing
-                )
-        return self._operators[adjoint]
+                operator = StoredOperator(self.form, self.params[0], adjoint=adjoint, test_symmetry=choosing)
+            self._operators[adjoint] = operator
+        return operator
 
     def forget_operator(self, *, adjoint: bool) -> None:
         self._operators.pop(adjoint, None)
@@ -94,9 +93,9 @@ class Numerics:
         if not method.iterative or self.options.preconditioner is None:
             return None, None
         key = adjoint, method.needs_hermitian
-        if key not in self._preconditioners:
-            self._preconditioners[key] = self._set_up(like, adjoint=adjoint, hermitian=method.needs_hermitian)
-        return self._preconditioners[key]
+        if (kept := self._preconditioners.get(key)) is None:
+            kept = self._preconditioners[key] = self._set_up(like, adjoint=adjoint, hermitian=method.needs_hermitian)
+        return kept
 
     def _set_up(self, like: Tensor, *, adjoint: bool, hermitian: bool) -> tuple[LinearMap | None, str | None]:
         chosen, operator = self.options.preconditioner, self.operator(like, adjoint=adjoint)
