@@ -193,3 +193,10 @@ def test_auto_accepts_a_proof_that_there_is_no_solution(device):
     b = random_like(A, 400)
     _, info = tsolve.solve_ex(A, b - b.mean() + 1e-5)
     assert info.status == 8 and info.method == "cg"
+
+
+def test_an_empty_column_does_not_hide_an_infinite_x():
+    A, b = sparse([[1.0, 0], [1, 0]]), torch.ones(2, dtype=torch.float64)
+    with pytest.raises(tsolve.SolveError) as caught:
+        tsolve.solve(A, b, method=lambda A, b: torch.tensor([1, torch.inf], dtype=b.dtype) * b)
+    assert caught.value.x.isfinite().all()

@@ -187,10 +187,3 @@ def test_loops_on_a_matrix_beyond_the_cache_and_beyond_two_byte_offsets(method, 
     A = tsolve.gallery.poisson((40, 200, 200), 1 + torch.rand(40, 200, 200, dtype=torch.float64, device="cuda"))
     (x, _), (expected, _) = both_loops(A, random_like(A, A.shape[0]), method, jacobi, rtol=0, max_iterations=4)
     assert_near(x, expected, 1e-10)
-
-
-def test_an_infinite_x_spoils_the_residual_even_behind_an_empty_column(device):
-    csr, b = csr_of(np.ones((6, 6)) * (np.arange(6) < 5), device), torch.ones(1, 1, 6, device=device)
-    x = torch.tensor([[[1, 0, 0, 0, 0, torch.inf]]], device=device)
-    for kernels, matrix, _ in packed_both_ways(csr, torch.ones(1, 30, device=device)):
-        assert np.isnan(kernels.residual(matrix, b, x, None).r_norm).all()

@@ -45,7 +45,10 @@ class StoredOperator:
         return self._kernels.apply(self.packed, x.contiguous())
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
-        return self._kernels.residual(self.packed, b, x, correction)
+        result = self._kernels.residual(self.packed, b, x, correction)
+        if np.count_nonzero(self.survey.zero_pivots):  # An empty column would hide an overflow in x from the product.
+            result.r_norm[~result.x.isfinite().all(-1).cpu().numpy()] = np.nan
+        return result
 
     @cached_property
     def is_hermitian(self) -> Mask:

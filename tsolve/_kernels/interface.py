@@ -66,7 +66,6 @@ class Residual(NamedTuple):
     """The power of two that brings the mean magnitude of b to between 1/2 and 1."""
     b_norm: Reals
     r_norm: Reals
-    """NaN if x is not finite, even where an empty column hides that from the product."""
     product_norm: Reals
     """‖|A||x|‖, of which rounding x alone leaves a fraction of an epsilon in the residual."""
 

@@ -142,7 +142,7 @@ def residual(
             miss = target - product
             r[row] = miss
             b_squares += (target.conjugate() * target).real
-            r_squares += (miss.conjugate() * miss).real + abs(x[row] - x[row])  # NaN unless x is finite.
+            r_squares += (miss.conjugate() * miss).real
             product_squares += bound * bound
         squares = total(team, b_squares, r_squares, product_squares)
         if team.rank == 0:

@@ -28,17 +28,16 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
   const double unit = ldexp(1.0, -max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT)));
   const double x_unit = scale ? unit / scale[system] : unit, step = 1 / x_unit;
 
-  Doubles<3> squares{};
   team.for_each<2>(
       A.n,
       [=](Index i) {
         return Pair<Value, Value>{previous ? previous[base + i] : Value(0), correction ? correction[base + i] : Value(0)};
       },
-      [&](Index i, Pair<Value, Value> old) {
-        const Value x_i = x[i] = correction ? Value(widen(old.first) + step * widen(old.second)) : old.first;
-        squares.at[1] += real_dot(Value(0), x_i);  // NaN unless x_i is finite.
+      [=](Index i, Pair<Value, Value> old) {
+        x[i] = correction ? Value(widen(old.first) + step * widen(old.second)) : old.first;
       });
 
+  Doubles<3> squares{};
   const auto finish = [&](Index i, Value b_i, Wide product, double bound) {
     const Wide target = unit * widen(b_i), miss = target - product;
     r[i] = Value(miss);

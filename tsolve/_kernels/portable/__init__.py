@@ -104,5 +104,5 @@ def residual_from(
     else:
         ax, bound = products(x)
         r, bound = wide_b - widen(ax) * x_unit, widen(bound) * x_unit
-    norms = [torch.linalg.vector_norm(vector, dim=-1) for vector in (wide_b, r + (x - x), bound)]
+    norms = [torch.linalg.vector_norm(vector, dim=-1) for vector in (wide_b, r, bound)]
     return Residual(x, r.to(b.dtype), *torch.stack([unit.squeeze(-1), *norms]).cpu().numpy())
