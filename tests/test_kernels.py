@@ -67,6 +67,17 @@ def test_products(dtype, columns, device):
     near(compiled.sum_runs(values, order, csr.starts), portable.sum_runs(values, order, csr.starts))
 
 
+@every_dtype
+def test_the_sampled_product_of_sparse_matrices(dtype, device):
+    u, v = csr_of(arrow(300)[:200], device), csr_of(sp.random_array((70, 300), density=0.1, rng=0), device)
+    rows, cols = (
+        t.flatten().int().to(device) for t in torch.meshgrid(torch.arange(200), torch.arange(70), indexing="ij")
+    )
+    operands = u, normal(dtype, device, 2, len(u.cols)), v, normal(dtype, device, 2, len(v.cols))
+    actual, expected = (k.sampled_sparse_product(rows, cols, *operands) for k in (kernels_for(device), portable))
+    near(actual, expected)
+
+
 def packed_both_ways(csr, values):
     return [(k, *k.pack(k.arrange(csr), values, test_symmetry=True)) for k in (kernels_for(values.device), portable)]
 

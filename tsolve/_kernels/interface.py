@@ -129,6 +129,11 @@ class Kernels(Protocol):
     def sampled_product(self, rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """u vᴴ at the given entries."""
 
+    def sampled_sparse_product(
+        self, rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor
+    ) -> Tensor:
+        """The same for sparse u and v."""
+
     def arrange(self, csr: Csr) -> Any:
         """The layout in which this device iterates on a square pattern."""
 

@@ -49,8 +49,8 @@ def _sort(rows: Tensor, cols: Tensor, height: int) -> Sorting:
 class Canonical:
     """One orientation of a pattern. Each part is worked out when it is first needed."""
 
-    def __init__(self, rows: Tensor, cols: Tensor, height: int) -> None:
-        self.rows, self.cols, self.height = rows, cols, height
+    def __init__(self, rows: Tensor, cols: Tensor, height: int, members: int) -> None:
+        self.rows, self.cols, self.height, self.members = rows, cols, height, members
         self.coalesced: Any = None
         """Kept here for `Structure.coalesced`, since a transposed structure is a passing view."""
 

@@ -69,6 +69,14 @@ def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
     return result
 
 
+def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor) -> Tensor:
+    result = u_values.new_empty(len(u_values), len(rows))
+    work = len(rows) * (1 + len(u.cols) // len(u.starts) + len(v.cols) // len(v.starts))
+    arrays = (t.numpy() for t in (rows, cols, *u, u_values, *v, v_values, result))
+    products.sampled_sparse_product(len(result), work, *arrays)
+    return result
+
+
 def arrange(csr: Csr) -> OffsetCsr:
     offsets = csr.cols - expand_starts(csr.starts, len(csr.cols))
     return OffsetCsr(csr.starts.numpy(), offsets.to(offset_dtype(csr)).numpy())

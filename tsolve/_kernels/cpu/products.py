@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .matrix import entries_of
-from .team import Array, Crew, join, kernel, kernel_in_order, share, share_rows
+from .matrix import ONE, entries_of
+from .team import Array, Crew, inline, join, kernel, kernel_in_order, share, share_rows
 
 
 @kernel_in_order
@@ -49,4 +49,48 @@ def sampled_product(crew: Crew, rows: Array, cols: Array, left: Array, right: Ar
             running = u.dtype.type(0)
             for column in range(columns):
                 running += u[row, column] * v[col, column].conjugate()
+            result[system, at] = running
+
+
+@inline
+def _first_not_below(cols: Array, at: np.uint64, end: np.uint64, wanted: int) -> np.uint64:
+    """Strides that double, then halve: a short row costs a long one only a logarithm for each of its entries."""
+    stride = ONE
+    while at + stride < end and cols[at + stride] < wanted:
+        at, stride = at + stride, stride + stride
+    while stride > ONE:
+        stride >>= ONE
+        if at + stride < end and cols[at + stride] < wanted:
+            at += stride
+    return at + ONE
+
+
+@kernel_in_order
+def sampled_sparse_product(
+    crew: Crew,
+    rows: Array,
+    cols: Array,
+    u_starts: Array,
+    u_cols: Array,
+    u_values: Array,
+    v_starts: Array,
+    v_cols: Array,
+    v_values: Array,
+    result: Array,
+) -> None:
+    team, systems = join(crew)
+    for system in systems:
+        u, v = u_values[system], v_values[system]
+        for at in share(team, rows.size):
+            row, col, running = np.uint64(rows[at]), np.uint64(cols[at]), u.dtype.type(0)
+            i, i_end = np.uint64(u_starts[row]), np.uint64(u_starts[row + ONE])
+            j, j_end = np.uint64(v_starts[col]), np.uint64(v_starts[col + ONE])
+            while i < i_end and j < j_end:
+                if u_cols[i] < v_cols[j]:
+                    i = _first_not_below(u_cols, i, i_end, v_cols[j])
+                elif v_cols[j] < u_cols[i]:
+                    j = _first_not_below(v_cols, j, j_end, u_cols[i])
+                else:
+                    running += u[i] * v[j].conjugate()
+                    i, j = i + ONE, j + ONE
             result[system, at] = running

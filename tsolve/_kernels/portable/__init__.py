@@ -42,6 +42,21 @@ def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
     return total
 
 
+def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor) -> Tensor:
+    total = u_values.new_zeros(len(u_values), len(rows))
+    if len(u.cols) == 0 or len(v.cols) == 0:
+        return total
+    width = 1 + int(max(u.cols.max(), v.cols.max()))
+    places, lengths = expand_starts(v.starts, len(v.cols)).long() * width + v.cols, u.starts.diff()
+    for k in range(int(lengths.max())):
+        live = (lengths[rows] > k).nonzero().squeeze(1)
+        at = u.starts[rows[live]] + k
+        wanted = cols[live].long() * width + u.cols[at]
+        partner = torch.searchsorted(places, wanted).clamp(max=len(places) - 1)
+        total[:, live] += torch.where(places[partner] == wanted, u_values[:, at] * v_values[:, partner].conj(), 0)
+    return total
+
+
 def arrange(csr: Csr) -> Csr:
     return csr
 
