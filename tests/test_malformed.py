@@ -22,6 +22,17 @@ def torch_csr(crow, cols):
     return torch.sparse_csr_tensor(tensor(crow), tensor(cols), VALUES, (2, 2), check_invariants=False)
 
 
+def torch_batch(crow, cols):
+    """A sound member, and then this one."""
+    indices = tensor([[0, 2, 3], crow]), tensor([[0, 1, 1], cols])
+    return tsolve.as_sparse(torch.sparse_csr_tensor(*indices, VALUES.repeat(2, 1), (2, 2, 2), check_invariants=False))
+
+
+def torch_coo_batch(members, rows):
+    indices = tensor([members, rows, COLS.tolist()])
+    return tsolve.as_sparse(torch.sparse_coo_tensor(indices, VALUES, (2, 2, 2), check_invariants=False))
+
+
 def solve_with(**options):
     return lambda: tsolve.solve(A, B, **options)
 
@@ -35,6 +46,14 @@ VALUE_ERRORS = {
     "crow falls from 4 to 3": lambda: csr([0, 4, 3]),
     "crow must end at the number of entries, 3, got 2": lambda: csr([0, 1, 2]),
     "crow must end at": lambda: tsolve.matmul(torch_csr([0, 2, 9], [0, 1, 1]), B),
+    r"cols\[1, 2\] is 2, which is out of range": lambda: torch_batch([0, 2, 3], [0, 1, 2]),
+    r"crow\[1\] falls from 4 to 3 at crow\[1\]\[2\]": lambda: torch_batch([0, 4, 3], [0, 1, 1]),
+    r"crow\[1\] must end at the number of entries, 3, got 2": lambda: torch_batch([0, 1, 2], [0, 1, 1]),
+    r"indices\[0\]\[1\] is 2, which is out of range": lambda: torch_coo_batch([0, 2, 1], [0, 0, 1]),
+    r"rows\[0\] is 2, which is out of range": lambda: torch_coo_batch([0, 1, 1], [2, 0, 1]),
+    r"members\[1\] is 1, which is out of range": lambda: Pattern(ROWS, COLS, (1, 2, 2), COLS),
+    "members has 2 entries but cols has 3": lambda: Pattern(ROWS, COLS, (2, 2, 2), COLS[:2]),
+    r"with members, shape must be \(\*batch": lambda: Pattern(ROWS, COLS, (2, 2), COLS),
     "crow must start at 0": lambda: csr([1, 2, 3]),
     "crow must hold 3 pointers": lambda: csr([0, 3]),
     "rows has 3 entries but cols has 2": lambda: Pattern(ROWS, COLS[:2], (2, 2)),

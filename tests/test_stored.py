@@ -17,6 +17,12 @@ def test_a_matrix_from_0_1():
     assert tsolve.solve(A, torch.ones(2)).tolist() == pytest.approx([3 / 8, 1 / 4])
 
 
+def test_a_batch_of_different_patterns():
+    A = torch.load(STORED / "batch-0.2.pt", weights_only=True)
+    assert A.shape == (2, 2, 3) and A.pattern.members.tolist() == [1, 0, 1, 1] and A.pattern.rows.dtype == torch.int32
+    assert A.to_dense().tolist() == [[[0, 0, 2], [0, 0, 0]], [[0, 3, 0], [5, 0, 0]]]
+
+
 def test_a_solver_and_an_info_from_0_1():
     solver, info = torch.load(STORED / "solver-0.1.pt", weights_only=False)
     assert (info.method, info.preconditioner, info.status.item(), info.adjoint.converged.item()) == (

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._autograd.torch_sparse import StoredValues, compressed_indices, expand_blocks
+from ._autograd.torch_sparse import StoredValues, compressed_indices
+from ._driver.handles import resolve
 from ._matrix import SparseMatrix
-from ._sparsity import Pattern
+from ._pattern import notations
+from ._sparsity import Pattern, handle_from
 
 # The backward of torch's CSR constructor makes a dense matrix. Beyond this many elements it is bypassed.
 _TOO_LARGE_TO_DENSIFY = 2**24
@@ -22,7 +24,8 @@ def as_sparse(A: Any) -> SparseMatrix:
     Args:
         A: a SparseMatrix, which is returned as it is; a SciPy sparse array or matrix; a torch COO, CSR, CSC, BSR
             or BSC tensor, whose gradient comes back in its own layout; or a dense tensor. The entries of a dense
-            tensor are its nonzeros, or all its elements if it is being differentiated.
+            tensor are its nonzeros, or all its elements if it is being differentiated. The members of a sparse
+            batch may have different patterns.
     """
     if isinstance(A, SparseMatrix):
         return A
@@ -68,32 +71,22 @@ def _from_dense(A: Tensor) -> SparseMatrix:
     return SparseMatrix.from_coo(rows, cols, _floating(A[..., rows, cols]), A.shape[-2:])
 
 
-def _shared(name: str, indices: Tensor) -> Tensor:
-    """The indices that all members of a batch have in common."""
-    members = indices.unsqueeze(0).flatten(0, -2)
-    if len(members) == 0 or not bool((members == members[0]).all()):
-        raise ValueError(f"the members of a batch must share one pattern, but their {name} differ")
-    return members[0]
-
-
-def _coo_pattern(A: Tensor) -> Pattern:
-    if A.ndim != 2:
-        raise ValueError("a batch must share one pattern: give it as CSR, or as a SparseMatrix with batched values")
-    rows, cols = A._indices()
-    return Pattern._recognised(rows, cols, A.shape)
-
-
-def _compressed_pattern(A: Tensor) -> Pattern:
+def _torch_pattern(A: Tensor) -> Pattern:
+    *batch, height, width = A.shape
+    if A.layout == torch.sparse_coo:
+        indices = A._indices()
+        handle = handle_from(notations.stacked_coordinates, [indices], A.shape)
+        return Pattern._holding(handle, A.shape, indices.shape[1], indices.dtype, A.device)
     starts, others = compressed_indices(A)
-    block = A.values().shape[others.ndim :]
-    if A.ndim > 2:
-        starts, others = _shared("pointers", starts), _shared("indices", others)
-    height, width = (A.shape[-2] // block[0], A.shape[-1] // block[1]) if block else A.shape[-2:]
-    if A.layout in (torch.sparse_csr, torch.sparse_bsr):
-        pattern = Pattern._recognised(starts, others, (height, width), compressed=True)
+    by_columns = A.layout == torch.sparse_csc
+    if A.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        sizes = height, width, *A.values().shape[-2:], int(A.layout == torch.sparse_bsr)
+        handle = handle_from(notations.blocked, [starts, others], sizes)
     else:
-        pattern = Pattern._recognised(starts, others, (width, height), compressed=True)._transposed()
-    return Pattern._recognised(*expand_blocks(pattern.rows, pattern.cols, block), A.shape[-2:]) if block else pattern
+        handle = handle_from(notations.compressed, [starts, others], (width, height) if by_columns else (height, width))
+    structure = resolve(handle)
+    shape = (height, width) if structure.members == 1 else (*batch, height, width)
+    return Pattern._holding(handle, shape, structure.entries, others.dtype, A.device, by_columns)
 
 
 def _values_behind_constructor(A: Tensor, pattern: Pattern) -> Tensor | None:
@@ -110,8 +103,9 @@ def _values_behind_constructor(A: Tensor, pattern: Pattern) -> Tensor | None:
 def _from_torch_sparse(A: Tensor) -> SparseMatrix:
     if A.dense_dim():
         raise ValueError(f"a sparse tensor with dense dimensions is not a matrix, and this one has {A.dense_dim()}")
-    pattern = _coo_pattern(A.detach()) if A.layout == torch.sparse_coo else _compressed_pattern(A.detach())
+    pattern = _torch_pattern(A.detach())
     values = _values_behind_constructor(A, pattern)
     if values is None:
         values = StoredValues.apply(A, pattern._structure)
-    return SparseMatrix(pattern, _floating(values.reshape(*A.shape[:-2], pattern.nnz)))
+    shape = (pattern.nnz,) if pattern._batch else (*A.shape[:-2], pattern.nnz)
+    return SparseMatrix(pattern, _floating(values if values.shape == shape else values.reshape(shape)))

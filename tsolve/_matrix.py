@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ._autograd.torch_sparse import Refill
-from ._driver.fold import Fold, broadcast_batches
-from ._operands import accumulator_dtype, check_dense, common_dtype
+from ._dense_products import dense_times, times_dense
+from ._operands import accumulator_dtype, check_dense
+from ._pattern.members import split_compressed, unravel
 from ._sparsity import Pattern
 
 
@@ -18,7 +19,8 @@ class SparseMatrix:
     Args:
         pattern: where the entries are.
         values: an ordinary dense tensor of shape (*batch, entries), in the order in which the pattern's entries
-            were given. It is not copied, and its gradient arrives in the same order.
+            were given. It is not copied, and its gradient arrives in the same order. If the pattern has a batch
+            of its own, the entries are those of all its members, and its dimensions follow those of the values.
     """
 
     __array_ufunc__ = None  # Keeps NumPy from treating the matrix as a scalar in `array @ A`.
@@ -87,43 +89,49 @@ class SparseMatrix:
         structures = self._pattern._structure.coalesced()
         if structures is None:
             return self
-        distinct, summation = (Pattern._around(structure, self._pattern._index_dtype) for structure in structures)
+        distinct = Pattern._around(structures[0], self._pattern._index_dtype, self._pattern.shape)
+        summation = Pattern._around(structures[1], self._pattern._index_dtype)
         return SparseMatrix(distinct, SparseMatrix(summation, self._values) @ self._values.new_ones(1))
 
     def to_dense(self) -> Tensor:
-        values = self._values.movedim(-1, 0)
-        dense = values.new_zeros(*self._pattern.shape, *values.shape[1:])
-        dense = dense.index_put((self._pattern.rows, self._pattern.cols), values, accumulate=True)
-        return dense.movedim((0, 1), (-2, -1)).contiguous()
+        pattern, values = self._pattern, self._values.movedim(-1, 0)
+        members, rows, cols = pattern._indices()
+        height, width = pattern._shape
+        rows = rows if members is None else members * height + rows
+        dense = values.new_zeros(pattern._count * height, width, *values.shape[1:])
+        dense = dense.index_put((rows, cols), values, accumulate=True)
+        return dense.movedim((0, 1), (-2, -1)).contiguous().view(self.shape)
 
     def to_torch(self, layout: torch.layout = torch.sparse_csr) -> Tensor:
         """A coalesced copy as a torch COO, CSR or CSC tensor, through which gradients flow.
 
-        CSR and CSC keep the index dtype. torch's COO has only int64.
+        CSR and CSC keep the index dtype, and need as many entries in each member of a batch. torch's COO has
+        only int64.
         """
         if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
             raise ValueError(f"layout must be torch.sparse_coo, torch.sparse_csr or torch.sparse_csc, got {layout}")
         ordered = (self.mT if layout == torch.sparse_csc else self).coalesce()
         pattern, values = ordered.pattern, ordered.values.clone(memory_format=torch.contiguous_format)
-        blank, batch = values.detach().resolve_conj(), values.shape[:-1]
+        blank, outer = values.detach().resolve_conj(), values.shape[:-1]
         if layout == torch.sparse_coo:
-            *members, entries = torch.ones_like(blank, dtype=torch.bool).nonzero().mT
-            indices = torch.stack((*members, pattern.rows[entries], pattern.cols[entries]))
+            *leading, entries = torch.ones_like(blank, dtype=torch.bool).nonzero().mT
+            own = [] if pattern.members is None else unravel(pattern.members, pattern._batch)
+            indices = torch.stack((*leading, *(index[entries] for index in (*own, pattern.rows, pattern.cols))))
             template = torch.sparse_coo_tensor(
                 indices, blank.flatten(), self.shape, is_coalesced=True, check_invariants=False
             )
             return Refill.apply(values.flatten(), template)
-        starts, others = (t.repeat(*batch, 1) for t in ordered._compressed_indices())
+        starts, others = (t.repeat(*outer, *[1] * t.ndim) for t in ordered._compressed_indices())
         template = torch.sparse_compressed_tensor(
-            starts, others, blank, self.shape, layout=layout, check_invariants=False
+            starts, others, blank.view(others.shape), self.shape, layout=layout, check_invariants=False
         )
-        return Refill.apply(values, template)
+        return Refill.apply(values.view(others.shape), template)
 
     def to_scipy(self) -> Any:
         """A coalesced copy as a `scipy.sparse.csr_array`, on the host and without gradients."""
         from scipy.sparse import csr_array
 
-        if self._values.ndim != 1:
+        if len(self.shape) != 2:
             raise ValueError(f"SciPy has no batches of CSR matrices, and this one has shape {tuple(self.shape)}")
         ordered = self.coalesce()
         starts, cols = (t.cpu().numpy() for t in ordered._compressed_indices())
@@ -131,27 +139,25 @@ class SparseMatrix:
         return csr_array((values, cols, starts), shape=tuple(self.shape))
 
     def _compressed_indices(self) -> tuple[Tensor, Tensor]:
-        starts, cols = self._pattern._structure.by_rows.sorting.csr
-        dtype = torch.promote_types(self._pattern._index_dtype, starts.dtype)
+        pattern = self._pattern
+        starts, cols = pattern._structure.by_rows.sorting.csr
+        dtype = torch.promote_types(pattern._index_dtype, starts.dtype)
+        if pattern._batch:
+            starts, cols = split_compressed(starts, cols, pattern.shape)
         return starts.to(dtype, copy=True), cols.to(dtype, copy=True)
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast."""
         check_dense("the dense operand", x, allow_half=True)
-        dtype = common_dtype("the matrix", self._values, "the dense operand", x)
-        if x.shape[max(0, x.ndim - 2)] != self.shape[-1]:
+        if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
             raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
-        own_batch, working = self._values.shape[:-1], accumulator_dtype(dtype)
-        batch = broadcast_batches(own_batch, x.shape[:-2], "the operands")
-        fold = Fold(own_batch, batch, None if x.ndim == 1 else x.shape[-1])
-        y = self._pattern._product(fold.values(self._values.to(working)), fold.dense(x.to(working)))
-        return fold.unfold(y).to(dtype)
+        return times_dense(self._pattern, self._values, x)
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         check_dense("the dense operand", x, allow_half=True)
-        if x.shape[-1] != self.shape[-2]:
+        if x.shape[-1] != self._pattern._shape[0]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
-        return self.mT.__matmul__(x) if x.ndim == 1 else self.mT.__matmul__(x.mT).mT.contiguous()
+        return dense_times(x, self._pattern, self._values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ._convert import as_sparse
-from ._driver.fold import Fold, broadcast_batches
+from ._dense_products import sampled
 from ._driver.options import check_backend
 from ._matrix import SparseMatrix
-from ._operands import accumulator_dtype, check_dense, common_dtype
+from ._operands import check_dense, common_dtype, converted
 from ._sparsity import Pattern
 
 
@@ -33,8 +33,8 @@ def sampled_matmul(pattern: Pattern, U: Tensor, V: Tensor) -> SparseMatrix:
     """U @ V at the pattern's entries only.
 
     Args:
-        pattern: of shape (m, n).
-        U, V: of shapes (*batch, m, k) and (*batch, k, n). Their batch dimensions broadcast.
+        pattern: of shape (m, n), or (*batch, m, n).
+        U, V: of shapes (*batch, m, k) and (*batch, k, n). All batch dimensions broadcast.
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a tsolve.Pattern, got {type(pattern).__name__}")
@@ -43,10 +43,7 @@ def sampled_matmul(pattern: Pattern, U: Tensor, V: Tensor) -> SparseMatrix:
     dtype = common_dtype("U", U, "V", V)
     if U.device != pattern.device:
         raise ValueError(f"U is on {U.device} but the pattern is on {pattern.device}")
-    if min(U.ndim, V.ndim) < 2 or U.shape[-1] != V.shape[-2] or (U.shape[-2], V.shape[-1]) != tuple(pattern.shape):
+    if min(U.ndim, V.ndim) < 2 or U.shape[-1] != V.shape[-2] or (U.shape[-2], V.shape[-1]) != pattern._shape:
         shapes = f"U of shape {tuple(U.shape)} and V of shape {tuple(V.shape)}"
         raise ValueError(f"the product of {shapes} does not fit a pattern of shape {tuple(pattern.shape)}")
-    batch, working = broadcast_batches(U.shape[:-2], V.shape[:-2], "U and V"), accumulator_dtype(dtype)
-    fold = Fold(batch, batch, U.shape[-1])
-    values = pattern._sampled_product(fold.dense(U.to(working)), fold.dense(V.to(working).mH))
-    return SparseMatrix(pattern, values.reshape(*batch, pattern.nnz).to(dtype))
+    return SparseMatrix(*sampled(pattern, converted(U, dtype), converted(V, dtype)))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._pattern.notations import expand_blocks
 from .._pattern.structure import Structure
 
 
@@ -114,11 +115,3 @@ def _positions(matrix: Tensor) -> Tensor:
         rows, cols = expand_blocks(rows, cols, block)
         members = members.repeat_interleave(block.numel(), 1)
     return torch.cat((members, torch.stack((rows, cols))))
-
-
-def expand_blocks(rows: Tensor, cols: Tensor, block: torch.Size) -> tuple[Tensor, Tensor]:
-    """From the positions of blocks to those of their entries, each block in row-major order."""
-    down, across = (torch.arange(size, dtype=cols.dtype, device=cols.device) for size in block)
-    rows, cols = rows[:, None, None] * block[0] + down[:, None], cols[:, None, None] * block[1] + across
-    rows, cols = torch.broadcast_tensors(rows, cols)
-    return rows.flatten(), cols.flatten()

@@ -5,7 +5,7 @@ Dynamo is told not to look inside the functions here. AOTAutograd then runs the 
 rules on a stand-in, whose methods record operators that find the real object again by its handle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C import _functorch
 
 from .._driver.handles import handle_for, resolve
-from .._pattern import recent
+from .._pattern import derived, notations, recent, symbolic
 from .._pattern.structure import Structure
 from . import products
 
@@ -46,13 +46,19 @@ def structure_behind(handle: Tensor, transposed: bool) -> Structure:
 
 
 @torch.library.custom_op("tsolve::structure", mutates_args=())
-def structure(first: Tensor, cols: Tensor, height: int, width: int, compressed: bool) -> Tensor:
-    return handle_for((recent.from_starts if compressed else recent.from_coordinates)(first, cols, (height, width)))
+def structure(notation: str, indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    return handle_for(recent.recognise(getattr(notations, notation), indices, sizes))
+
+
+@torch.library.custom_op("tsolve::derive", mutates_args=())
+def derive(operation: str, handles: Sequence[Tensor], transposed: Sequence[bool], settings: Sequence[int]) -> Tensor:
+    operands = list(map(structure_behind, handles, transposed))
+    return handle_for(derived.structure(getattr(symbolic, operation), operands, settings))
 
 
 @torch.library.custom_op("tsolve::indices", mutates_args=())
-def indices(handle: Tensor, entries: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.stack((resolve(handle).rows, resolve(handle).cols)).to(dtype)
+def indices(handle: Tensor, entries: int, device: torch.device) -> Tensor:
+    return torch.stack((resolve(handle).rows, resolve(handle).cols)).long()
 
 
 @torch.library.custom_op("tsolve::product", mutates_args=())
@@ -66,7 +72,8 @@ def _sampled_product(handle: Tensor, transposed: bool, entries: int, u: Tensor, 
 
 
 structure.register_fake(fake_handle)
-indices.register_fake(lambda _, entries, dtype, device: torch.empty(2, entries, dtype=dtype, device=device))
+derive.register_fake(fake_handle)
+indices.register_fake(lambda _, entries, device: torch.empty(2, entries, dtype=torch.int64, device=device))
 _product.register_fake(lambda _, __, height, values, x: x.new_empty(x.shape[0], height, x.shape[2]))
 _sampled_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
 

@@ -18,6 +18,14 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     return int(shape[0]), int(shape[1])
 
 
+def check_batch_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shape, (tuple, list)) or not all(isinstance(size, _INTEGERS) for size in shape):
+        raise TypeError(f"shape must be a tuple of integers, got {shape!r}")
+    if len(shape) < 3 or any(size < 0 for size in shape):
+        raise ValueError(f"with members, shape must be (*batch, rows, columns), none negative, got {tuple(shape)}")
+    return tuple(int(size) for size in shape)
+
+
 def as_indices(name: str, indices: Any) -> Tensor:
     """A 1-D int32 or int64 tensor, from a tensor, a NumPy array or a list."""
     if isinstance(indices, (list, tuple, range)):
@@ -33,25 +41,35 @@ def as_indices(name: str, indices: Any) -> Tensor:
     return indices
 
 
+def _first(name: str, flags: Tensor) -> tuple[str, tuple[int, ...]]:
+    """The first place that is flagged, as the user would write it and as an index."""
+    at = tuple(flags.nonzero()[0].tolist())
+    return f"{name}{list(at)}" if at else name, at
+
+
 def check_range(name: str, indices: Tensor, size: int) -> None:
     if indices.numel() == 0:
         return
-    lowest, highest = (int(extreme) for extreme in torch.aminmax(indices))
+    lowest, highest = torch.stack(torch.aminmax(indices)).tolist()
     if lowest < 0 or highest >= size:
         offender = lowest if lowest < 0 else highest
-        at = int((indices == offender).nonzero()[0])
         problem = "negative" if offender < 0 else f"out of range for a dimension of size {size}"
-        raise ValueError(f"{name}[{at}] is {offender}, which is {problem}")
+        raise ValueError(f"{_first(name, indices == offender)[0]} is {offender}, which is {problem}")
 
 
 def check_starts(name: str, starts: Tensor, rows: int, entries: int) -> None:
-    if len(starts) != rows + 1:
-        raise ValueError(f"{name} must hold {rows + 1} pointers for this shape, got {len(starts)}")
+    """Row pointers, with any batch dimensions in front."""
+    if starts.shape[-1] != rows + 1:
+        raise ValueError(f"{name} must hold {rows + 1} pointers for this shape, got {starts.shape[-1]}")
+    falls = starts[..., 1:] < starts[..., :-1]
+    broken = (starts[..., 0] != 0) | falls.any(-1) | (starts[..., -1].long() != entries)
+    if not broken.any():
+        return
+    name, member = _first(name, broken)
+    starts, falls = starts[member], falls[member]
     if starts[0] != 0:
         raise ValueError(f"{name} must start at 0, got {int(starts[0])}")
-    falls = (starts[1:] < starts[:-1]).nonzero()
-    if len(falls):
-        at = int(falls[0])
+    if falls.any():
+        at = int(falls.nonzero()[0])
         raise ValueError(f"{name} falls from {int(starts[at])} to {int(starts[at + 1])} at {name}[{at + 1}]")
-    if int(starts[-1]) != entries:
-        raise ValueError(f"{name} must end at the number of entries, {entries}, got {int(starts[-1])}")
+    raise ValueError(f"{name} must end at the number of entries, {entries}, got {int(starts[-1])}")

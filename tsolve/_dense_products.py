@@ -1,0 +1,54 @@
+"""Products with dense operands: from the user's shapes to the primitives' and back.
+
+A fold puts a pattern's members last among its systems. So (outer · members, n, k) is also (outer, members · n, k),
+which is what the block-diagonal structure multiplies.
+"""
+
+import math
+
+from torch import Tensor
+
+from ._driver.fold import Fold, broadcast_batches
+from ._operands import common_dtype, converted
+from ._sparsity import Pattern
+
+
+def times_dense(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+    dtype = common_dtype("the matrix", values, "the dense operand", x)
+    values, x, (height, width) = converted(values, dtype), converted(x, dtype), pattern._shape
+    if values.ndim == 1 and x.ndim <= 2 and not pattern._batch:  # A small product's time is mostly the host's.
+        if x.ndim == 1:
+            return pattern._product(values.unsqueeze(0), x.view(1, width, 1)).view(height)
+        return pattern._product(values.unsqueeze(0), x.unsqueeze(0)).squeeze(0)
+    outer = values.shape[:-1]
+    own_batch = *outer, *pattern._batch
+    fold = Fold(
+        own_batch, broadcast_batches(own_batch, x.shape[:-2], "the operands"), x.shape[-1] if x.ndim > 1 else None
+    )
+    systems, (folded, columns) = math.prod(outer), fold.tasks
+    x = fold.dense(x).reshape(systems, pattern._count * width, columns)
+    return fold.unfold(pattern._product(values.reshape(systems, pattern.nnz), x).view(folded, height, columns))
+
+
+def dense_times(x: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+    """x A = (Aᵀ xᵀ)ᵀ."""
+    transposed = pattern._transposed()
+    if x.ndim == 1:
+        return times_dense(transposed, values, x)
+    if values.ndim == 1 and not pattern._batch:  # All the rows of a batch are transposed at once.
+        return times_dense(transposed, values, x.flatten(0, -2).mT).mT.contiguous().unflatten(0, x.shape[:-1])
+    return times_dense(transposed, values, x.mT).mT.contiguous()
+
+
+def sampled(pattern: Pattern, u: Tensor, v: Tensor) -> tuple[Pattern, Tensor]:
+    """u v at the entries. The pattern comes back too, since its batch may have been broadcast."""
+    batch = broadcast_batches(u.shape[:-2], v.shape[:-2], "U and V")
+    batch = broadcast_batches(pattern._batch, batch, "the pattern and U @ V")
+    outer = batch[: len(batch) - len(pattern._batch)]
+    pattern = pattern._broadcast_to(batch[len(outer) :])
+
+    def folded(factor: Tensor) -> Tensor:
+        length, rank = factor.shape[-2:]
+        return factor.expand(*batch, length, rank).reshape(math.prod(outer), pattern._count * length, rank)
+
+    return pattern, pattern._sampled_product(folded(u), folded(v.mH)).view(*outer, pattern.nnz)
