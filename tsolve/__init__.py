@@ -3,7 +3,9 @@
 import torch as _torch
 
 from . import gallery, io
+from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
+from ._dirichlet import dirichlet
 from ._driver.errors import PrecisionWarning, SolveError
 from ._driver.options import GMRES
 from ._matrix import SparseMatrix
@@ -21,6 +23,10 @@ __all__ = [
     "Solver",
     "SparseMatrix",
     "as_sparse",
+    "block_diag",
+    "diags",
+    "dirichlet",
+    "eye",
     "gallery",
     "io",
     "matmul",

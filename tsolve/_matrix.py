@@ -1,16 +1,26 @@
 """The public SparseMatrix."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from . import _algebra
 from ._autograd.torch_sparse import Refill
 from ._dense_products import dense_times, times_dense
-from ._operands import accumulator_dtype, check_dense
+from ._operands import accumulator_dtype, check_dense, is_dense
 from ._pattern.members import split_compressed, unravel
 from ._sparsity import Pattern
+
+
+def _stored(operand: Any) -> _algebra.Stored:
+    if isinstance(operand, SparseMatrix):
+        return operand._stored
+    from ._convert import as_sparse  # Which is built on this module.
+
+    return as_sparse(operand)._stored
 
 
 class SparseMatrix:
@@ -76,6 +86,10 @@ class SparseMatrix:
         """The conjugate transpose."""
         return SparseMatrix(self._pattern._transposed(), self._values.conj())
 
+    @property
+    def _stored(self) -> _algebra.Stored:
+        return _algebra.Stored(self._pattern, self._values)
+
     def with_values(self, values: Tensor) -> "SparseMatrix":
         return SparseMatrix(self._pattern, values)
 
@@ -86,12 +100,21 @@ class SparseMatrix:
 
     def coalesce(self) -> "SparseMatrix":
         """The same matrix with its entries in row-major order and duplicates summed. Stored zeros stay."""
-        structures = self._pattern._structure.coalesced()
-        if structures is None:
-            return self
-        distinct = Pattern._around(structures[0], self._pattern._index_dtype, self._pattern.shape)
-        summation = Pattern._around(structures[1], self._pattern._index_dtype)
-        return SparseMatrix(distinct, SparseMatrix(summation, self._values) @ self._values.new_ones(1))
+        pattern, values = _algebra.coalesce(self._stored)
+        return self if values is self._values else SparseMatrix(pattern, values)
+
+    def diagonal(self, offset: int = 0) -> Tensor:
+        """A dense (*batch, length) copy of a diagonal, with zeros where nothing is stored. A positive offset is above
+        the main one."""
+        return _algebra.diagonal(self._stored, offset)
+
+    def tril(self, diagonal: int = 0) -> "SparseMatrix":
+        """The entries on and below a diagonal, as in `torch.tril`."""
+        return SparseMatrix(*_algebra.triangle(self._stored, diagonal, upper=False))
+
+    def triu(self, diagonal: int = 0) -> "SparseMatrix":
+        """The entries on and above a diagonal, as in `torch.triu`."""
+        return SparseMatrix(*_algebra.triangle(self._stored, diagonal, upper=True))
 
     def to_dense(self) -> Tensor:
         pattern, values = self._pattern, self._values.movedim(-1, 0)
@@ -146,14 +169,48 @@ class SparseMatrix:
             starts, cols = split_compressed(starts, cols, pattern.shape)
         return starts.to(dtype, copy=True), cols.to(dtype, copy=True)
 
-    def __matmul__(self, x: Tensor) -> Tensor:
-        """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast."""
+    def __add__(self, other: Any) -> "SparseMatrix":
+        return SparseMatrix(*_algebra.combine(operator.add, self._stored, _stored(other)))
+
+    def __radd__(self, other: Any) -> "SparseMatrix":
+        if isinstance(other, int) and other == 0:  # Where Python's `sum` starts.
+            return self
+        return SparseMatrix(*_algebra.combine(operator.add, _stored(other), self._stored))
+
+    def __sub__(self, other: Any) -> "SparseMatrix":
+        return SparseMatrix(*_algebra.combine(operator.sub, self._stored, _stored(other)))
+
+    def __rsub__(self, other: Any) -> "SparseMatrix":
+        return SparseMatrix(*_algebra.combine(operator.sub, _stored(other), self._stored))
+
+    def __neg__(self) -> "SparseMatrix":
+        return SparseMatrix(self._pattern, -self._values)
+
+    def __mul__(self, c: complex | Tensor) -> "SparseMatrix":
+        """By a number, a 0-dim tensor, or a tensor of shape (*batch, 1, 1)."""
+        return SparseMatrix(*_algebra.scale(operator.mul, self._stored, c))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, c: complex | Tensor) -> "SparseMatrix":
+        return SparseMatrix(*_algebra.scale(operator.truediv, self._stored, c))
+
+    @overload
+    def __matmul__(self, x: "SparseMatrix") -> "SparseMatrix": ...
+    @overload
+    def __matmul__(self, x: Any) -> Any: ...
+    def __matmul__(self, x: Any) -> Any:
+        """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast. Sparse if x is."""
+        if not is_dense(x):
+            return SparseMatrix(*_algebra.multiply(self._stored, _stored(x)))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
             raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
         return times_dense(self._pattern, self._values, x)
 
-    def __rmatmul__(self, x: Tensor) -> Tensor:
+    def __rmatmul__(self, x: Any) -> Any:
+        if not is_dense(x):
+            return SparseMatrix(*_algebra.multiply(_stored(x), self._stored))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self._pattern._shape[0]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")

@@ -11,8 +11,12 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 _REAL_PART = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
+def is_dense(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.layout == torch.strided
+
+
 def check_dense(name: str, operand: Any, *, allow_half: bool = False) -> None:
-    if not isinstance(operand, Tensor) or operand.layout != torch.strided:
+    if not is_dense(operand):
         kind = f"a {operand.layout} tensor" if isinstance(operand, Tensor) else type(operand).__name__
         raise TypeError(f"{name} must be a dense torch tensor, got {kind}")
     if operand.dtype not in SOLVABLE_DTYPES and not (allow_half and operand.dtype in HALF_DTYPES):

@@ -2,29 +2,24 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._convert import as_sparse
 from ._dense_products import sampled
 from ._driver.options import check_backend
 from ._matrix import SparseMatrix
-from ._operands import check_dense, common_dtype, converted
+from ._operands import check_dense, common_dtype, converted, is_dense
 from ._sparsity import Pattern
 
 
-def _is_dense(operand: Any) -> bool:
-    return isinstance(operand, Tensor) and operand.layout == torch.strided
+def matmul(A: Any, B: Any, *, backend: str = "torch") -> Any:
+    """A @ B by `torch.matmul`'s rules for shapes: a dense tensor if either is dense, and a SparseMatrix otherwise.
 
-
-def matmul(A: Any, B: Any, *, backend: str = "torch") -> Tensor:
-    """A @ B for one sparse and one dense operand, by `torch.matmul`'s rules for shapes.
-
-    The sparse one is whatever `as_sparse` takes, and its gradient is on its entries only.
+    A sparse operand is whatever `as_sparse` takes, and its gradient is on its entries only.
     """
     check_backend(backend)
     # The methods are called by name because torch.compile cannot trace @ between a tensor and an object.
-    if _is_dense(A) and not _is_dense(B):
+    if is_dense(A) and not is_dense(B):
         return as_sparse(B).__rmatmul__(A)
     return as_sparse(A).__matmul__(B)
 

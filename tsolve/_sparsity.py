@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ._autograd import products
+from ._autograd.resample import resample
 from ._driver.handles import handle_for, resolve
 from ._pattern import derived, notations, recent, symbolic
 from ._pattern.members import split
+from ._pattern.resampling import Resampling
 from ._pattern.structure import Structure
-from ._pattern.validation import as_indices, check_batch_shape, check_shape
+from ._pattern.validation import as_indices, check_batch_shape, check_shape, check_size
 
 
 def handle_from(
@@ -43,6 +45,18 @@ class Pattern:
 
     def __init__(self, rows: Tensor, cols: Tensor, shape: Sequence[int], members: Tensor | None = None) -> None:
         self._set_up(rows, cols, shape, members, compressed=False, look_up=False)
+
+    @staticmethod
+    def from_elements(dofs: Tensor, n: int) -> "Pattern":
+        """The n × n pattern that finite elements assemble into.
+
+        Args:
+            dofs: (elements, k), the unknowns of each element. A matrix's values are then the (elements, k, k)
+                element matrices, flattened.
+        """
+        dofs, n = as_indices("dofs", dofs, ndim=2), check_size("n", n)
+        handle = handle_from(notations.elements, [dofs], [n])
+        return Pattern._holding(handle, (n, n), dofs.shape[0] * dofs.shape[1] ** 2, dofs.dtype, dofs.device)
 
     def _set_up(
         self, first: Any, cols: Any, shape: Sequence[int], members: Any, *, compressed: bool, look_up: bool
@@ -140,6 +154,12 @@ class Pattern:
         members = None if self.members is None else self.members.to(device)
         return Pattern._recognised(self.rows.to(device), self.cols.to(device), self.shape, members)
 
+    def _is(self, other: "Pattern") -> bool:
+        """Whether the two are known to share their structure. A compiled graph knows only their handles."""
+        if torch.compiler.is_compiling():
+            return self._handle is other._handle and self._is_transposed == other._is_transposed
+        return self._structure.by_rows is other._structure.by_rows
+
     def _equals(self, other: "Pattern") -> bool:
         if (self.shape, self._device) != (other.shape, other._device):
             return False
@@ -187,9 +207,9 @@ class Pattern:
         operands: Sequence["Pattern"],
         shape: Sequence[int],
         settings: Sequence[int],
-        entries: int,
+        entries: int | None = None,
     ) -> "Pattern":
-        """The pattern of a result, worked out once for these operands."""
+        """The pattern of a result, worked out once for these operands. Give `entries` if the shapes decide it."""
         index_dtype = torch.int64 if max(shape[-2:]) >= 2**31 else torch.int32
         for operand in operands:
             index_dtype = torch.promote_types(index_dtype, operand._index_dtype)
@@ -200,6 +220,7 @@ class Pattern:
 
         handles, transposed = [p._handle for p in operands], [p._is_transposed for p in operands]
         handle = traced.derive(operation.__name__, handles, transposed, settings)
+        entries = traced.entries(handle).shape[0] if entries is None else entries
         return Pattern._holding(handle, shape, entries, index_dtype, operands[0]._device)
 
     def _product(self, values: Tensor, x: Tensor) -> Tensor:
@@ -215,6 +236,22 @@ class Pattern:
 
             return traced.sampled_product(self._description, u, v)
         return products.sampled_product(self._structure, u, v)
+
+    def _sampled_sparse_product(self, u: "Pattern", u_values: Tensor, v: "Pattern", v_values: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            from ._autograd import traced
+
+            patterns = self._description, u._description, v._description
+            return traced.sampled_sparse_product(patterns, u_values, v_values)
+        factors = products.Factors(self._structure, u._structure, v._structure)
+        return products.sampled_sparse_product(factors, u_values, v_values)
+
+    def _resample(self, source: "Pattern", values: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            from ._autograd import traced
+
+            return traced.resample(self._description, source._description, values)
+        return resample(Resampling(self._structure, source._structure), values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stored pattern is a call of the public constructor, so it opens in any release."""

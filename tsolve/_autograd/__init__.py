@@ -1,6 +1,6 @@
-"""Three primitives and their derivative rules: product, sampled product and solve.
+"""The primitives and their derivative rules: product, the two sampled products, resampling and solve.
 
-Each rule is written in terms of the three again, so derivatives of every order follow. They take values as
+Each rule is written in terms of the primitives again, so derivatives of every order follow. They take values as
 (systems, entries) and dense operands as (systems, n, columns). The pattern, or the request, is an object
 with a few methods: the real one when running, and a stand-in from `traced` when compiling.
 """

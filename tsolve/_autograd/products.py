@@ -1,6 +1,10 @@
-"""The product A x and the sampled product (u vᴴ at a pattern's entries). Each is the other's gradient."""
+"""The product A x and the sampled product (u vᴴ at a pattern's entries). Each is the other's gradient.
+
+The sampled product of two sparse matrices is its own.
+"""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +19,16 @@ class Entries(Protocol):
     def transposed(self) -> "Entries": ...
     def product(self, values: Tensor, x: Tensor) -> Tensor: ...
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor: ...
+    def sampled_sparse_product(self, u: Any, u_values: Tensor, v: Any, v_values: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The entries of w, u and v in w = u vᴴ."""
+
+    w: Entries
+    u: Entries
+    v: Entries
 
 
 def product(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
@@ -31,6 +45,12 @@ def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
     if transforms.is_batched_gradient(u, v):
         return transforms.on_each_slice(functools.partial(sampled_product, entries), u, v)
     return _SampledProduct.apply(entries, u, v)
+
+
+def sampled_sparse_product(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
+    if transforms.is_batched_gradient(u, v):
+        return transforms.on_each_slice(functools.partial(sampled_sparse_product, entries), u, v)
+    return _SampledSparseProduct.apply(entries, u, v)
 
 
 class _Bilinear(transforms.Primitive):
@@ -98,3 +118,29 @@ class _SampledProduct(_Bilinear):
     def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
         operands = [(u, dims[1]), (v, dims[2])]
         return transforms.as_more_systems(functools.partial(sampled_product, entries), operands, info.batch_size)
+
+
+class _SampledSparseProduct(_Bilinear):
+    @staticmethod
+    def forward(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
+        return entries.w.sampled_sparse_product(entries.u, u, entries.v, v)
+
+    @staticmethod
+    def backward(ctx: Any, w_bar: Tensor | None) -> tuple[Tensor | None, ...]:
+        if w_bar is None:
+            return None, None, None
+        (u, v), at, u_bar, v_bar = ctx.saved_tensors, ctx.entries, None, None
+        if ctx.needs_input_grad[1]:  # w̄ v = w̄ (vᴴ)ᴴ, at the entries of u.
+            u_bar = sampled_sparse_product(Factors(at.u, at.w, at.v.transposed()), w_bar, v.conj())
+        if ctx.needs_input_grad[2]:  # w̄ᴴ u = w̄ᴴ (uᴴ)ᴴ, at the entries of v.
+            v_bar = sampled_sparse_product(Factors(at.v, at.w.transposed(), at.u.transposed()), w_bar.conj(), u.conj())
+        return None, u_bar, v_bar
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, u_dot: Tensor | None, v_dot: Tensor | None) -> Tensor:
+        return _product_rule(sampled_sparse_product, ctx, u_dot, v_dot)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], entries: Factors, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
+        operands = [(u, dims[1]), (v, dims[2])]
+        return transforms.as_more_systems(functools.partial(sampled_sparse_product, entries), operands, info.batch_size)

@@ -15,8 +15,11 @@ from torch._C import _functorch
 
 from .._driver.handles import handle_for, resolve
 from .._pattern import derived, notations, recent, symbolic
+from .._pattern.resampling import Resampling
 from .._pattern.structure import Structure
+from .._pattern.validation import check_range
 from . import products
+from . import resample as linear
 
 
 def bare(tensor: Tensor) -> Tensor:
@@ -56,6 +59,19 @@ def derive(operation: str, handles: Sequence[Tensor], transposed: Sequence[bool]
     return handle_for(derived.structure(getattr(symbolic, operation), operands, settings))
 
 
+@torch.library.custom_op("tsolve::entries", mutates_args=())
+def entries(handle: Tensor) -> Tensor:
+    """Empty, but with a row for each entry. The graph learns that size as it runs, so it serves any pattern."""
+    return torch.empty(resolve(handle).entries, 0, device="cpu")
+
+
+@torch.library.custom_op("tsolve::in_range", mutates_args=())
+def in_range(name: str, indices: Tensor, size: int) -> Tensor:
+    """A copy, so that whatever uses the indices comes after their check."""
+    check_range(name, indices, size)
+    return indices.clone(memory_format=torch.contiguous_format)
+
+
 @torch.library.custom_op("tsolve::indices", mutates_args=())
 def indices(handle: Tensor, entries: int, device: torch.device) -> Tensor:
     return torch.stack((resolve(handle).rows, resolve(handle).cols)).long()
@@ -71,7 +87,24 @@ def _sampled_product(handle: Tensor, transposed: bool, entries: int, u: Tensor, 
     return structure_behind(handle, transposed).sampled_product(u, v)
 
 
+@torch.library.custom_op("tsolve::sampled_sparse_product", mutates_args=())
+def _sampled_sparse_product(
+    handles: Sequence[Tensor], transposed: Sequence[bool], entries: int, u: Tensor, v: Tensor
+) -> Tensor:
+    at_w, at_u, at_v = map(structure_behind, handles, transposed)
+    return at_w.sampled_sparse_product(at_u, u, at_v, v)
+
+
+@torch.library.custom_op("tsolve::resample", mutates_args=())
+def _resample(handles: Sequence[Tensor], transposed: Sequence[bool], entries: int, values: Tensor) -> Tensor:
+    return Resampling(*map(structure_behind, handles, transposed)).apply(values)
+
+
 structure.register_fake(fake_handle)
+entries.register_fake(lambda _: torch.empty(torch.library.get_ctx().new_dynamic_size(), 0, device="cpu"))
+in_range.register_fake(lambda _, indices, size: indices.new_empty(indices.shape))
+_sampled_sparse_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
+_resample.register_fake(lambda _, __, entries, values: values.new_empty(values.shape[0], entries))
 derive.register_fake(fake_handle)
 indices.register_fake(lambda _, entries, device: torch.empty(2, entries, dtype=torch.int64, device=device))
 _product.register_fake(lambda _, __, height, values, x: x.new_empty(x.shape[0], height, x.shape[2]))
@@ -95,6 +128,27 @@ class TracedStructure:
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         return _sampled_product(bare(self.handle), self.is_transposed, self.entries, u, v)
 
+    def sampled_sparse_product(
+        self, u: "TracedStructure", u_values: Tensor, v: "TracedStructure", v_values: Tensor
+    ) -> Tensor:
+        return _sampled_sparse_product(*_references(self, u, v), self.entries, u_values, v_values)
+
+
+@dataclass(frozen=True)
+class _TracedResampling:
+    target: TracedStructure
+    source: TracedStructure
+
+    def adjoint(self) -> "_TracedResampling":
+        return _TracedResampling(self.source, self.target)
+
+    def apply(self, values: Tensor) -> Tensor:
+        return _resample(*_references(self.target, self.source), self.target.entries, values)
+
+
+def _references(*structures: TracedStructure) -> tuple[list[Tensor], list[bool]]:
+    return [bare(s.handle) for s in structures], [s.is_transposed for s in structures]
+
 
 Description = tuple[Tensor, bool, int, int, int]
 """The fields of a TracedStructure, which Dynamo can pass where it cannot pass the object."""
@@ -108,3 +162,13 @@ def product(pattern: Description, values: Tensor, x: Tensor) -> Tensor:
 @torch.compiler.allow_in_graph
 def sampled_product(pattern: Description, u: Tensor, v: Tensor) -> Tensor:
     return products.sampled_product(TracedStructure(*pattern), u, v)
+
+
+@torch.compiler.allow_in_graph
+def sampled_sparse_product(patterns: tuple[Description, ...], u: Tensor, v: Tensor) -> Tensor:
+    return products.sampled_sparse_product(products.Factors(*(TracedStructure(*p) for p in patterns)), u, v)
+
+
+@torch.compiler.allow_in_graph
+def resample(target: Description, source: Description, values: Tensor) -> Tensor:
+    return linear.resample(_TracedResampling(TracedStructure(*target), TracedStructure(*source)), values)

@@ -72,6 +72,13 @@ def blocked(
     return Coordinates(*expand_blocks(rows.long(), cols.long(), (down, across)), (count * height, count * width), count)
 
 
+def elements(dofs: Tensor, size: int) -> Coordinates:
+    """Each row of `dofs` couples all its unknowns to each other."""
+    check_range("dofs", dofs, size)
+    rows, cols = torch.broadcast_tensors(dofs.unsqueeze(2), dofs.unsqueeze(1))
+    return coordinates(rows.flatten(), cols.flatten(), size, size)
+
+
 def shared(indices: Tensor) -> Tensor | None:
     """The last dimension, if it is the same all through the others."""
     if indices.ndim == 1:

@@ -1,14 +1,17 @@
 """Where the entries of a result are. Each operation takes its operands' structures and then its settings.
 
-Values play no part, so an entry that cancels keeps its place.
+Values play no part, so an entry that cancels keeps its place. `members` is the number of matrices in the batch.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from . import fill
 from .members import Coordinates, join, split
+from .positions import distinct_entries, distinct_positions, unflattened
 from .structure import Structure
 
 Operation = Callable[..., Coordinates]
@@ -25,3 +28,48 @@ def broadcast(operand: Structure, *sizes: int) -> Coordinates:
     member, rows, cols = split(operand.rows, operand.cols, height, width)
     copies = len(places)
     return join(places[:, member].flatten(), rows.repeat(copies), cols.repeat(copies), math.prod(batch), height, width)
+
+
+def _member_shape(structure: Structure, members: int) -> tuple[int, int]:
+    return structure.shape[0] // max(members, 1), structure.shape[1] // max(members, 1)
+
+
+def distinct(operand: Structure, members: int) -> Coordinates:
+    return Coordinates(*distinct_entries(operand), operand.shape, members)
+
+
+def union(a: Structure, b: Structure, members: int) -> Coordinates:
+    if a.by_rows is b.by_rows:
+        return Coordinates(a.rows, a.cols, a.shape, a.members)
+    return unflattened(torch.cat((distinct_positions(a), distinct_positions(b))).unique(), a.shape, members)
+
+
+def product(a: Structure, b: Structure, members: int) -> Coordinates:
+    return (fill.by_scipy if a.rows.device.type == "cpu" else fill.by_sorting)(a, b, members)
+
+
+def triangle(operand: Structure, members: int, offset: int, upper: int) -> Coordinates:
+    rows, cols = distinct_entries(operand)
+    _, within_rows, within_cols = split(rows, cols, *_member_shape(operand, members))
+    kept = within_cols - within_rows >= offset if upper else within_cols - within_rows <= offset
+    return Coordinates(rows[kept], cols[kept], operand.shape, members)
+
+
+def diagonal(operand: Structure, members: int, offset: int, length: int) -> Coordinates:
+    """Every place on it, whether the operand has an entry there or not."""
+    places = torch.arange(members * length, device=operand.rows.device)
+    member, step = places // max(length, 1), places % max(length, 1)
+    return join(member, step - min(offset, 0), step + max(offset, 0), members, *_member_shape(operand, members))
+
+
+def block_diagonal(*arguments: Any) -> Coordinates:
+    """The blocks' entries one after another, each in its own order."""
+    *blocks, members = arguments
+    parts, height, width = [], 0, 0
+    for block in blocks:
+        shape = _member_shape(block, members)
+        member, rows, cols = split(block.rows.long(), block.cols.long(), *shape)
+        parts.append((member, rows + height, cols + width))
+        height, width = height + shape[0], width + shape[1]
+    member, rows, cols = (torch.cat(indices) for indices in zip(*parts, strict=True))
+    return join(member, rows, cols, members, height, width)

@@ -10,6 +10,14 @@ from torch import Tensor
 _INTEGERS = (int, np.integer, torch.SymInt)
 
 
+def check_size(name: str, size: Any) -> int:
+    if not isinstance(size, _INTEGERS):
+        raise TypeError(f"{name} must be an integer, got {type(size).__name__}")
+    if size < 0:
+        raise ValueError(f"{name} must not be negative, got {size}")
+    return int(size)
+
+
 def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     if not isinstance(shape, (tuple, list)) or not all(isinstance(size, _INTEGERS) for size in shape):
         raise TypeError(f"shape must be two integers, got {shape!r}")
@@ -26,8 +34,8 @@ def check_batch_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(int(size) for size in shape)
 
 
-def as_indices(name: str, indices: Any) -> Tensor:
-    """A 1-D int32 or int64 tensor, from a tensor, a NumPy array or a list."""
+def as_indices(name: str, indices: Any, *, ndim: int = 1) -> Tensor:
+    """An int32 or int64 tensor, from a tensor, a NumPy array or a list."""
     if isinstance(indices, (list, tuple, range)):
         indices = torch.tensor(indices, dtype=None if len(indices) else torch.int64)
     elif isinstance(indices, np.ndarray):
@@ -36,8 +44,9 @@ def as_indices(name: str, indices: Any) -> Tensor:
         raise TypeError(f"{name} must be a tensor of indices, got {type(indices).__name__}")
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, got {indices.dtype}")
-    if indices.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, got shape {tuple(indices.shape)}")
+    if indices.ndim != ndim:
+        dimensions = "one dimension" if ndim == 1 else f"{ndim} dimensions"
+        raise ValueError(f"{name} must have {dimensions}, got shape {tuple(indices.shape)}")
     return indices
 
 

@@ -1,0 +1,29 @@
+"""A position as one number, in which row-major order is numerical order."""
+
+import torch
+from torch import Tensor
+
+from .._kernels.indexing import expand_starts
+from .members import Coordinates
+from .structure import Structure
+
+
+def flattened(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Tensor:
+    if shape[0] * shape[1] > torch.iinfo(torch.int64).max:
+        raise ValueError(f"a matrix of shape {shape} has more positions than int64 can number")
+    return rows.long() * shape[1] + cols
+
+
+def unflattened(positions: Tensor, shape: tuple[int, int], members: int) -> Coordinates:
+    width = max(shape[1], 1)
+    return Coordinates(positions // width, positions % width, shape, members)
+
+
+def distinct_entries(structure: Structure) -> tuple[Tensor, Tensor]:
+    """Rows and columns in row-major order, without duplicates."""
+    starts, cols = structure.by_rows.sorting.csr
+    return expand_starts(starts, len(cols)), cols
+
+
+def distinct_positions(structure: Structure) -> Tensor:
+    return flattened(*distinct_entries(structure), structure.shape)
