@@ -159,8 +159,9 @@ def twins(dtype, device):
     placement = A.with_values(each).to_dense().flatten(1)
 
     def expression(A, B, diags, theta):
-        M = (A * theta[:2, None, None] + B.mH) @ (A - diags(theta[:3] ** 2)).tril()
-        return as_dense(block_diag(M / (3 + theta[2]), B @ B)) * diagonal(M, 0).sum()
+        M = (A * theta[:2, None, None] + B.mT) @ (A - diags(theta[:3] ** 2)).tril()
+        # The 1 keeps clear of zero, where the modulus in a mode's loss has no second derivative.
+        return 1 + as_dense(block_diag(M / (3 + theta[2]), B @ B)) * diagonal(M, 0).sum()
 
     def ours(theta, phi):
         return expression(A.with_values(theta), B.with_values(phi), tsolve.diags, theta)

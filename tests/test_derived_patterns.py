@@ -113,22 +113,33 @@ def everything(A, B, dofs, fixed, c):
     return tsolve.matmul(M, b.unsqueeze(-1)), tsolve.block_diag(A + A, B.coalesce())
 
 
-@pytest.mark.parametrize(
-    ("fullgraph", "backend", "batch"), [(True, "inductor", ()), (True, "aot_eager", (2,)), (False, "aot_eager", ())]
-)
-def test_one_compiled_function_serves_patterns_of_equal_size(fullgraph, backend, batch, device):
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_one_full_graph_serves_patterns_of_equal_size(batch, device):
     torch.compiler.reset()
-    compiled = torch.compile(everything, fullgraph=fullgraph, backend=backend)
+    compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     for step in range(3):
         A, B = scattered((*batch, 5, 5), device=device)[0], scattered((5, 5), device=device)[0]
         leaves = A.values.requires_grad_(), B.values.requires_grad_(), random_like(A).requires_grad_()
         arguments = A, B, torch.randint(5, (2, 2)).to(device), torch.tensor([step, 4], device=device), leaves[2]
-        with torch.compiler.set_stance("fail_on_recompile" if step and fullgraph else "default"):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             outcomes = [(y, M.to_dense()) for y, M in (compiled(*arguments), everything(*arguments))]
         gradients = [torch.autograd.grad(y.sum() + M.square().sum(), leaves) for y, M in outcomes]
         assert_trees_close((outcomes[0], gradients[0]), (outcomes[1], gradients[1]))
     with pytest.raises(ValueError, match=r"fixed\[1\] is 5"):
         compiled(*arguments[:3], arguments[3] + 1, leaves[2])
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_inductor_takes_sizes_that_are_known_only_as_it_runs(device):
+    def function(A, B):
+        return tsolve.matmul(A + B, B).values
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    for _ in range(2):
+        A, B = (scattered((6, 6), (), torch.complex128, device)[0] for _ in range(2))
+        leaves, outcomes = (A.values.requires_grad_(), B.values.requires_grad_()), (compiled(A, B), function(A, B))
+        assert_trees_close(*((y, torch.autograd.grad(y, leaves, y.detach())) for y in outcomes))
 
 
 @pytest.mark.parametrize(
@@ -151,10 +162,10 @@ def test_transforms_and_a_solve_inside_the_graph(transform, device):
 
 def test_what_dynamo_cannot_trace_runs_between_graphs(device):
     def function(A, B, c):
-        return ((c * A) @ tsolve.as_sparse(B) / c).to_dense()
+        return ((c * A) @ tsolve.as_sparse(B) / c + A).to_dense()
 
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager")
     for _ in range(2):
         (A, a), (_, b) = scattered((4, 4), device=device), scattered((2, 4, 4), device=device)
-        assert_trees_close(compiled(A, b.to_sparse(), random_like(A)), a @ b)
+        assert_trees_close(compiled(A, b.to_sparse(), random_like(A)), a @ b + a)

@@ -113,13 +113,13 @@ def _as_number(c: Any) -> Any:
 
 
 def multiply(a: Stored, b: Stored) -> Stored:
-    """A B = A (Bᴴ)ᴴ, at the entries that it can have."""
+    """A B = A (Bᵀ)ᵀ, at the entries that it can have."""
     if a.pattern._shape[1] != b.pattern._shape[0]:
         raise ValueError(f"cannot multiply shapes {a.shape()} and {b.shape()}")
     (a, b), outer = _aligned([a, b], _SIDES)
     shape = *a.pattern.shape[:-1], b.pattern._shape[1]
     pattern = Pattern._derived(symbolic.product, [a.pattern, b.pattern], shape, [a.pattern._count])
-    u, v = _systems(a.values, outer), _systems(b.values, outer).conj()
+    u, v = _systems(a.values, outer), _systems(b.values, outer)
     values = pattern._sampled_sparse_product(a.pattern, u, b.pattern._transposed(), v)
     return Stored(pattern, values.view(*outer, pattern.nnz))
 

@@ -20,14 +20,14 @@ def times_dense(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
         if x.ndim == 1:
             return pattern._product(values.unsqueeze(0), x.view(1, width, 1)).view(height)
         return pattern._product(values.unsqueeze(0), x.unsqueeze(0)).squeeze(0)
-    outer = values.shape[:-1]
-    own_batch = *outer, *pattern._batch
-    fold = Fold(
-        own_batch, broadcast_batches(own_batch, x.shape[:-2], "the operands"), x.shape[-1] if x.ndim > 1 else None
-    )
-    systems, (folded, columns) = math.prod(outer), fold.tasks
-    x = fold.dense(x).reshape(systems, pattern._count * width, columns)
-    return fold.unfold(pattern._product(values.reshape(systems, pattern.nnz), x).view(folded, height, columns))
+    systems, batch = math.prod(values.shape[:-1]), (*values.shape[:-1], *pattern._batch)
+    values, stacked = values.reshape(systems, pattern.nnz), pattern._count * width
+    if x.ndim > 1 and x.shape[:-2] == batch:  # Nothing is broadcast.
+        return pattern._product(values, x.reshape(systems, stacked, x.shape[-1])).view(*batch, height, x.shape[-1])
+    fold = Fold(batch, broadcast_batches(batch, x.shape[:-2], "the operands"), x.shape[-1] if x.ndim > 1 else None)
+    matrices, columns = fold.tasks
+    y = pattern._product(values, fold.dense(x).reshape(systems, stacked, columns))
+    return fold.unfold(y.view(matrices, height, columns))
 
 
 def dense_times(x: Tensor, pattern: Pattern, values: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Entries(Protocol):
 
 @dataclass(frozen=True)
 class Factors:
-    """The entries of w, u and v in w = u vᴴ."""
+    """The entries of w, u and v in w = u vᵀ."""
 
     w: Entries
     u: Entries
@@ -48,6 +48,7 @@ def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
 
 
 def sampled_sparse_product(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
+    """u vᵀ at the entries of w. With vᴴ, A @ B would need a lazy conjugate, which vectorised forward mode fails on."""
     if transforms.is_batched_gradient(u, v):
         return transforms.on_each_slice(functools.partial(sampled_sparse_product, entries), u, v)
     return _SampledSparseProduct.apply(entries, u, v)
@@ -123,17 +124,17 @@ class _SampledProduct(_Bilinear):
 class _SampledSparseProduct(_Bilinear):
     @staticmethod
     def forward(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
-        return entries.w.sampled_sparse_product(entries.u, u, entries.v, v)
+        return entries.w.sampled_sparse_product(entries.u, u, entries.v, v.conj())
 
     @staticmethod
     def backward(ctx: Any, w_bar: Tensor | None) -> tuple[Tensor | None, ...]:
         if w_bar is None:
             return None, None, None
         (u, v), at, u_bar, v_bar = ctx.saved_tensors, ctx.entries, None, None
-        if ctx.needs_input_grad[1]:  # w̄ v = w̄ (vᴴ)ᴴ, at the entries of u.
+        if ctx.needs_input_grad[1]:  # w̄ (vᴴ)ᵀ, at the entries of u.
             u_bar = sampled_sparse_product(Factors(at.u, at.w, at.v.transposed()), w_bar, v.conj())
-        if ctx.needs_input_grad[2]:  # w̄ᴴ u = w̄ᴴ (uᴴ)ᴴ, at the entries of v.
-            v_bar = sampled_sparse_product(Factors(at.v, at.w.transposed(), at.u.transposed()), w_bar.conj(), u.conj())
+        if ctx.needs_input_grad[2]:  # w̄ᵀ (uᴴ)ᵀ, at the entries of v.
+            v_bar = sampled_sparse_product(Factors(at.v, at.w.transposed(), at.u.transposed()), w_bar, u.conj())
         return None, u_bar, v_bar
 
     @staticmethod
