@@ -25,6 +25,27 @@ def poisson(side, shift=0.0):
     return sp.csr_array(sp.kronsum(tridiagonal(side, 2 + shift), tridiagonal(side)))
 
 
+def arrow(n):
+    """Full first and last rows and columns among short ones."""
+    border = sp.lil_array((n, n))
+    border[[0, n - 1], :] = np.random.default_rng(0).uniform(-1, 1, (2, n)) / n
+    return tridiagonal(n, 4.0) + border + border.T
+
+
+def in_blocks(matrix, size):
+    return sp.csr_array(sp.kron(matrix, np.eye(size) + 0.05))
+
+
+def power_law(n):
+    """A few hubs among many short rows, and positive definite."""
+    rng = np.random.default_rng(0)
+    links = sp.csr_array(
+        (rng.uniform(-1, 1, 4 * n), (rng.integers(n, size=4 * n), (n * rng.random(4 * n) ** 5).astype(int))), (n, n)
+    )
+    links = links + links.T
+    return sp.csr_array(links + sp.diags_array(1.3 * abs(links).sum(1) + 1))
+
+
 def graph_laplacian(side, weighted):
     """Singular: its null space is the constants."""
     weights = -sp.triu(poisson(side), 1).tocsr()

@@ -11,6 +11,7 @@ pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile t
 from tsolve._kernels.cuda import compiler
 
 SOURCES = sorted(path.stem for path in Path(compiler.__file__).parent.glob("*.cu"))
+BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
 
 
@@ -23,10 +24,19 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("value", DTYPES)
 def test_it_compiles(source, value):
-    narrow = compiler.Program(source, value, torch.int32, torch.int16, jacobi=True, streaming=True)
-    wide = compiler.Program(source, value, torch.int64, torch.int64, jacobi=False, one_block=True)
+    bundle = 2 if source in BUNDLED and value.itemsize < 16 else 1
+    narrow = compiler.Program(
+        source, value, torch.int32, torch.int16, block=3, bundle=bundle, jacobi=True, streaming=True
+    )
+    wide = compiler.Program(source, value, torch.int64, torch.int64, balanced=True, one_block=True, threads=512)
     assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
     assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["products", "wide_products", "entries"])
+@pytest.mark.parametrize("value", [torch.float16, torch.bfloat16])
+def test_it_compiles_for_half_precision(source, value):
+    assert compiler.machine_code(compiler.Program(source, value, torch.int32, bundle=8), (7, 5)).startswith(b"\x7fELF")
 
 
 def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):

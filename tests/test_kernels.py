@@ -4,20 +4,28 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import DTYPES, HERMITIAN_ONLY, assert_near, dominant, poisson, random_like, sparse, tridiagonal
+from problems import (
+    DTYPES,
+    HERMITIAN_ONLY,
+    arrow,
+    assert_near,
+    dominant,
+    in_blocks,
+    poisson,
+    power_law,
+    random_like,
+    relative_residual,
+    sparse,
+    tridiagonal,
+)
 
 import tsolve
 from tsolve._kernels import kernels_for, portable
-from tsolve._kernels.interface import Csr
+from tsolve._kernels.indexing import Csr, expand_starts
+from tsolve._kernels.profile import profile_of
+from tsolve._pattern.triangle import triangle_of
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
-
-
-def arrow(n):
-    """Full first and last rows and columns among short ones."""
-    border = sp.lil_array((n, n))
-    border[[0, n - 1], :] = np.random.default_rng(0).uniform(-1, 1, (2, n)) / n
-    return tridiagonal(n, 4.0) + border + border.T
 
 
 SHAPES = {
@@ -25,6 +33,8 @@ SHAPES = {
     "part of a slice": lambda: dominant(21, hermitian=True),
     "ragged": lambda: dominant(333, hermitian=True, per_row=9),
     "long rows": lambda: arrow(2500),
+    "power law": lambda: power_law(3000),
+    "blocks": lambda: in_blocks(poisson(27, shift=0.5), 3),
     "several threads or blocks": lambda: poisson(90, shift=0.5),
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES)
@@ -40,7 +50,7 @@ def three_threads():
 
 
 def near(actual, expected):
-    assert_near(actual, expected, 100 * torch.finfo(expected.dtype).eps)
+    assert_near(actual, expected, (2 if expected.element_size() == 2 else 100) * torch.finfo(expected.dtype).eps)
 
 
 def csr_of(matrix, device, index_dtype=torch.int32):
@@ -54,17 +64,75 @@ def normal(dtype, device, *shape):
     return torch.randn(shape, dtype=dtype).to(device)
 
 
+RECTANGLES = {
+    "uneven": lambda: sp.vstack(
+        [sp.random_array((70, 90), density=0.1, rng=0), np.ones((1, 90)), sp.csr_array((2, 90))]
+    ),
+    "split rows": lambda: sp.vstack([sp.csr_array(arrow(1100))] * 2),
+    "even": lambda: poisson(9)[:70],
+    "one long row": lambda: np.ones((1, 20_000)),
+    "wide band": lambda: sp.random_array((100, 40_000), density=1e-3, rng=0),
+    "blocks": lambda: in_blocks(sp.random_array((30, 40), density=0.2, rng=0), 3),
+}
+
+
+def check_products(csr, width, dtype, columns, device):
+    compiled, profile, entries = kernels_for(device), profile_of(csr), len(csr.cols)
+    values, x, u = (normal(dtype, device, 2, *s) for s in [(entries,), (width, columns), (profile.height, columns)])
+    shuffle, layout = torch.randperm(entries).to(csr.cols), compiled.arrange_for_products(profile)
+    for order in (None, shuffle):
+        near(
+            *(k.product(own, dtype, x.shape)(values, order, x) for k, own in ((compiled, layout), (portable, profile)))
+        )
+    near(compiled.sampled_rows(layout, u, x), portable.sampled_rows(profile, u, x))
+    rows = expand_starts(csr.starts, entries)
+    near(*(k.sampled_product(rows[shuffle], csr.cols, u, x) for k in (compiled, portable)))
+
+
 @every_dtype
 @pytest.mark.parametrize("columns", [1, 3, 32, 70])
-def test_products(dtype, columns, device):
-    matrix = sp.vstack([sp.random_array((70, 90), density=0.1, rng=0), np.ones((1, 90)), sp.csr_array((2, 90))])
-    compiled, csr = kernels_for(device), csr_of(matrix, device)
-    values, x, u = (normal(dtype, device, 2, *s) for s in [csr.cols.shape, (90, columns), (73, columns)])
-    near(compiled.product(csr, values, x), portable.product(csr, values, x))
-    rows = torch.randint(73, csr.cols.shape, dtype=torch.int32).to(device)
-    near(compiled.sampled_product(rows, csr.cols, u, x), portable.sampled_product(rows, csr.cols, u, x))
-    order = torch.randperm(len(csr.cols), dtype=torch.int32).to(device)
-    near(compiled.sum_runs(values, order, csr.starts), portable.sum_runs(values, order, csr.starts))
+@pytest.mark.parametrize("shape", RECTANGLES)
+def test_products(dtype, columns, shape, device):
+    matrix = RECTANGLES[shape]()
+    check_products(csr_of(matrix, device), matrix.shape[1], dtype, columns, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("shape", "columns"), [("uneven", 2), ("split rows", 1), ("split rows", 8), ("uneven", 512)])
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_products_in_half_precision_and_with_wide_indices(dtype, shape, columns, index_dtype, device):
+    matrix = RECTANGLES[shape]()
+    check_products(csr_of(matrix, device, index_dtype), matrix.shape[1], dtype, columns, device)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 5])
+def test_each_size_of_block(size, device):
+    csr = csr_of(in_blocks(poisson(13), size), device)
+    assert profile_of(csr).block == size
+    check_products(csr, 169 * size, torch.float64, 1, device)
+    check_matrix_kernels(csr, torch.float64, device, 1, 1)
+
+
+@every_dtype
+def test_sums_of_duplicates(dtype, device):
+    starts, cols = csr_of(RECTANGLES["uneven"](), device)
+    values, order = normal(dtype, device, 2, len(cols)), torch.randperm(len(cols)).to(cols)
+    near(kernels_for(device).sum_runs(values, order, starts), portable.sum_runs(values, order, starts))
+
+
+@every_dtype
+@every_shape
+@pytest.mark.parametrize(("upper", "systems", "columns"), [(False, 1, 1), (True, 2, 3), (False, 1, 43)])
+def test_substitution(dtype, shape, upper, systems, columns, device):
+    matrix = sp.csr_array(SHAPES[shape]()).sorted_indices()
+    values = torch.tensor(matrix.data).to(device, dtype) * (1 + 0.05 * normal(dtype, device, systems, matrix.nnz))
+    triangle = triangle_of(csr_of(matrix, device), None, upper=upper, unit=False)
+    b = normal(dtype, device, systems, matrix.shape[0], columns)
+    (x, is_finite), (expected, _) = (
+        k.substitute(k.schedule(triangle), values, b) for k in (kernels_for(device), portable)
+    )
+    assert is_finite
+    near(x, expected)
 
 
 @every_dtype
@@ -78,14 +146,18 @@ def test_the_sampled_product_of_sparse_matrices(dtype, device):
     near(actual, expected)
 
 
-def packed_both_ways(csr, values):
-    return [(k, *k.pack(k.arrange(csr), values, test_symmetry=True)) for k in (kernels_for(values.device), portable)]
+def packed_both_ways(csr, values, members=1):
+    profile = profile_of(csr, members)
+    return [
+        (k, *k.pack(k.arrange(profile), values, test_symmetry=True)) for k in (kernels_for(values.device), portable)
+    ]
 
 
-def check_matrix_kernels(csr, dtype, device, systems, columns):
-    n, values = len(csr.starts) - 1, normal(dtype, device, systems, len(csr.cols))
+def check_matrix_kernels(csr, dtype, device, systems, columns, members=1):
+    n, values = (len(csr.starts) - 1) // members, normal(dtype, device, systems, len(csr.cols))
+    systems *= members
     values[:, ::7] = 0
-    (compiled, ours, survey), (_, reference, expected_survey) = packed_both_ways(csr, values)
+    (compiled, ours, survey), (_, reference, expected_survey) = packed_both_ways(csr, values, members)
     np.testing.assert_array_equal(survey, expected_survey)
     near(ours.pivots, reference.pivots)
 
@@ -111,11 +183,18 @@ def test_packing_products_and_residuals(dtype, shape, systems, columns, device):
     check_matrix_kernels(csr_of(SHAPES[shape](), device), dtype, device, systems, columns)
 
 
+@pytest.mark.parametrize("n", [45, 7000])
+def test_packing_products_and_residuals_of_members_with_different_patterns(n, device):
+    members = [arrow(n), sp.csr_array((n, n)), power_law(n), tridiagonal(n)]
+    check_matrix_kernels(csr_of(sp.block_diag(members), device), torch.float64, device, 2, 3, len(members))
+
+
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("reach", [32_767, 32_768])
+@pytest.mark.parametrize("reach", [32_735, 32_767, 32_768])
 def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
     matrix = sp.diags_array([1.0, 1.0, 1.0], offsets=[-reach, 0, reach], shape=(32_800, 32_800))
     check_matrix_kernels(csr_of(matrix, device, index_dtype), torch.float64, device, 1, 1)
+    check_products(csr_of(matrix, device, index_dtype), 32_800, torch.float64, 1, device)
 
 
 def test_the_survey_counts_rows_that_are_not_finite(device):
@@ -154,6 +233,51 @@ def test_loops_take_the_same_steps(method, jacobi, dtype, shape, columns, device
     )
     assert_near(x, expected, 2000 * torch.finfo(dtype).eps)
     assert (info.iterations == 3).all() and (info.residual > 2 * torch.finfo(dtype).eps).all()
+
+
+@every_loop
+@pytest.mark.parametrize(
+    ("shape", "columns", "dtype"),
+    [
+        ("several threads or blocks", 7, torch.float32),
+        ("power law", 3, torch.complex64),
+        ("blocks", 2, torch.complex128),
+    ],
+)
+def test_columns_that_share_a_pass_each_stop_on_their_own(method, shape, columns, dtype, device, monkeypatch):
+    A = loop_problem(shape, method, dtype, device)
+    b, kernels = random_like(A, A.shape[0], columns), kernels_for(device)
+    b[:, 1] *= 0.05
+    options = {"rtol": 0, "atol": 1.0}  # Few steps, since BiCGSTAB amplifies any difference in rounding.
+    monkeypatch.setattr(kernels, "LOOPS", kernels.LOOPS._replace(steps_per_launch=lambda *_: 3))
+    (x, info), (expected, its_info) = both_loops(A, b, method, True, **options)
+    assert info.converged.all() and torch.equal(info.iterations, its_info.iterations)
+    assert 0 < info.iterations[1] < info.iterations[0]
+    for column in range(columns):
+        assert_near(x[:, column], expected[:, column], 1e-3)
+
+    b[3, 0] = torch.nan
+    beside_nan, info = tsolve.solve_ex(A, b, method=method)
+    assert info.converged.tolist() == [False] + [True] * (columns - 1)
+    assert (relative_residual(A, beside_nan[:, 1:], b[:, 1:]) < 1.1e-5).all()
+
+
+@every_loop
+@pytest.mark.parametrize("preconditioner", [None, "jacobi"])
+def test_a_crowd_of_small_systems_each_stop_on_their_own(method, preconditioner, device):
+    A = loop_problem("part of a slice", method, torch.float64, device)
+    shifts = torch.logspace(0, 9, 301, dtype=A.dtype, device=device)[:, None] * (A.pattern.rows == A.pattern.cols)
+    batch, b = A.with_values(A.values + shifts), random_like(A, 301, 21, 2)
+    batch.values[5, 0] = torch.nan
+    x, info = tsolve.solve_ex(batch, b, method=method, preconditioner=preconditioner)
+    assert (~info.converged).nonzero().tolist() == [[5, 0], [5, 1]]
+    assert info.iterations[0].min() > info.iterations[-1].max() + 1
+    for member in (0, 4, 6, 150, 300):
+        alone, its_info = tsolve.solve_ex(
+            A.with_values(batch.values[member]), b[member], method=method, preconditioner=preconditioner
+        )
+        assert_near(x[member], alone, 1e-10)
+        assert torch.equal(info.iterations[member], its_info.iterations)
 
 
 @every_loop

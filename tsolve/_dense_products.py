@@ -6,8 +6,10 @@ which is what the block-diagonal structure multiplies.
 
 import math
 
+import torch
 from torch import Tensor
 
+from ._autograd.shortcuts import remember_product
 from ._driver.fold import Fold, broadcast_batches
 from ._operands import common_dtype, converted
 from ._sparsity import Pattern
@@ -15,11 +17,12 @@ from ._sparsity import Pattern
 
 def times_dense(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     dtype = common_dtype("the matrix", values, "the dense operand", x)
+    is_single = values.ndim == 1 and x.ndim <= 2 and not pattern._batch and not torch.compiler.is_compiling()
+    if is_single:
+        remember_product(pattern._structure, values, x)
     values, x, (height, width) = converted(values, dtype), converted(x, dtype), pattern._shape
-    if values.ndim == 1 and x.ndim <= 2 and not pattern._batch:  # A small product's time is mostly the host's.
-        if x.ndim == 1:
-            return pattern._product(values.unsqueeze(0), x.view(1, width, 1)).view(height)
-        return pattern._product(values.unsqueeze(0), x.unsqueeze(0)).squeeze(0)
+    if is_single:
+        return pattern._product(values, x)
     systems, batch = math.prod(values.shape[:-1]), (*values.shape[:-1], *pattern._batch)
     values, stacked = values.reshape(systems, pattern.nnz), pattern._count * width
     if x.ndim > 1 and x.shape[:-2] == batch:  # Nothing is broadcast.

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from . import _algebra
-from ._convert import as_sparse
 from ._dense_products import sampled, times_dense
-from ._driver.fold import broadcast_batches
 from ._matrix import SparseMatrix
 from ._operands import check_dense, common_dtype, converted
 from ._pattern.untracked import unwrap
 from ._pattern.validation import as_indices, check_range
+from ._sides import fold_for, square_matrix
 
 
 def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> tuple[SparseMatrix, Tensor]:
@@ -32,16 +31,11 @@ def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> 
         values: a number, or a tensor shaped like b with a row for each index. For a mask it has a row for each
             unknown, or for each True of a 1-D mask. A 1-D tensor serves all columns and members.
     """
-    A = as_sparse(A)
-    check_dense("A", A.values)
+    A = square_matrix(A)
     check_dense("b", b)
-    n, is_vector = A.shape[-1], b.ndim == 1 or b.shape == A.shape[:-1]
-    if A.shape[-2] != n:
-        raise ValueError(f"A must be square, got shape {tuple(A.shape)}")
-    if b.shape[-1 if is_vector else -2] != n:
-        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
+    fold, n = fold_for(A.shape, b), A.shape[-1]
+    batch, is_vector = fold.batch, fold.columns is None
     b = converted(b.unsqueeze(-1) if is_vector else b, common_dtype("A", A.values, "b", b))
-    batch = broadcast_batches(A.shape[:-2], b.shape[:-2], "A and b")
     mask, g = _prescribed(_as_fixed(fixed, batch, n, b.device), _as_columns(values, b, batch, is_vector), n)
 
     A = A.coalesce()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _algebra
+from ._autograd.shortcuts import repeat_product
 from ._autograd.torch_sparse import Refill
 from ._dense_products import dense_times, times_dense
 from ._operands import accumulator_dtype, check_dense, is_dense
@@ -201,6 +202,9 @@ class SparseMatrix:
     def __matmul__(self, x: Any) -> Any: ...
     def __matmul__(self, x: Any) -> Any:
         """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast. Sparse if x is."""
+        may_repeat = not (self._pattern._batch or torch.compiler.is_compiling())
+        if may_repeat and (y := repeat_product(self._pattern._structure, self._values, x)) is not None:
+            return y
         if not is_dense(x):
             return SparseMatrix(*_algebra.multiply(self._stored, _stored(x)))
         check_dense("the dense operand", x, allow_half=True)
@@ -221,4 +225,5 @@ class SparseMatrix:
 
     def __repr__(self) -> str:
         size = f"shape={tuple(self.shape)}, nnz={self._pattern.nnz}"
-        return f"SparseMatrix({size}, dtype={self.dtype}, device='{self.device}')"
+        kind = f"dtype={self.dtype}, device='{self.device}'"
+        return f"SparseMatrix({size}, {kind}, storage='{self._pattern._structure.storage}')"

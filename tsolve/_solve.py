@@ -1,14 +1,13 @@
 """The public solves: check the arguments, broadcast, and call the primitive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._autograd import solve as primitive
-from ._convert import as_sparse
-from ._driver.fold import Fold, broadcast_batches
+from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
 from ._driver.info import Info, Record
 from ._driver.matrix_free import MatrixFree
@@ -19,6 +18,7 @@ from ._driver.system import System
 from ._matrix import SparseMatrix
 from ._operands import check_dense, common_dtype, converted
 from ._operator import LinearOperator
+from ._sides import check_square, fold_for, folded_values, square_matrix, stacked, unstacked
 from ._systems import make_system
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
@@ -134,13 +134,10 @@ class Solver:
 def _checked(A: Any, options: Options, backend: str) -> tuple[SparseMatrix | LinearOperator, Options]:
     check_backend(backend)
     options.check(matrix_free=isinstance(A, LinearOperator))
-    if not isinstance(A, LinearOperator):
-        A = as_sparse(A)
-        check_dense("A", A.values)
-    height, width = A._shape if isinstance(A, LinearOperator) else A.pattern._shape
-    if height != width:
-        raise ValueError(f"A must be square, got shape {tuple(A.shape)}")
-    return A, options
+    if isinstance(A, LinearOperator):
+        check_square(A.shape)
+        return A, options
+    return square_matrix(A), options
 
 
 def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> System | Tensor:
@@ -164,14 +161,6 @@ def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable:
     return handle_for(system) if reusable else system
 
 
-def _fold_for(shape: Sequence[int], b: Tensor) -> Fold:
-    is_vector = b.ndim == 1 or tuple(b.shape) == tuple(shape[:-1])
-    if b.shape[-1 if is_vector else -2] != shape[-1]:
-        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(shape)}")
-    batch = broadcast_batches(shape[:-2], b.shape[: -1 if is_vector else -2], "A and b")
-    return Fold(shape[:-2], batch, None if is_vector else b.shape[-1])
-
-
 def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
     check_dense("x0", x0)
     if common_dtype("x0", x0, "b", b) != b.dtype:
@@ -192,14 +181,17 @@ def _solve(
 
         return _traced_functions.outside_graph(_solve, A, system, b, x0, strict=strict)
     check_dense("b", b)
-    fold = _fold_for(A.shape, b)
+    fold = fold_for(A.shape, b)
     if isinstance(A, LinearOperator):
         dtype, params = A._working_dtype(b), A.params
     else:
         dtype = common_dtype("A", A.values, "b", b)
-        params = (fold.values(converted(A.values, dtype)),)
+        params = (folded_values(converted(A.values, dtype)),)
     b = fold.dense(converted(b, dtype))
     x0 = None if x0 is None else _folded_guess(x0, b, fold, A.shape[-1])
+    members = None if isinstance(A, LinearOperator) or not A.pattern._batch else A.pattern._count
+    if members is not None:
+        b, x0 = stacked(b, params[0], members), None if x0 is None else stacked(x0, params[0], members)
 
     if torch.compiler.is_compiling():
         from . import _traced_solve
@@ -207,10 +199,12 @@ def _solve(
         assert isinstance(system, Tensor)
         pattern = None if isinstance(A, LinearOperator) else A.pattern._description
         shapes = fold.matrix_batch, fold.batch, fold.columns
-        x, report, record = _traced_solve.run(system, pattern, shapes, strict, b, x0, params)
+        x, report, record = _traced_solve.run(system, pattern, members, shapes, strict, b, x0, params)
     else:
         request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
         (x, report), record = primitive.solve(request, b, x0, params), request.record
+    if members is not None:
+        x, report = unstacked(x, fold, A.shape[-1]), unstacked(report, fold, 3)
     return fold.unfold(x), report, fold, record
 
 

@@ -18,6 +18,7 @@ from ._driver.handles import handle_for, resolve
 from ._driver.matrix_free import MatrixFree
 from ._driver.options import GMRES, Options
 from ._driver.request import Request
+from ._driver.triangular import Substitution
 from ._operator import LinearOperator
 from ._sparsity import Pattern
 from ._systems import make_system
@@ -67,9 +68,23 @@ def _request(
     return handle_for(request), handle_for(request.record)
 
 
+@torch.library.custom_op("tsolve::substitution", mutates_args=())
+def _substitution(
+    pattern: Tensor,
+    transposed: bool,
+    matrix_batch: Sequence[int],
+    batch: Sequence[int],
+    columns: int | None,
+    upper: bool,
+    unit: bool,
+) -> Tensor:
+    fold = Fold(matrix_batch, batch, columns)
+    return handle_for(Substitution(structure_behind(pattern, transposed), fold, upper=upper, unit=unit))
+
+
 @torch.library.custom_op("tsolve::solve", mutates_args=())
 def _solve(
-    request: Tensor, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    request: Tensor, report_rows: int, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     with as_if_eager():
         return resolve(request).solve(role, adjoint, b, x0, params)
@@ -83,6 +98,7 @@ def _pullback(request: Tensor, params: Sequence[Tensor], wanted: Sequence[bool],
 
 
 _system.register_fake(fake_handle)
+_substitution.register_fake(fake_handle)
 _request.register_fake(lambda *_: (fake_handle(), fake_handle()))
 _pullback.register_fake(
     lambda _, params, wanted, y, x: [p.new_empty(p.shape) for p, w in zip(params, wanted, strict=True) if w]
@@ -90,19 +106,20 @@ _pullback.register_fake(
 
 
 @_solve.register_fake
-def _(request: Tensor, role: str, adjoint: bool, b: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return b.new_empty(b.shape), torch.empty(b.shape[0], 3, b.shape[2], dtype=torch.float64, device="cpu")
+def _(request: Tensor, report_rows: int, role: str, adjoint: bool, b: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return b.new_empty(b.shape), torch.empty(b.shape[0], report_rows, b.shape[2], dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
 class _TracedRequest:
     handle: Tensor
     form: Any
+    report_rows: int
 
     def solve(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        return _solve(self.handle, role, adjoint, b, x0, list(params))
+        return _solve(self.handle, self.report_rows, role, adjoint, b, x0, list(params))
 
     def release(self) -> None:
         """The graph drops the handle when it has no more use for it."""
@@ -153,6 +170,7 @@ def system_handle(
 def run(
     system: Tensor,
     pattern: Description | None,
+    members: int | None,
     shapes: tuple[Sequence[int], Sequence[int], int | None],
     strict: bool,
     b: Tensor,
@@ -162,4 +180,17 @@ def run(
     """x, its report, and the handle of its record."""
     request, record = map(bare, _request(bare(system), *shapes, strict, _identity(b, *params)))
     form = _TracedMatrixFree(request) if pattern is None else TracedStructure(*pattern)
-    return *solve.solve(_TracedRequest(request, form), b, x0, params), record
+    return *solve.solve(_TracedRequest(request, form, 3 if members is None else 3 * members), b, x0, params), record
+
+
+@torch.compiler.allow_in_graph
+def substitute(
+    pattern: Description,
+    shapes: tuple[Sequence[int], Sequence[int], int | None],
+    upper: bool,
+    unit: bool,
+    b: Tensor,
+    values: Tensor,
+) -> Tensor:
+    handle = bare(_substitution(bare(pattern[0]), pattern[1], *shapes, upper, unit))
+    return solve.solve(_TracedRequest(handle, TracedStructure(*pattern), 0), b, None, (values,))[0]

@@ -1,6 +1,9 @@
 """The product A x and the sampled product (u vᴴ at a pattern's entries). Each is the other's gradient.
 
 The sampled product of two sparse matrices is its own.
+
+The first two also take one system by itself, with (entries,) values and (n,) or (n, columns) operands, which spares
+the graph three views. Only the rules for vmap need the full shapes.
 """
 
 import functools
@@ -9,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 
 from . import transforms
 
@@ -18,6 +22,7 @@ class Entries(Protocol):
 
     def transposed(self) -> "Entries": ...
     def product(self, values: Tensor, x: Tensor) -> Tensor: ...
+    def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> tuple[Tensor, Tensor] | None: ...
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor: ...
     def sampled_sparse_product(self, u: Any, u_values: Tensor, v: Any, v_values: Tensor) -> Tensor: ...
 
@@ -31,7 +36,13 @@ class Factors:
     v: Entries
 
 
+def as_system(dense: Tensor) -> Tensor:
+    return dense[None, :, None] if dense.ndim == 1 else dense[None]
+
+
 def product(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
+    if x.ndim < 3 and torch._C._are_functorch_transforms_active():
+        return product(entries, values[None], as_system(x)).squeeze(0 if x.ndim == 2 else (0, 2))
     if transforms.is_batched_gradient(values, x):
         return transforms.on_each_slice(functools.partial(product, entries), values, x)
     return _Product.apply(entries, values, x)
@@ -42,6 +53,8 @@ def adjoint_product(entries: Entries, values: Tensor, y: Tensor) -> Tensor:
 
 
 def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
+    if u.ndim < 3 and torch._C._are_functorch_transforms_active():
+        return sampled_product(entries, as_system(u), as_system(v)).squeeze(0)
     if transforms.is_batched_gradient(u, v):
         return transforms.on_each_slice(functools.partial(sampled_product, entries), u, v)
     return _SampledProduct.apply(entries, u, v)
@@ -79,6 +92,9 @@ class _Product(_Bilinear):
         if y_bar is None:
             return None, None, None
         values, x = ctx.saved_tensors
+        may_fuse = all(ctx.needs_input_grad[1:]) and transforms.is_final_backward(y_bar)
+        if may_fuse and (both := ctx.entries.both_gradients(*unwrap_dead_wrappers((values, x, y_bar)))):
+            return None, *both
         values_bar = sampled_product(ctx.entries, y_bar, x) if ctx.needs_input_grad[1] else None
         x_bar = adjoint_product(ctx.entries, values, y_bar) if ctx.needs_input_grad[2] else None
         return None, values_bar, x_bar

@@ -53,7 +53,8 @@ class StoredValues(torch.autograd.Function):
             if runs is not None:
                 first_copies = order[runs[:-1]].long()
                 values_bar = torch.zeros_like(values_bar).index_copy(0, first_copies, values_bar[first_copies])
-        return Refill.apply(values_bar.resolve_conj().contiguous(), matrix.detach()), None
+        refill = Refill.apply if torch.is_grad_enabled() else lambda values, template: _refilled(template, values)
+        return refill(values_bar.resolve_conj().contiguous(), matrix.detach()), None
 
 
 class Refill(torch.autograd.Function):

@@ -60,7 +60,7 @@ def derive(operation: str, handles: Sequence[Tensor], transposed: Sequence[bool]
 
 
 @torch.library.custom_op("tsolve::entries", mutates_args=())
-def entries(handle: Tensor) -> Tensor:
+def _entries(handle: Tensor) -> Tensor:
     """Empty, but with a row for each entry. The graph learns that size as it runs, so it serves any pattern."""
     return torch.empty(resolve(handle).entries, 0, device="cpu")
 
@@ -101,7 +101,7 @@ def _resample(handles: Sequence[Tensor], transposed: Sequence[bool], entries: in
 
 
 structure.register_fake(fake_handle)
-entries.register_fake(lambda _: torch.empty(torch.library.get_ctx().new_dynamic_size(), 0, device="cpu"))
+_entries.register_fake(lambda _: torch.empty(torch.library.get_ctx().new_dynamic_size(), 0, device="cpu"))
 in_range.register_fake(lambda _, indices, size: indices.new_empty(indices.shape))
 _sampled_sparse_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
 _resample.register_fake(lambda _, __, entries, values: values.new_empty(values.shape[0], entries))
@@ -124,6 +124,9 @@ class TracedStructure:
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         return _product(bare(self.handle), self.is_transposed, self.height, values, x)
+
+    def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> None:
+        """A graph records the two apart, so that it can drop either."""
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         return _sampled_product(bare(self.handle), self.is_transposed, self.entries, u, v)
@@ -152,6 +155,13 @@ def _references(*structures: TracedStructure) -> tuple[list[Tensor], list[bool]]
 
 Description = tuple[Tensor, bool, int, int, int]
 """The fields of a TracedStructure, which Dynamo can pass where it cannot pass the object."""
+
+
+@torch.compiler.allow_in_graph
+def entries(handle: Tensor) -> Tensor:
+    """Unwrapped, since torch 2.11 cannot find a size that the graph learns inside a wrapper of `torch.func.grad`."""
+    with torch._C._DisableFuncTorch():
+        return _entries(bare(handle))
 
 
 @torch.compiler.allow_in_graph

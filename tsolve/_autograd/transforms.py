@@ -65,6 +65,12 @@ def is_batched_gradient(*tensors: Tensor) -> bool:
     return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
 
 
+def is_final_backward(gradient: Tensor) -> bool:
+    """Whether nothing differentiates or maps over this backward pass, so that a rule may call a kernel directly."""
+    is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return not (is_recorded or torch._C._are_functorch_transforms_active() or is_batched_gradient(gradient))
+
+
 _library = torch.library.Library("tsolve", "FRAGMENT")
 _library.define("call(Tensor function, Tensor a, Tensor b) -> Tensor")
 _library.impl("call", lambda function, a, b: resolve(function)(a, b), "CompositeImplicitAutograd")

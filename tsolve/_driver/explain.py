@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.interface import Counts
+from .._pattern.structure import Structure
 from .attempts import Solution
 from .diagnose import unreachable_rows
 from .fold import Fold
@@ -28,20 +30,34 @@ def _first(mask: Tensor) -> int | None:
     return int(found[0]) if len(found) else None
 
 
+def non_finite_entry(structure: Structure, values: Tensor, system: int) -> str | None:
+    (copy, member), n = divmod(system, structure.members), structure.shape[0] // structure.members
+    entry = _first(~values[copy].isfinite() & (structure.rows // n == member))
+    if entry is None:
+        return None
+    row, col = int(structure.rows[entry]) % n, int(structure.cols[entry]) % n
+    return f"A has a non-finite value (NaN or Inf) in row {row}, column {col}"
+
+
+def _non_finite_vector(name: str, vector: Tensor) -> str | None:
+    row = _first(~vector.isfinite())
+    return None if row is None else f"{name} has a non-finite value (NaN or Inf) in row {row}"
+
+
+def non_finite_side(role: str, b: Tensor) -> str | None:
+    return _non_finite_vector(_RIGHT_HAND_SIDES[role], b)
+
+
 def _non_finite(operator: Operator, b: Tensor, x0: Tensor | None, task: tuple[int, int], role: str) -> str:
     if not operator.is_finite[task[0]]:
         if not isinstance(operator, StoredOperator):
             return "A is non-finite: its product with a finite vector holds NaN or Inf"
-        entry = _first(~operator.values[task[0]].isfinite())
-        if entry is None:
-            return "A is non-finite: the sum of a row's entries overflows"
-        place = int(operator.structure.rows[entry]), int(operator.structure.cols[entry])
-        row, col = place[::-1] if operator.adjoint else place
-        return f"A has a non-finite value (NaN or Inf) in row {row}, column {col}"
-    for name, operand in ((_RIGHT_HAND_SIDES[role], b), ("x0", x0)):
-        if operand is not None and (bad := _first(~operand[task].isfinite())) is not None:
-            return f"{name} has a non-finite value (NaN or Inf) in row {bad}"
-    return f"the norm of {_RIGHT_HAND_SIDES[role]} overflows"
+        given = operator.structure.transposed() if operator.adjoint else operator.structure
+        return (
+            non_finite_entry(given, operator.values, task[0]) or "A is non-finite: the sum of a row's entries overflows"
+        )
+    in_guess = None if x0 is None else _non_finite_vector("x0", x0[task])
+    return non_finite_side(role, b[task]) or in_guess or f"the norm of {_RIGHT_HAND_SIDES[role]} overflows"
 
 
 def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -> tuple[str, str]:
@@ -80,14 +96,20 @@ def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dt
     }[status]
 
 
-def failure_message(solution: Solution, operator: Operator, b: Tensor, x0: Tensor | None, fold: Fold, role: str) -> str:
-    failures = np.argwhere(solution.status >= FIRST_FAILURE)
+def failure_subject(status: Counts, fold: Fold, role: str) -> tuple[str, tuple[int, int]]:
+    """The opening words, and the first task that failed."""
+    failures = np.argwhere(status >= FIRST_FAILURE)
     task = int(failures[0, 0]), int(failures[0, 1])
-    status, record = Status(solution.status[task]), solution.record
     place = fold.describe(*task)
     subject = ("the solve" if role == "forward" else f"the {role} solve") + " failed" + (place and f" for {place}")
     if len(failures) > 1:
-        subject += f" (and for {len(failures) - 1} more of the {solution.status.size} right-hand sides)"
+        subject += f" (and for {len(failures) - 1} more of the {status.size} right-hand sides)"
+    return subject, task
+
+
+def failure_message(solution: Solution, operator: Operator, b: Tensor, x0: Tensor | None, fold: Fold, role: str) -> str:
+    subject, task = failure_subject(solution.status, fold, role)
+    status, record = Status(solution.status[task]), solution.record
     if status == Status.NON_FINITE:
         return f"{subject}: {_non_finite(operator, b, x0, task, role)}. Check the code that computes it."
 

@@ -40,8 +40,9 @@ class Fold:
         self._shared_shape = (*(batch[axis] for axis in shared), 1 if columns is None else columns)
         self.tasks = math.prod(self._own_shape), math.prod(self._shared_shape)
 
-    def values(self, values: Tensor) -> Tensor:
-        return values.reshape(self.tasks[0], values.shape[-1])
+    def fitted(self, systems: int, columns: int) -> "Fold":
+        """Under vmap there are more tasks than the user's shapes account for."""
+        return self if (systems, columns) == self.tasks else Fold((systems,), (systems,), columns)
 
     def dense(self, b: Tensor) -> Tensor:
         if not self.batch:

@@ -23,8 +23,11 @@ def handle_for(payload: Any) -> Tensor:
     cell[0] = number = next(_serial_numbers)
     cell.payload, _cells[number] = payload, cell
     with torch._C._DisableFuncTorch():
-        return torch.from_numpy(cell)
+        handle = torch.from_numpy(cell)
+    vars(handle)["_cell"] = cell  # Quicker to reach, while the handle is this very Python object.
+    return handle
 
 
 def resolve(handle: Tensor) -> Any:
-    return _cells[int(handle)].payload
+    cell = None if torch.compiler.is_dynamo_compiling() else handle.__dict__.get("_cell")
+    return (_cells[int(handle)] if cell is None else cell).payload

@@ -67,7 +67,8 @@ class Numerics:
         if self._factors is None:
             # A Krylov method solves a singular system whose b is in the range, so what stands in for one must too.
             canonical, standing_in = self.form.by_rows, self.options.method != "direct"
-            self._factors = Factors(canonical.sorting.csr, canonical.gather(self.params[0]), admit_singular=standing_in)
+            values = canonical.gather(self.params[0])
+            self._factors = Factors(canonical.sorting.csr, values, canonical.members, admit_singular=standing_in)
         return self._factors
 
     def method(self, name: str, *, adjoint: bool, vectors: bool) -> Method:
@@ -81,12 +82,20 @@ class Numerics:
 
         def solve_system(system: int, r: Tensor) -> Tensor:
             assert callable(chosen)
-            params = self.params if isinstance(self.form, MatrixFree) else [self.params[0][system]]
+            form, params = self._one_system(system)
             sides = list(r) if vectors else [r.mT.contiguous()]
-            xs = [checked(chosen(self.form, params, adjoint, b), b.shape, b, "method").detach() for b in sides]
+            xs = [checked(chosen(form, params, adjoint, b), b.shape, b, "method").detach() for b in sides]
             return torch.stack(xs) if vectors else xs[0].mT
 
         return user_method(solve_system)
+
+    def _one_system(self, system: int) -> tuple[Form, Sequence[Tensor]]:
+        if isinstance(self.form, MatrixFree):
+            return self.form, self.params
+        if self.form.members == 1:
+            return self.form, [self.params[0][system]]
+        member, entries = self.form.member(system % self.form.members)
+        return member, [self.params[0][system // self.form.members, entries]]
 
     def preconditioner(self, method: Method, like: Tensor, *, adjoint: bool) -> tuple[LinearMap | None, str | None]:
         """The preconditioner and its name."""

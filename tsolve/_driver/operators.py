@@ -17,7 +17,7 @@ from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised, rounding_all
 
 
 class StoredOperator:
-    """A batch of matrices on one pattern."""
+    """A batch of matrices, on one pattern or each on its own."""
 
     def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool, test_symmetry: bool = False) -> None:
         self.structure, self.adjoint = structure.transposed() if adjoint else structure, adjoint
@@ -26,7 +26,8 @@ class StoredOperator:
         self.packed, survey = self._kernels.pack(
             canonical.layout, canonical.gather(self.values), test_symmetry=test_symmetry
         )
-        self.survey, self._tested_symmetry, n = survey, test_symmetry, structure.shape[0]
+        self.survey, self._tested_symmetry = survey, test_symmetry
+        self.n = n = structure.shape[0] // structure.members
         self.has_sound_rows: bool = min(survey.filled_rows.tolist()) == n
         """Whether every row of every system is finite and not all zeros."""
 
@@ -34,7 +35,7 @@ class StoredOperator:
         if not self.has_sound_rows or max(map(abs, survey.exponents.tolist())) > MODERATE_EXPONENT * n:
             exponent = survey.exponents / np.maximum(survey.filled_rows, 1)
             exponent = (exponent.round() * (np.abs(exponent) > MODERATE_EXPONENT)).clip(-MAX_EXPONENT, MAX_EXPONENT)
-            self.packed = _scaled(self.packed, torch.from_numpy(np.exp2(-exponent)).to(values.device))
+            self.packed = self._scaled(torch.from_numpy(np.exp2(-exponent)).to(values.device))
         self.scale = self.packed.scale
 
     @property
@@ -67,18 +68,22 @@ class StoredOperator:
         """A (systems, n) mask of the rows that hold nothing but zeros."""
         magnitudes = self.structure.by_rows.gather(self.values).abs()
         ones = magnitudes.new_ones(len(magnitudes), self.structure.shape[1], 1)
-        return self._kernels.product(self.structure.by_rows.sorting.csr, magnitudes, ones).squeeze(-1) == 0
+        multiply = self._kernels.product(self.structure.by_rows.product_layout, ones.dtype, ones.shape)
+        return multiply(magnitudes, None, ones).view(-1, self.n) == 0
+
+    def _scaled(self, scale: Tensor) -> Packed:
+        matrix, of_entries = self.packed, scale.view(-1, self.structure.members)
+        if self.structure.members > 1:  # Every device keeps such a batch in row-major order.
+            counts = self.structure.by_rows.sorting.csr.starts[:: self.n].diff()
+            of_entries = of_entries.repeat_interleave(counts, 1, output_size=matrix.values.shape[1])
+        # An empty row's stand-in pivot is 1, which scaling could carry out of range.
+        pivots = _times(matrix.pivots, scale[:, None])
+        pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
+        return Packed(matrix.layout, _times(matrix.values, of_entries), pivots, scale)
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:
-    return (portable.widen(values) * scale[:, None]).to(values.dtype)
-
-
-def _scaled(matrix: Packed, scale: Tensor) -> Packed:
-    # An empty row's stand-in pivot is 1, which scaling could carry out of range.
-    pivots = _times(matrix.pivots, scale)
-    pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
-    return Packed(matrix.layout, _times(matrix.values, scale), pivots, scale)
+    return (portable.widen(values) * scale).to(values.dtype)
 
 
 class FreeOperator:

@@ -31,7 +31,7 @@ def _iterative_methods(operator: Operator, declared_hermitian: bool) -> list[str
     """The fastest that may work first, and the most robust last."""
     if not isinstance(operator, StoredOperator):
         return ["cg", "minres"] if declared_hermitian else ["bicgstab", "gmres"]
-    survey, n = operator.survey, operator.structure.shape[0]
+    survey, n = operator.survey, operator.n
     fields = survey.broken_rows, operator.is_hermitian, survey.positive_pivots, survey.negative_pivots
     usable = [member for broken, *member in zip(*(field.tolist() for field in fields), strict=True) if not broken]
     if not all(hermitian for hermitian, _, _ in usable):
@@ -46,11 +46,11 @@ def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: 
         return iterative[:1]
     if not isinstance(operator, StoredOperator):
         return iterative
-    entries = operator.structure.by_rows.sorting.csr.cols.shape[0]
+    entries = operator.structure.by_rows.sorting.csr.cols.shape[0] // operator.structure.members
     if entries > _CHEAP_TO_FACTOR:
         return iterative if entries > _TOO_LARGE_TO_FACTOR else [*iterative, Attempt("direct")]
 
-    plan = [Attempt(methods[0], _trial_length(operator.structure.shape[0])), Attempt("direct")]
+    plan = [Attempt(methods[0], _trial_length(operator.n)), Attempt("direct")]
     # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
     unpromising = methods[0] == "bicgstab" and operator.survey.zero_pivots.any()
     asked_to_iterate = options.has_preconditioner or options.max_iterations is not None

@@ -51,10 +51,21 @@ class Request:
 
         `role` is "forward", "adjoint" or "tangent". `adjoint` says whether the matrix is Aᴴ, which a second
         derivative's adjoint solve is not.
+
+        The members of a batch with different patterns come and go one below the other, and are systems in between.
         """
+        if isinstance(self.form, MatrixFree) or (members := self.form.members) == 1:
+            return self._solve_systems(role, adjoint, b, x0, params)
+        (systems, height, columns), n = b.shape, b.shape[1] // max(1, members)
+        b, x0 = (t if t is None else t.reshape(systems * members, n, columns) for t in (b, x0))  # type: ignore[assignment]
+        x, report = self._solve_systems(role, adjoint, b, x0, params)
+        return x.view(systems, height, columns).detach(), report.view(systems, members * 3, columns).detach()
+
+    def _solve_systems(
+        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         tasks = b.shape[0], b.shape[2]
-        # Under vmap there are more tasks than the user's shapes account for.
-        fold = self._fold if tasks == self._fold.tasks else Fold(tasks[:1], tasks[:1], tasks[1])
+        fold = self._fold.fitted(*tasks)
         b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
         if b.numel() == 0:
             zeros = np.zeros(tasks, np.int64)

@@ -17,8 +17,13 @@ def kernels_for(device: torch.device) -> Kernels:
     return cast(Kernels, importlib.import_module(f"{__name__}.{device.type if compiled else 'portable'}"))
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """The tensor as kernels take it: contiguous, with what its memory says as its value."""
+def resolved(tensor: Tensor) -> Tensor:
+    """Contiguous, with what its memory says as its value."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    return (tensor.detach() if tensor.requires_grad else tensor).contiguous()
+    return tensor.contiguous()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Resolved, and detached too, for a tensor that is kept or worked on in torch operations."""
+    return resolved(tensor.detach() if tensor.requires_grad else tensor)

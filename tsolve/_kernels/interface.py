@@ -1,8 +1,11 @@
 """What the kernels of every device take and return.
 
 A *system* is one matrix of a batch, and a *task* is one right-hand side of one system. Products take
-dense operands as (systems, n, columns). The solver's kernels keep each task's vector contiguous, as
-(systems, columns, n), and report on tasks in NumPy arrays of shape (systems, columns).
+dense operands as (systems, n, columns), or those of one system as (n, columns) or (n,). The solver's kernels keep
+each task's vector contiguous, as (systems, columns, n), and report on tasks in (systems, columns) NumPy arrays.
+
+A batch with different patterns is one block-diagonal matrix to products and substitution. To the solver's kernels
+each of its members is a system, so that a row of values serves that many systems in turn.
 """
 
 from collections.abc import Callable
@@ -10,19 +13,35 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .indexing import Csr
+from .profile import Profile
 
 Reals = NDArray[np.float64]
 Counts = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 
-class Csr(NamedTuple):
-    """Distinct entries in row-major order. Row i holds positions starts[i] to starts[i + 1]."""
+class Triangle(NamedTuple):
+    """What substitution needs of one triangle of a square pattern.
 
-    starts: Tensor
+    Row i depends on the unknowns cols[begins[i]:ends[i]], the nearest to the diagonal last. Their coefficients are
+    the values at the same part of `sources`, and its diagonal entry is the value at pivots[i].
+    """
+
+    begins: Tensor
+    ends: Tensor
     cols: Tensor
+    sources: Tensor
+    pivots: Tensor
+    upper: bool
+
+
+# In place of a diagonal entry's position: it counts as one, or as zero.
+UNIT_PIVOT, MISSING_PIVOT = -1, -2
 
 
 class Survey(NamedTuple):
@@ -94,6 +113,12 @@ WORK_VECTORS = {"cg": 3, "bicgstab": 6, "minres": 6}
 MAX_EXPONENT = 1000
 
 
+Product = Callable[[Tensor, Tensor | None, Tensor], Tensor]
+"""product(values, order, x) is A x, where values[..., order] is in row-major order."""
+
+BothGradients = Callable[[Tensor, Tensor | None, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""both_gradients(values, order, ȳ, x) is those of y = A x for the values and for x. The order is that of Aᵀ."""
+
 Meanwhile = Callable[[], None] | None
 """Work to queue behind a kernel while it runs. Only a device that leaves the host idle calls it."""
 
@@ -116,25 +141,38 @@ class Loops(NamedTuple):
 
 
 class Kernels(Protocol):
-    """The module of one device. Tensors are contiguous and have no lazy conjugation."""
+    """The module of one device. Tensors are contiguous and have no lazy conjugation. Products with dense operands
+    also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
 
     def sum_runs(self, values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
         """Entry e of the result is the sum of values[:, order[runs[e]:runs[e + 1]]]."""
 
-    def product(self, csr: Csr, values: Tensor, x: Tensor) -> Tensor:
-        """A x."""
+    def storage_name(self, profile: Profile) -> str:
+        """How this device stores such a pattern, in the user's words."""
+
+    def arrange_for_products(self, profile: Profile) -> Any:
+        """The layout that `product` takes."""
+
+    def product(self, layout: Any, dtype: torch.dtype, shape: torch.Size) -> Product:
+        """The product with an x of this kind."""
+
+    def both_gradients(self, layout: Any, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
+        """From the layout of Aᵀ and the kind of ȳ, if one pass is faster here than two."""
 
     def sampled_product(self, rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """u vᴴ at the given entries."""
+
+    def sampled_rows(self, layout: Any, u: Tensor, v: Tensor) -> Tensor:
+        """The same at a product layout's entries, in row-major order. Faster with many columns."""
 
     def sampled_sparse_product(
         self, rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor
     ) -> Tensor:
         """The same for sparse u and v."""
 
-    def arrange(self, csr: Csr) -> Any:
+    def arrange(self, profile: Profile) -> Any:
         """The layout in which this device iterates on a square pattern."""
 
     def pack(self, layout: Any, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
@@ -148,3 +186,9 @@ class Kernels(Protocol):
 
         Without a correction, the result may alias x.
         """
+
+    def schedule(self, triangle: Triangle) -> Any:
+        """The order in which this device solves for the rows."""
+
+    def substitute(self, schedule: Any, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+        """The (systems, n, columns) solution, and whether it and the diagonal are finite."""

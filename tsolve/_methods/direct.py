@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Csr, Mask, Stop
+from .._kernels.indexing import Csr
+from .._kernels.interface import Mask, Stop
 from .._kernels.portable import widen
 from .interface import Method, Outcome, Problem
 from .keeper import Keeper
@@ -66,8 +67,8 @@ def _factor_nearby(matrix: Any) -> Any:
 class Factors:
     """The LU factors of each system of a batch, made when first needed. They serve A and Aᴴ alike."""
 
-    def __init__(self, csr: Csr, values: Tensor, *, admit_singular: bool) -> None:
-        self._admit_singular = admit_singular
+    def __init__(self, csr: Csr, values: Tensor, members: int, *, admit_singular: bool) -> None:
+        self._members, self._admit_singular = members, admit_singular
         self._starts, self._cols = (indices.cpu().numpy() for indices in csr)
         self._values = widen(values).to("cpu", copy=True).numpy()
         self._keeper = Keeper()
@@ -99,11 +100,15 @@ class Factors:
     def _factor_systems(self, systems: list[int], cancelled: threading.Event) -> None:
         from scipy.sparse import csr_array
 
-        n = len(self._starts) - 1
+        n = (len(self._starts) - 1) // self._members
         for system in systems:
             if cancelled.is_set():
                 return
-            matrix = csr_array((self._values[system], self._cols, self._starts), shape=(n, n)).tocsc()
-            symmetric = np.array_equal(matrix.indptr, self._starts) and np.array_equal(matrix.indices, self._cols)
+            copy, first_row = system // self._members, system % self._members * n
+            starts = self._starts[first_row : first_row + n + 1]
+            own = slice(starts[0], starts[-1])
+            starts, cols = starts - starts[0], self._cols[own] - first_row
+            matrix = csr_array((self._values[copy, own], cols, starts), shape=(n, n)).tocsc()
+            symmetric = np.array_equal(matrix.indptr, starts) and np.array_equal(matrix.indices, cols)
             lu = _factor(matrix, symmetric)
             self._factors.setdefault(system, _factor_nearby(matrix) if lu is None and self._admit_singular else lu)

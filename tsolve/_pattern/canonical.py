@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels import kernels_for, plain
-from .._kernels.interface import Csr
+from .._kernels import kernels_for, plain, resolved
+from .._kernels.indexing import Csr, expand_starts
+from .._kernels.interface import Kernels
+from .._kernels.profile import Profile, profile_of
+from .triangle import triangle_of
 from .untracked import untracked
 
 
@@ -51,8 +54,14 @@ class Canonical:
 
     def __init__(self, rows: Tensor, cols: Tensor, height: int, members: int) -> None:
         self.rows, self.cols, self.height, self.members = rows, cols, height, members
-        self.coalesced: Any = None
-        """Kept here for `Structure.coalesced`, since a transposed structure is a passing view."""
+        self.shortcuts: tuple[Any, ...] = ()
+        """Kept here for `_autograd/shortcuts.py`, since a transposed structure is a passing view."""
+        self._schedules: dict[tuple[bool, bool], Any] = {}
+        self._triangles: dict[tuple[bool, bool], Tensor | None] = {}
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.rows.device)
 
     @cached_property
     def sorting(self) -> Sorting:
@@ -60,16 +69,65 @@ class Canonical:
             return _sort(self.rows, self.cols, self.height)
 
     @cached_property
+    def places(self) -> Tensor | None:
+        """Where each given entry is among the distinct ones, or None if that is where it was given."""
+        _, order, runs = self.sorting
+        if order is None:
+            return None
+        with untracked(order.device):
+            in_order = (
+                torch.arange(len(order), dtype=order.dtype, device=order.device)
+                if runs is None
+                else expand_starts(runs, len(order))
+            )
+            return torch.empty_like(order).index_put_((order,), in_order)
+
+    @cached_property
+    def profile(self) -> Profile:
+        with untracked(self.rows.device):
+            return profile_of(self.sorting.csr, max(1, self.members))
+
+    @cached_property
     def layout(self) -> Any:
         """How this device stores the pattern for the solvers."""
         with untracked(self.rows.device):
-            return kernels_for(self.rows.device).arrange(self.sorting.csr)
+            return self.kernels.arrange(self.profile)
+
+    @cached_property
+    def product_layout(self) -> Any:
+        if self.kernels.arrange_for_products is self.kernels.arrange:
+            return self.layout
+        with untracked(self.rows.device):
+            return self.kernels.arrange_for_products(self.profile)
+
+    def schedule(self, *, upper: bool, unit: bool) -> Any:
+        """How this device solves with one triangle. It takes the values that `distinct` returns."""
+        if (upper, unit) not in self._schedules:
+            with untracked(self.rows.device):
+                csr, order, runs = self.sorting
+                triangle = triangle_of(csr, order if runs is None else None, upper=upper, unit=unit)
+                schedule = self.kernels.schedule(triangle)
+            self._schedules[upper, unit] = schedule
+        return self._schedules[upper, unit]
+
+    def inside_triangle(self, *, upper: bool, unit: bool) -> Tensor | None:
+        """A mask of the given entries that substitution reads, or None if it reads them all."""
+        if (upper, unit) not in self._triangles:
+            with untracked(self.rows.device):
+                inside = (self.cols - self.rows if upper else self.rows - self.cols) >= int(unit)
+                mask = None if inside.all() else inside
+            self._triangles[upper, unit] = mask
+        return self._triangles[upper, unit]
+
+    def distinct(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(systems, entries) values with duplicates summed, and where the entries of this order are among them, or
+        None if they are in it. May alias `values`."""
+        _, order, runs = self.sorting
+        if order is None or runs is None:
+            return resolved(values), order
+        return self.kernels.sum_runs(torch.atleast_2d(plain(values)), order, runs), None
 
     def gather(self, values: Tensor) -> Tensor:
-        """(systems, entries) values in this order, with duplicates summed. May alias `values`."""
-        _, order, runs = self.sorting
-        if order is None:
-            return plain(values)
-        if runs is None:
-            return plain(values).index_select(1, order)
-        return kernels_for(values.device).sum_runs(plain(values), order, runs)
+        """The distinct values in this order. May alias `values`."""
+        values, order = self.distinct(plain(values))
+        return values if order is None else values.index_select(1, order)

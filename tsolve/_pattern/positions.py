@@ -8,8 +8,12 @@ from .members import Coordinates
 from .structure import Structure
 
 
+def can_be_numbered(shape: tuple[int, int]) -> bool:
+    return shape[0] * shape[1] <= torch.iinfo(torch.int64).max
+
+
 def flattened(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Tensor:
-    if shape[0] * shape[1] > torch.iinfo(torch.int64).max:
+    if not can_be_numbered(shape):
         raise ValueError(f"a matrix of shape {shape} has more positions than int64 can number")
     return rows.long() * shape[1] + cols
 

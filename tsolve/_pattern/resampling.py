@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import derived
-from .positions import distinct_positions, flattened
+from .positions import can_be_numbered, distinct_entries, flattened
 from .structure import Structure
 
 
@@ -19,7 +19,11 @@ class _Picks(NamedTuple):
 
 
 def _picks(target: Structure, source: Structure) -> _Picks:
-    wanted, present = flattened(target.rows, target.cols, target.shape), distinct_positions(source)
+    (rows, cols), target_cols, shape = distinct_entries(source), target.cols, target.shape
+    if not can_be_numbered(shape):  # Only the columns that are in use need a number.
+        in_use, ranks = torch.cat((cols, target_cols)).unique(return_inverse=True)
+        cols, target_cols, shape = ranks[: len(cols)], ranks[len(cols) :], (shape[0], len(in_use))
+    wanted, present = flattened(target.rows, target_cols, shape), flattened(rows, cols, shape)
     if torch.equal(wanted, present):
         return _Picks(None, False)
     indices = torch.searchsorted(present, wanted)

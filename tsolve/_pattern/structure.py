@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
-from .._kernels import kernels_for, plain
-from .._kernels.indexing import expand_starts
-from .._kernels.interface import Csr
+from .._kernels import resolved
+from .._kernels.indexing import Csr
 from .canonical import Canonical
 from .untracked import untracked, unwrap
 from .validation import check_range
+
+# Kernels step a little past the end of a row or an array before they test for it.
+_LARGEST_FOR_INT32 = 2**31 - 2**20
+
+# From here on, a sampled product gains more from going row by row than it loses to putting the entries back in order.
+_MANY_COLUMNS = 16
 
 
 class Structure:
@@ -24,12 +29,12 @@ class Structure:
         self.by_rows, self.by_cols = by_rows, by_cols
         self.rows, self.cols = by_rows.rows, by_rows.cols
         self.shape = by_rows.height, by_cols.height
-        self.entries, self.members = len(self.rows), by_rows.members
+        self.entries, self.members = self.rows.shape[0], by_rows.members
 
     @classmethod
     def from_coordinates(cls, rows: Tensor, cols: Tensor, shape: tuple[int, int], members: int = 1) -> "Structure":
         rows, cols = unwrap(rows), unwrap(cols)
-        dtype = torch.int32 if max(*shape, len(rows)) < torch.iinfo(torch.int32).max else torch.int64
+        dtype = torch.int32 if max(*shape, len(rows)) <= _LARGEST_FOR_INT32 else torch.int64
         with untracked(rows.device):
             check_range("rows", rows, shape[0])
             check_range("cols", cols, shape[1])
@@ -39,17 +44,40 @@ class Structure:
     def transposed(self) -> "Structure":
         return Structure(self.by_cols, self.by_rows)
 
+    @property
+    def storage(self) -> str:
+        return self.by_rows.kernels.storage_name(self.by_rows.profile)
+
+    def member(self, number: int) -> "tuple[Structure, Tensor]":
+        """One member of a batch by itself, and which of the entries are its."""
+        height, width = (size // self.members for size in self.shape)
+        own = (self.rows // height == number).nonzero().squeeze(1)
+        return Structure.from_coordinates(self.rows[own] % height, self.cols[own] % width, (height, width)), own
+
     def product(self, values: Tensor, x: Tensor) -> Tensor:
-        """(systems, entries) values times (systems, n, columns)."""
-        if x.element_size() == 2:
+        """(systems, entries) values times (systems, n, columns), or (entries,) values times (n,) or (n, columns)."""
+        canonical = self.by_rows
+        if x.element_size() == 2 and canonical.sorting.runs is not None:  # The duplicates' sum must not be rounded.
             return self.product(values.float(), x.float()).to(x.dtype)
-        return kernels_for(x.device).product(self.by_rows.sorting.csr, self.by_rows.gather(values), plain(x))
+        multiply = canonical.kernels.product(canonical.product_layout, x.dtype, x.shape)
+        return multiply(*canonical.distinct(values), resolved(x))
+
+    def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Those of the product for the values and for x, if the device finds them in one pass."""
+        canonical = self.by_cols
+        _, order, runs = canonical.sorting
+        gradients = canonical.kernels.both_gradients(canonical.product_layout, y_bar.dtype, y_bar.shape)
+        if gradients is None or runs is not None:
+            return None
+        return gradients(resolved(values), order, resolved(y_bar), resolved(x))
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
-        """u vᴴ at each entry, as (systems, entries)."""
-        if u.element_size() == 2:
-            return self.sampled_product(u.float(), v.float()).to(u.dtype)
-        return kernels_for(u.device).sampled_product(self.rows, self.cols, plain(u), plain(v))
+        """u vᴴ at each entry, in the shape that `product` takes values in."""
+        canonical, u, v = self.by_rows, resolved(u), resolved(v)
+        if u.ndim == 1 or u.shape[-1] < _MANY_COLUMNS:
+            return canonical.kernels.sampled_product(self.rows, self.cols, u, v)
+        in_order = canonical.kernels.sampled_rows(canonical.product_layout, u, v)
+        return in_order if canonical.places is None else in_order.index_select(-1, canonical.places)
 
     def sampled_sparse_product(self, u: "Structure", u_values: Tensor, v: "Structure", v_values: Tensor) -> Tensor:
         """u vᴴ at each entry, for sparse u and v with (systems, entries) values."""
@@ -59,20 +87,4 @@ class Structure:
         if any(index.dtype == torch.int64 for index in indices):
             indices = [index.long() for index in indices]
         left, right = (Csr(*indices[2:4]), u.by_rows.gather(u_values)), (Csr(*indices[4:]), v.by_rows.gather(v_values))
-        return kernels_for(self.rows.device).sampled_sparse_product(indices[0], indices[1], *left, *right)
-
-    def coalesced(self) -> "tuple[Structure, Structure] | None":
-        """The distinct entries in row-major order, and a one-column structure that has each given entry in
-        the row of the distinct one that it adds to. None if the entries are distinct and in order."""
-        csr, order, runs = self.by_rows.sorting
-        if order is not None and self.by_rows.coalesced is None:
-            with untracked(order.device):
-                in_order = torch.arange(self.entries, dtype=order.dtype, device=order.device)
-                target = torch.empty_like(order)
-                target[order] = in_order if runs is None else expand_starts(runs, self.entries)
-                rows = expand_starts(csr.starts, len(csr.cols))
-                self.by_rows.coalesced = (
-                    Structure.from_coordinates(rows, csr.cols, self.shape, self.members),
-                    Structure.from_coordinates(target, torch.zeros_like(target), (len(csr.cols), 1)),
-                )
-        return self.by_rows.coalesced
+        return self.by_rows.kernels.sampled_sparse_product(indices[0], indices[1], *left, *right)

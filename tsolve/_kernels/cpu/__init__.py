@@ -1,54 +1,31 @@
 """The CPU's kernels: Numba loops, given torch's memory as NumPy arrays."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..indexing import expand_starts, offset_dtype
-from ..interface import (
-    ASYMMETRY_IN_EPSILONS,
-    WORK_VECTORS,
-    Csr,
-    Loop,
-    Loops,
-    Meanwhile,
-    Packed,
-    Reals,
-    Residual,
-    Survey,
-)
+from ..indexing import Csr, as_systems, product_shape
+from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Residual, Survey, Triangle
+from ..profile import Profile
 from . import matrix as matrix_kernels
-from . import products
-from .bicgstab import bicgstab
-from .cg import cg
-from .minres import minres
-from .team import Array
+from . import products, triangular
+from .layout import OffsetCsr, as_tasks
+from .loops import prepare, steps_per_launch
+from .memory import new_result
+from .openmp import available_threads
 
-_METHODS = {"cg": cg, "bicgstab": bicgstab, "minres": minres}
-
-# Multiply-adds in one call of a loop. Python sees Ctrl-C between calls.
-_WORK_PER_LAUNCH = 200_000_000
-
+LOOPS: Loops | None = Loops(prepare, steps_per_launch)
 
 _NO_SCALE = np.empty(0)
 
-
-class OffsetCsr(NamedTuple):
-    starts: Array
-    offsets: Array
-
-    @property
-    def work(self) -> int:
-        """The cost of one sweep, with a row's vector updates counted as four entries."""
-        return self.offsets.size + 4 * self.starts.size
+arrange = arrange_for_products = OffsetCsr
 
 
-def _tasks(vectors: Tensor) -> Array:
-    """(systems, columns, n) as (tasks, n)."""
-    array = vectors.numpy()
-    return array.reshape(-1, array.shape[2])
+def storage_name(profile: Profile) -> str:
+    return f"BSR {profile.block}×{profile.block}" if profile.block > 1 else "load-balanced CSR"
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -57,16 +34,50 @@ def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
     return sums
 
 
-def product(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
-    y = x.new_empty(x.shape[0], len(csr.starts) - 1, x.shape[2])
-    products.product(len(x), len(csr.cols) * x.shape[2], *(t.numpy() for t in (*csr, values, x, y)))
-    return y
+def product(layout: OffsetCsr, dtype: torch.dtype, shape: torch.Size) -> Product:
+    if dtype.itemsize == 2:  # Numba has no half precision.
+        in_single = product(layout, torch.float32, shape)
+        return lambda values, order, x: in_single(values.float(), order, x.float()).to(dtype)
+    (systems, width, columns), result = as_systems(shape), product_shape(shape, layout.height)
+
+    def multiply(values: Tensor, order: Tensor | None, x: Tensor) -> Tensor:
+        entries, dense, y = (
+            values.numpy(force=True).reshape(systems, layout.entries),
+            x.numpy(force=True),
+            new_result(x, result),
+        )
+        if order is not None:
+            given, entries = entries, np.empty_like(entries)
+            products.gather(systems, layout.entries, given, order.numpy(), entries)
+        arrays = dense.reshape(systems, width * columns), y.numpy().reshape(systems, layout.height, columns)
+        carries = np.empty((available_threads(), columns), dense.dtype)
+        products.product(systems, (layout.entries + layout.height) * columns, layout.rows, entries, *arrays, carries)
+        return y
+
+    return multiply
+
+
+def _sampled(kernel: Callable[..., None], pattern: tuple[Any, ...], entries: int, u: Tensor, v: Tensor) -> Tensor:
+    if u.element_size() == 2:
+        return _sampled(kernel, pattern, entries, u.float(), v.float()).to(u.dtype)
+    result, (left, right) = (
+        new_result(u, (*u.shape[:-2], entries)),
+        (t.numpy(force=True).reshape(as_systems(t.shape)) for t in (u, v)),
+    )
+    kernel(len(left), entries * left.shape[2], *pattern, left, right, result.numpy().reshape(len(left), entries))
+    return result
 
 
 def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    result = u.new_empty(len(u), len(rows))
-    products.sampled_product(len(u), len(rows) * u.shape[2], *(t.numpy() for t in (rows, cols, u, v, result)))
-    return result
+    return _sampled(products.sampled_product, (rows.numpy(), cols.numpy()), len(rows), u, v)
+
+
+def both_gradients(layout: OffsetCsr, dtype: torch.dtype, shape: torch.Size) -> None:
+    """There is no kernel that finds both in one pass."""
+
+
+def sampled_rows(layout: OffsetCsr, u: Tensor, v: Tensor) -> Tensor:
+    return _sampled(products.sampled_rows, (layout.rows,), layout.entries, u, v)
 
 
 def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor) -> Tensor:
@@ -77,37 +88,33 @@ def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor,
     return result
 
 
-def arrange(csr: Csr) -> OffsetCsr:
-    offsets = csr.cols - expand_starts(csr.starts, len(csr.cols))
-    return OffsetCsr(csr.starts.numpy(), offsets.to(offset_dtype(csr)).numpy())
-
-
 def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
-    array, systems = values.numpy(), values.shape[0]
+    array, systems = values.numpy(), values.shape[0] * layout.members
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps if test_symmetry else -1.0
-    pivots, found = np.empty((systems, layout.starts.size - 1), array.dtype), np.empty((len(Survey._fields), systems))
-    matrix_kernels.survey(systems, layout.work, *layout, array, allowed, pivots, found)
+    pivots, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Survey._fields), systems))
+    matrix_kernels.survey(systems, layout.work, layout.rows, array, allowed, pivots, found)
     return Packed(layout, values, torch.from_numpy(pivots)), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
-    y, source, layout = torch.empty_like(x), _tasks(x), matrix.layout
-    matrix_kernels.apply(len(source), layout.work, *layout, matrix.values.numpy(), source, _tasks(y))
+    y, source, layout = torch.empty_like(x), as_tasks(x), matrix.layout
+    matrix_kernels.apply(len(source), layout.work, layout.rows, matrix.values.numpy(), x.shape[1], source, as_tasks(y))
     return y
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    rhs, shape = _tasks(b), b.shape
+    rhs, shape = as_tasks(b), b.shape
     moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((4, len(rhs)))
     matrix_kernels.residual(
         len(rhs),
         matrix.layout.work,
-        *matrix.layout,
+        matrix.layout.rows,
         matrix.values.numpy(),
+        shape[1],
         _NO_SCALE if matrix.scale is None else matrix.scale.numpy(),
         rhs,
-        rhs[:0] if x is None else _tasks(x),
-        rhs[:0] if correction is None else _tasks(correction),
+        rhs[:0] if x is None else as_tasks(x),
+        rhs[:0] if correction is None else as_tasks(correction),
         moved,
         r,
         norms,
@@ -116,25 +123,13 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
     return Residual(*vectors, *norms.reshape(4, shape[0], shape[1]))
 
 
-def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
-    layout, values, rhs = matrix.layout, matrix.values.numpy(), _tasks(r)
-    tasks, n = rhs.shape
-    x, work = np.zeros((tasks, n), rhs.dtype), np.empty((tasks, WORK_VECTORS[method], n), rhs.dtype)
-    if inverse_pivots is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
-        pivots = np.empty((len(values), 0), rhs.dtype if method == "bicgstab" else rhs.real.dtype)
-    else:
-        pivots = inverse_pivots.numpy()
-    arrays = *layout, values, pivots, rhs, rhs if shadow is r else _tasks(shadow), x, work
-
-    def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        _METHODS[method](tasks, layout.work, *arrays, state.reshape(tasks, -1), steps)
-
-    return Loop(torch.from_numpy(x.reshape(r.shape)), advance)
+def schedule(triangle: Triangle) -> tuple[Any, ...]:
+    """The rows' own order serves a single thread best."""
+    return *(indices.numpy() for indices in triangle[:-1]), triangle.upper
 
 
-def _steps_per_launch(matrix: Packed, tasks: int) -> int:
-    entry_cost = 4 if matrix.values.is_complex() else 1
-    return max(1, _WORK_PER_LAUNCH // (tasks * matrix.layout.work * entry_cost))
-
-
-LOOPS: Loops | None = Loops(_prepare, _steps_per_launch)
+def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+    (systems, n, columns), x, failed = b.shape, new_result(b, b.shape), np.zeros(1, bool)
+    work = (values.shape[1] + n) * columns
+    triangular.substitute(systems, work, *schedule, values.numpy(), b.numpy(), x.numpy(), failed)
+    return x, not failed[0]

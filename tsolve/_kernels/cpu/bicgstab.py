@@ -3,17 +3,20 @@
 import math
 
 from ..interface import CARRIED
-from .matrix import row_times
-from .progress import BREAKDOWN, RUNNING, resume, suspend, verdict
-from .scalars import dot, from_parts, real_dot
+from .bundle import anywhere, as_bundles, load, store, where
+from .progress import BREAKDOWN, RUNNING, count_step, resume, stop_if, suspend
+from .rows import Rows, matrix_of, row_times
+from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
 from .team import Array, Crew, join, kernel, share_rows, total, wait
+
+# Each has room for a complex number.
+RHO, BETA, OMEGA = CARRIED, CARRIED + 2, CARRIED + 4
 
 
 @kernel
 def bicgstab(
     crew: Crew,
-    starts: Array,
-    offsets: Array,
+    pattern: Rows,
     values: Array,
     inverse_pivots: Array,
     rhs: Array,
@@ -25,28 +28,29 @@ def bicgstab(
 ) -> None:
     """The half-step residual s overwrites r. y = M p and z = M s are p and r themselves without Jacobi."""
     team, tasks = join(crew)
-    rows = share_rows(team, starts)
-    narrow, jacobi = values.dtype.type, inverse_pivots.size > 0
+    jacobi = inverse_pivots.size > 0
     for task in tasks:
-        state = states[task]
-        (iterations, first_squares, stop), estimate = resume(state), 1.0
-        if stop != RUNNING:
+        state, b, x, vectors = (
+            as_bundles(states)[task],
+            as_bundles(rhs)[task],
+            as_bundles(solutions)[task],
+            as_bundles(work)[task],
+        )
+        iterations, first_squares, estimate, stop = resume(state)
+        if not anywhere(stop == RUNNING):
             continue
-        system = task // (crew.tasks // len(values))
-        a, m, x, shadow = values[system], inverse_pivots[system], solutions[task], shadows[task]
-        r, p, v, t = work[task, 0], work[task, 1], work[task, 2], work[task, 3]
-        y, z = (work[task, 4], work[task, 5]) if jacobi else (p, r)
-        rho = from_parts(a, state[CARRIED], state[CARRIED + 1])
-        beta = narrow(from_parts(a, state[CARRIED + 2], state[CARRIED + 3]))
-        omega = narrow(from_parts(a, state[CARRIED + 4], state[CARRIED + 5]))
-        zero = from_parts(a, 0.0, 0.0)
-        if iterations == 0:
+        system, shadow = task // (crew.tasks // len(inverse_pivots)), as_bundles(shadows)[task]
+        (A, a), m = matrix_of(pattern, as_bundles(values), x.size, system), as_bundles(inverse_pivots)[system]
+        rows, r, p, v, t = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2], vectors[3]
+        y, z = (vectors[4], vectors[5]) if jacobi else (p, r)
+        zero, real_zero = wide(narrow(x, 0)), wide(narrow_real(x, 0))
+        rho, beta, omega = load(state, RHO, zero), load(state, BETA, x[0]), load(state, OMEGA, x[0])
+        if not anywhere(iterations > 0.0):
             for i in rows:
-                r[i], p[i], v[i] = rhs[task, i], 0, 0
+                r[i], p[i], v[i] = b[i], 0, 0
                 rho += dot(shadow[i], r[i])
                 first_squares += real_dot(r[i], r[i])
-            sums = total(team, rho.real, rho.imag, first_squares)
-            rho, first_squares = from_parts(a, sums[0], sums[1]), sums[2]
+            rho, first_squares, _unused = total(team, rho, first_squares, real_zero)
 
         for _ in range(steps):
             for i in rows:
@@ -57,14 +61,14 @@ def bicgstab(
 
             pivot = zero
             for i in rows:
-                v[i] = row_times(starts, offsets, a, i, y)
+                v[i] = row_times(A, a, i, y)
                 pivot += dot(shadow[i], v[i])
-            sums = total(team, pivot.real, pivot.imag, 0.0)
-            pivot = from_parts(a, sums[0], sums[1])
-            alpha = narrow(rho / pivot if pivot != 0 else zero)
-            if not 0 < abs(alpha) < math.inf:
-                stop = BREAKDOWN
+            alpha = narrow(x, quotient(rho, total(team, pivot, real_zero, real_zero)[0]))
+            stop = where((abs(alpha) > 0.0) & (abs(alpha) < math.inf) | (stop != RUNNING), stop, BREAKDOWN)
+            running = stop == RUNNING
+            if not anywhere(running):
                 break
+            alpha = narrow(x, where(running, alpha, zero))
 
             for i in rows:
                 r[i] -= alpha * v[i]
@@ -72,31 +76,26 @@ def bicgstab(
                     z[i] = m[i] * r[i]
             wait(team)
 
-            overlap, t_squares = zero, 0.0
+            overlap, t_squares = zero, real_zero
             for i in rows:
-                t[i] = row_times(starts, offsets, a, i, z)
+                t[i] = row_times(A, a, i, z)
                 overlap += dot(t[i], r[i])
                 t_squares += real_dot(t[i], t[i])
-            sums = total(team, overlap.real, overlap.imag, t_squares)
-            omega = narrow(from_parts(a, sums[0], sums[1]) / sums[2] if sums[2] > 0 else zero)
+            overlap, t_squares, _unused = total(team, overlap, t_squares, real_zero)
+            omega = narrow(x, where(running & (t_squares > 0.0), quotient(overlap, t_squares), zero))
 
-            next_rho, squares = zero, 0.0
+            next_rho, squares = zero, real_zero
             for i in rows:
-                x[i] += alpha * y[i] + omega * z[i]
+                x[i] = where(running, x[i] + (alpha * y[i] + omega * z[i]), x[i])
                 r[i] -= omega * t[i]
                 next_rho += dot(shadow[i], r[i])
                 squares += real_dot(r[i], r[i])
-            sums = total(team, next_rho.real, next_rho.imag, squares)
-            iterations, estimate = iterations + 1, sums[2] / first_squares
-            stop = verdict(state, x, iterations, estimate)
-            if stop == RUNNING and omega == 0:
-                stop = BREAKDOWN
-            if stop != RUNNING:
+            next_rho, squares, _unused = total(team, next_rho, squares, real_zero)
+            iterations, estimate, stop = count_step(state, x, iterations, estimate, stop, squares / first_squares)
+            stop = stop_if(stop, abs(omega) == 0.0, BREAKDOWN)
+            if not anywhere(stop == RUNNING):
                 break
-            next_rho = from_parts(a, sums[0], sums[1])
-            rho, beta = next_rho, narrow(next_rho / rho * (alpha / omega))
+            rho, beta = next_rho, narrow(x, quotient(next_rho, rho) * quotient(alpha, omega))
 
         if suspend(team, state, iterations, first_squares, estimate, stop):
-            state[CARRIED], state[CARRIED + 1] = rho.real, rho.imag
-            state[CARRIED + 2], state[CARRIED + 3] = beta.real, beta.imag
-            state[CARRIED + 4], state[CARRIED + 5] = omega.real, omega.imag
+            store(state, RHO, rho), store(state, BETA, beta), store(state, OMEGA, omega)

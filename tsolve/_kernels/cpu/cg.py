@@ -3,17 +3,17 @@
 import math
 
 from ..interface import CARRIED
-from .matrix import row_times
-from .progress import BREAKDOWN, INDEFINITE, RUNNING, resume, suspend, verdict
-from .scalars import real_dot
+from .bundle import anywhere, as_bundles, where
+from .progress import BREAKDOWN, INDEFINITE, RUNNING, count_step, resume, stop_if, suspend
+from .rows import Rows, matrix_of, row_times
+from .scalars import narrow, narrow_real, real_dot, wide
 from .team import Array, Crew, join, kernel, share_rows, total
 
 
 @kernel
 def cg(
     crew: Crew,
-    starts: Array,
-    offsets: Array,
+    pattern: Rows,
     values: Array,
     inverse_pivots: Array,
     rhs: Array,
@@ -29,49 +29,56 @@ def cg(
     Traffic for each row: its entries, six vector reads and four writes.
     """
     team, tasks = join(crew)
-    rows = share_rows(team, starts)
-    real, jacobi = inverse_pivots.dtype.type, inverse_pivots.size > 0
+    jacobi = inverse_pivots.size > 0
     for task in tasks:
-        state = states[task]
-        (iterations, first_squares, stop), estimate = resume(state), 1.0
-        if stop != RUNNING:
+        state, b, x, vectors = (
+            as_bundles(states)[task],
+            as_bundles(rhs)[task],
+            as_bundles(solutions)[task],
+            as_bundles(work)[task],
+        )
+        iterations, first_squares, estimate, stop = resume(state)
+        if not anywhere(stop == RUNNING):
             continue
-        system = task // (crew.tasks // len(values))
-        a, m, x = values[system], inverse_pivots[system], solutions[task]
-        z, p, s = work[task, 0], work[task, 1], work[task, 2]
+        system = task // (crew.tasks // len(inverse_pivots))
+        (A, a), m, zero = (
+            matrix_of(pattern, as_bundles(values), x.size, system),
+            as_bundles(inverse_pivots)[system],
+            wide(narrow_real(x, 0)),
+        )
+        rows, z, p, s = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2]
         rho, beta, last_curvature = state[CARRIED], state[CARRIED + 1], state[CARRIED + 2]
-        if iterations == 0:
+        if not anywhere(iterations > 0.0):
             for i in rows:
-                z[i] = m[i] * rhs[task, i] if jacobi else rhs[task, i]
+                z[i] = m[i] * b[i] if jacobi else b[i]
                 p[i] = s[i] = 0
-                rho += real_dot(rhs[task, i], z[i])
-                first_squares += real_dot(rhs[task, i], rhs[task, i])
-            rho, first_squares, _unused = total(team, rho, first_squares, 0.0)
+                rho += real_dot(b[i], z[i])
+                first_squares += real_dot(b[i], b[i])
+            rho, first_squares, _unused = total(team, rho, first_squares, zero)
 
-        alpha = real(0)
+        alpha, owed = narrow_real(x, 0), zero != zero  # Which columns of x still lack the last step.
         for _ in range(steps):
-            curvature, keep = 0.0, real(beta)
+            curvature, keep = zero, narrow_real(x, beta)
             for i in rows:
-                s_i = row_times(starts, offsets, a, i, z) + keep * s[i]
+                s_i = row_times(A, a, i, z) + keep * s[i]
                 p_i = z[i] + keep * p[i]
-                x[i] += alpha * p[i]
+                x[i] = where(owed, x[i] + alpha * p[i], x[i])
                 p[i], s[i] = p_i, s_i
                 curvature += real_dot(p_i, s_i)
-            curvature = total(team, curvature, 0.0, 0.0)[0]
-            alpha = real(rho / curvature)
-            if curvature == 0 or curvature * last_curvature < 0:
-                stop = INDEFINITE
-            elif not math.isfinite(alpha):
-                stop = BREAKDOWN
-            if stop != RUNNING:
-                alpha = real(0)
+            curvature = total(team, curvature, zero, zero)[0]
+            alpha = narrow_real(x, rho / curvature)
+            stop = stop_if(stop, (curvature == 0.0) | (curvature * last_curvature < 0.0), INDEFINITE)
+            stop = where(math.isfinite(alpha) | (stop != RUNNING), stop, BREAKDOWN)
+            owed = stop == RUNNING
+            if not anywhere(owed):
                 break
+            alpha = narrow_real(x, where(owed, alpha, 0.0))
 
-            next_rho = squares = 0.0
+            next_rho = squares = zero
             if jacobi:
                 for i in rows:
                     z_i = z[i] - alpha * m[i] * s[i]
-                    z[i], r_i = z_i, z_i * (real(1) / m[i])
+                    z[i], r_i = z_i, z_i * (narrow(m, 1) / m[i])
                     next_rho += real_dot(r_i, z_i)
                     squares += real_dot(r_i, r_i)
             else:
@@ -79,15 +86,14 @@ def cg(
                     z[i] -= alpha * s[i]
                     squares += real_dot(z[i], z[i])
                 next_rho = squares
-            next_rho, squares, _unused = total(team, next_rho, squares, 0.0)
+            next_rho, squares, _unused = total(team, next_rho, squares, zero)
             rho, beta, last_curvature = next_rho, next_rho / rho, curvature
-            iterations, estimate = iterations + 1, squares / first_squares
-            stop = verdict(state, x, iterations, estimate)
-            if stop != RUNNING:
+            iterations, estimate, stop = count_step(state, x, iterations, estimate, stop, squares / first_squares)
+            if not anywhere(stop == RUNNING):
                 break
 
-        if alpha != 0:
+        if anywhere(owed):
             for i in rows:
-                x[i] += alpha * p[i]
+                x[i] = where(owed, x[i] + alpha * p[i], x[i])
         if suspend(team, state, iterations, first_squares, estimate, stop):
             state[CARRIED], state[CARRIED + 1], state[CARRIED + 2] = rho, beta, last_curvature

@@ -1,70 +1,30 @@
-"""Kernels on a square matrix in CSR, with each column stored as its offset from the row."""
+"""The survey of a square matrix, its product with each task's vector, and the true residual."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from ..interface import MAX_EXPONENT
+from .rows import Rows, column_of, entries_of, matrix_of, row_times, value_at
 from .scalars import wide
-from .team import Array, Crew, inline, inline_in_order, join, kernel, kernel_in_order, share_rows, total, wait
-
-ONE, TWO = np.uint64(1), np.uint64(2)
-
-
-@inline
-def entries_of(starts: Array, row: np.uint64) -> range:
-    return range(np.uint64(starts[row]), np.uint64(starts[row + ONE]))
-
-
-@inline_in_order
-def row_times(starts: Array, offsets: Array, values: Array, row: np.uint64, x: Array) -> Any:
-    """One entry of A x.
-
-    Two running sums hide the latency of the additions. They are kept from the vectoriser, whose gathers
-    and remainder loops cost more than they save on rows this short.
-    """
-    at, end = np.uint64(starts[row]), np.uint64(starts[row + ONE])
-    even = odd = values.dtype.type(0)
-    while at + ONE < end:
-        even += values[at] * x[row + np.uint64(offsets[at])]
-        odd += values[at + ONE] * x[row + np.uint64(offsets[at + ONE])]
-        at += TWO
-    if at < end:
-        even += values[at] * x[row + np.uint64(offsets[at])]
-    return even + odd
-
-
-@inline
-def value_at(starts: Array, offsets: Array, values: Array, row: np.uint64, offset: int) -> Any:
-    low, high = np.int64(starts[row]), np.int64(starts[row + ONE])
-    while low < high:
-        middle = (low + high) // 2
-        if offsets[middle] == offset:
-            return values[middle]
-        low, high = (middle + 1, high) if offsets[middle] < offset else (low, middle)
-    return values.dtype.type(0)
+from .team import Array, Crew, join, kernel, kernel_in_order, share_rows, total, wait
 
 
 @kernel_in_order
-def survey(
-    crew: Crew, starts: Array, offsets: Array, values: Array, asymmetry_allowed: float, pivots: Array, found: Array
-) -> None:
+def survey(crew: Crew, pattern: Rows, values: Array, asymmetry_allowed: float, pivots: Array, found: Array) -> None:
     """A negative `asymmetry_allowed` skips the test for symmetry. It is relative to each row's 1-norm."""
     team, systems = join(crew)
     for system in systems:
-        a = values[system]
+        A, a = matrix_of(pattern, values, pivots.shape[1], system)
         filled = exponents = broken = asymmetric = positive = negative = zero = 0.0
-        for row in share_rows(team, starts):
+        for row in share_rows(team, A[0]):
             norm, pivot = 0.0, a.dtype.type(0)
-            for at in entries_of(starts, row):
+            for at in entries_of(A, row):
                 norm += abs(wide(a[at]))
-                if offsets[at] == 0:
+                if column_of(A, row, at) == row:
                     pivot = a[at]
             if asymmetry_allowed >= 0:
                 asymmetry = 0.0
-                for at in entries_of(starts, row):
-                    mirror = value_at(starts, offsets, a, row + np.uint64(offsets[at]), -np.int64(offsets[at]))
+                for at in entries_of(A, row):
+                    mirror = value_at(A, a, column_of(A, row, at), row)
                     asymmetry += abs(wide(a[at]) - wide(mirror).conjugate())
                 asymmetric += asymmetry > asymmetry_allowed * norm
             if not math.isfinite(norm):
@@ -86,20 +46,20 @@ def survey(
 
 
 @kernel
-def apply(crew: Crew, starts: Array, offsets: Array, values: Array, x: Array, y: Array) -> None:
+def apply(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
     team, tasks = join(crew)
     for task in tasks:
-        a, source, result = values[task // (crew.tasks // len(values))], x[task], y[task]
-        for row in share_rows(team, starts):
-            result[row] = row_times(starts, offsets, a, row, source)
+        (A, a), source, result = matrix_of(pattern, values, x.shape[1], task // columns), x[task], y[task]
+        for row in share_rows(team, A[0]):
+            result[row] = row_times(A, a, row, source)
 
 
 @kernel_in_order
 def residual(
     crew: Crew,
-    starts: Array,
-    offsets: Array,
+    pattern: Rows,
     values: Array,
+    columns: int,
     scale: Array,
     rhs: Array,
     previous: Array,
@@ -110,10 +70,10 @@ def residual(
 ) -> None:
     """An empty `previous` or `correction` stands for zero, and an empty `scale` for one."""
     team, tasks = join(crew)
-    rows = share_rows(team, starts)
     for task in tasks:
-        system = task // (crew.tasks // len(values))
-        a, b, x, r = values[system], rhs[task], iterate[task], remainder[task]
+        system, b, x, r = task // columns, rhs[task], iterate[task], remainder[task]
+        A, a = matrix_of(pattern, values, b.size, system)
+        rows = share_rows(team, A[0])
 
         magnitude, weight = 0.0, 1 / b.size
         for row in rows:
@@ -133,8 +93,8 @@ def residual(
         for row in rows:
             product, bound = wide(a.dtype.type(0)), 0.0
             if previous.size or correction.size:
-                for at in entries_of(starts, row):
-                    term = wide(a[at]) * wide(x[row + np.uint64(offsets[at])])
+                for at in entries_of(A, row):
+                    term = wide(a[at]) * wide(x[column_of(A, row, at)])
                     product += term
                     bound += abs(term)
                 product, bound = product * x_unit, bound * x_unit

@@ -1,9 +1,13 @@
 """Products that read values as they are, without packing them first."""
 
+from typing import Any
+
 import numpy as np
 
-from .matrix import ONE, entries_of
-from .team import Array, Crew, inline, join, kernel, kernel_in_order, share, share_rows
+from .bundle import load, store
+from .chunks import in_chunks
+from .rows import ONE, TWO, Rows, column_of, runs_of, runs_times
+from .team import Array, Crew, inline, join, kernel, kernel_in_order, place_at, share, share_rows, wait
 
 
 @kernel_in_order
@@ -12,30 +16,59 @@ def sum_runs(crew: Crew, values: Array, order: Array, runs: Array, sums: Array) 
     for system in systems:
         for run in share_rows(team, runs):
             running = values.dtype.type(0)
-            for at in entries_of(runs, run):
+            for at in runs_of(runs, run):
                 running += values[system, np.uint64(order[at])]
             sums[system, run] = running
 
 
 @kernel_in_order
-def product(crew: Crew, starts: Array, cols: Array, values: Array, dense: Array, result: Array) -> None:
+def gather(crew: Crew, values: Array, order: Array, ordered: Array) -> None:
     team, systems = join(crew)
-    columns = np.uint64(dense.shape[2])
     for system in systems:
-        a, x, y = values[system], dense[system], result[system]
-        for row in share_rows(team, starts):
+        for at in share(team, order.size):
+            ordered[system, at] = values[system, np.uint64(order[at])]
+
+
+@in_chunks
+def _multiply_chunks(
+    total: Any, column: int, rows: Rows, a: Array, row: np.uint64, first: np.uint64, last: np.uint64, x: Array, y: Array
+) -> None:
+    _, offsets, block = rows
+    for run in range(first, last):
+        at, col = run * np.uint64(len(block)), np.int64(row) + offsets[run]
+        for k in range(len(block)):
+            total += a[at + np.uint64(k)] * load(x, (col + k) * y.size + column, total)
+    store(y, column, total)
+
+
+@kernel_in_order
+def product(crew: Crew, rows: Rows, values: Array, dense: Array, result: Array, carries: Array) -> None:
+    """Threads get equal shares of rows plus entries. What one has of a row that the next finishes is its carry.
+
+    `dense` has its last two dimensions as one.
+    """
+    team, systems = join(crew)
+    starts, (_, height, columns) = rows[0], result.shape
+    (first_row, first), (last_row, last) = (
+        place_at(starts, team.rank, team.size),
+        place_at(starts, team.rank + 1, team.size),
+    )
+    for system in systems:
+        a, x, y, begin = values[system], dense[system], result[system], first
+        for row in range(first_row, min(last_row + ONE, np.uint64(height))):
+            end, target = (np.uint64(starts[row + ONE]), y[row]) if row < last_row else (last, carries[team.rank])
             if columns == 1:
-                running = a.dtype.type(0)
-                for at in entries_of(starts, row):
-                    running += a[at] * x[np.uint64(cols[at]), 0]
-                y[row, 0] = running
-                continue
-            for column in range(columns):
-                y[row, column] = 0
-            for at in entries_of(starts, row):
-                value, col = a[at], np.uint64(cols[at])
-                for column in range(columns):
-                    y[row, column] += value * x[col, column]
+                target[0] = runs_times(rows, a, row, begin, end, x)
+            else:
+                _multiply_chunks(x, 0, columns, (rows, a, row, begin, end, x, target))
+            begin = end
+
+        wait(team)
+        for rank in range(team.size - 1 if team.rank == 0 else 0):
+            row = place_at(starts, rank + 1, team.size)[0]
+            for column in range(columns if row < height else 0):
+                y[row, column] += carries[rank, column]
+        wait(team)
 
 
 @kernel
@@ -50,6 +83,33 @@ def sampled_product(crew: Crew, rows: Array, cols: Array, left: Array, right: Ar
             for column in range(columns):
                 running += u[row, column] * v[col, column].conjugate()
             result[system, at] = running
+
+
+@kernel
+def sampled_rows(crew: Crew, rows: Rows, left: Array, right: Array, result: Array) -> None:
+    """Four entries at a time, which share the loads of u and hide the latency of each other's sums."""
+    team, systems = join(crew)
+    columns, block = np.uint64(left.shape[2]), np.uint64(len(rows[2]))
+    (first_row, first), (last_row, last) = (
+        place_at(rows[0], team.rank, team.size),
+        place_at(rows[0], team.rank + 1, team.size),
+    )
+    for system in systems:
+        v, sums, begin = right[system], result[system], first * block
+        for row in range(first_row, min(last_row + ONE, np.uint64(left.shape[1]))):
+            u, end = left[system, row], (np.uint64(rows[0][row + ONE]) if row < last_row else last) * block
+            for i in range(begin, end, TWO + TWO):
+                j, k, m = min(i + ONE, end - ONE), min(i + TWO, end - ONE), min(i + TWO + ONE, end - ONE)
+                v_i, v_j = v[column_of(rows, row, i)], v[column_of(rows, row, j)]
+                v_k, v_m = v[column_of(rows, row, k)], v[column_of(rows, row, m)]
+                of_i = of_j = of_k = of_m = u.dtype.type(0)
+                for column in range(columns):
+                    of_i += u[column] * v_i[column].conjugate()
+                    of_j += u[column] * v_j[column].conjugate()
+                    of_k += u[column] * v_k[column].conjugate()
+                    of_m += u[column] * v_m[column].conjugate()
+                sums[m], sums[k], sums[j], sums[i] = of_m, of_k, of_j, of_i
+            begin = end
 
 
 @inline

@@ -1,36 +1,48 @@
-"""The part of a task's state that every compiled loop keeps in the same way."""
+"""The part of a task's state that every compiled loop keeps in the same way.
+
+A bundle iterates until all its columns have stopped. One that stops early is still carried along, and may fill with
+NaN, but its x and its progress no longer change. Its steps have length zero, or it would converge on into the
+subnormal numbers, on which some processors are very slow.
+"""
+
+from typing import Any
 
 from ..interface import BUDGET, ESTIMATE, FIRST_SQUARES, ITERATIONS, STOP, TOLERANCE, Stop
+from .bundle import where
 from .scalars import epsilon_of
-from .team import Array, Team, jit, wait
+from .team import Array, Team, inline_in_order, jit, wait
 
-RUNNING, MET, SPENT = int(Stop.RUNNING), int(Stop.MET), int(Stop.SPENT)
-BREAKDOWN, INDEFINITE = int(Stop.BREAKDOWN), int(Stop.INDEFINITE)
+RUNNING, MET, SPENT = float(Stop.RUNNING), float(Stop.MET), float(Stop.SPENT)
+BREAKDOWN, INDEFINITE = float(Stop.BREAKDOWN), float(Stop.INDEFINITE)
+
+
+@inline_in_order
+def resume(state: Array) -> tuple[Any, Any, Any, Any]:
+    return state[ITERATIONS], state[FIRST_SQUARES], state[ESTIMATE], state[STOP]
+
+
+@inline_in_order
+def stop_if(stop: Any, condition: Any, reason: float) -> Any:
+    return where((stop == RUNNING) & condition, reason, stop)
+
+
+@inline_in_order
+def count_step(state: Array, x: Array, iterations: Any, estimate: Any, stop: Any, reached: Any) -> tuple[Any, Any, Any]:
+    """The iterations, estimate and stop after a step that reached this estimate."""
+    iterations, estimate = (
+        where(stop == RUNNING, iterations + 1.0, iterations),
+        where(stop == RUNNING, reached, estimate),
+    )
+    stop = stop_if(stop, reached <= state[TOLERANCE], MET)
+    stop = stop_if(stop, (epsilon_of(x) ** 2 * reached >= 1.0) | (reached != reached), BREAKDOWN)
+    return iterations, estimate, stop_if(stop, iterations >= state[BUDGET], SPENT)
 
 
 @jit
-def resume(state: Array) -> tuple[int, float, int]:
-    return int(state[ITERATIONS]), state[FIRST_SQUARES], int(state[STOP])
-
-
-@jit
-def verdict(state: Array, x: Array, iterations: int, estimate: float) -> int:
-    if estimate <= state[TOLERANCE]:
-        return MET
-    if not epsilon_of(x) ** 2 * estimate < 1:
-        return BREAKDOWN
-    return SPENT if iterations >= state[BUDGET] else RUNNING
-
-
-@jit
-def suspend(team: Team, state: Array, iterations: int, first_squares: float, estimate: float, stop: int) -> bool:
+def suspend(team: Team, state: Array, iterations: Any, first_squares: Any, estimate: Any, stop: Any) -> bool:
     """Save the progress. True for the one thread that did, which then saves the method's scalars."""
     wait(team)
     if team.rank == 0:
-        state[ITERATIONS], state[FIRST_SQUARES], state[ESTIMATE], state[STOP] = (
-            iterations,
-            first_squares,
-            estimate,
-            stop,
-        )
+        state[ITERATIONS], state[FIRST_SQUARES] = iterations, first_squares
+        state[ESTIMATE], state[STOP] = estimate, stop
     return team.rank == 0

@@ -1,47 +1,66 @@
-"""Arithmetic that reads the same for real and complex numbers of either precision."""
+"""Arithmetic that reads the same for real and complex numbers of either precision, and for bundles of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
+from .bundle import Bundle, by_column, element, shaped_like
 from .team import Array, inline
 
 
-def wide(value: Any) -> Any:
+def _cast_to(result: Any) -> Callable[..., Any]:
+    return lambda context, builder, signature, values: context.cast(builder, values[-1], signature.args[-1], result)
+
+
+@intrinsic
+def wide(typing_context: Any, value: Any) -> Any:
     """The value in double precision."""
+    result = shaped_like(types.complex128 if isinstance(element(value), types.Complex) else types.float64, value)
+    return result(value), _cast_to(result)
+
+
+@intrinsic
+def narrow(typing_context: Any, array: Any, value: Any) -> Any:
+    """The value as an element of the array."""
+    return array.dtype(array, value), _cast_to(array.dtype)
+
+
+@intrinsic
+def narrow_real(typing_context: Any, array: Any, value: Any) -> Any:
+    """The value as the real part of an element of the array."""
+    scalar = element(array.dtype)
+    result = shaped_like(getattr(scalar, "underlying_float", scalar), array.dtype)
+    return result(array, value), _cast_to(result)
+
+
+def conjugate(value: Any) -> Any:
     raise NotImplementedError("only for compiled code")
 
 
-@overload(wide, strict=False)
-def _wide(value: Any) -> Any:
-    double = np.complex128 if isinstance(value, types.Complex) else np.float64
-    return lambda value: double(value)
-
-
-def from_parts(like: Array, real: float, imag: float) -> Any:
-    """A double-precision number that is complex if the array is."""
-    raise NotImplementedError("only for compiled code")
-
-
-@overload(from_parts, strict=False)
-def _from_parts(like: Any, real: Any, imag: Any) -> Any:
-    if isinstance(like.dtype, types.Complex):
-        return lambda like, real, imag: complex(real, imag)
-    return lambda like, real, imag: real
-
-
-def real_dot(a: Any, b: Any) -> float:
+def real_dot(a: Any, b: Any) -> Any:
     """Re(conj(a) · b) in double precision."""
     raise NotImplementedError("only for compiled code")
 
 
+@overload(conjugate, strict=False)
+def _conjugate(value: Any) -> Any:
+    if not isinstance(element(value), types.Complex):
+        return lambda value: value
+    return None if isinstance(value, Bundle) else lambda value: value.conjugate()
+
+
 @overload(real_dot, strict=False, jit_options={"fastmath": {"contract", "reassoc"}})
 def _real_dot(a: Any, b: Any) -> Any:
-    if isinstance(a, types.Complex):
-        return lambda a, b: np.float64(a.real) * b.real + np.float64(a.imag) * b.imag
-    return lambda a, b: np.float64(a) * b
+    if not isinstance(element(a), types.Complex):
+        return lambda a, b: wide(a) * wide(b)
+    return None if isinstance(a, Bundle) else lambda a, b: np.float64(a.real) * b.real + np.float64(a.imag) * b.imag
+
+
+by_column(conjugate)
+by_column(real_dot)
 
 
 def epsilon_of(array: Array) -> float:
@@ -50,11 +69,24 @@ def epsilon_of(array: Array) -> float:
 
 @overload(epsilon_of, strict=False)
 def _epsilon_of(array: Any) -> Any:
-    epsilon = float(np.finfo(array.dtype.name).eps)
+    epsilon = float(np.finfo(element(array.dtype).name).eps)
     return lambda array: epsilon
 
 
 @inline
 def dot(a: Any, b: Any) -> Any:
     """conj(a) · b in double precision."""
-    return wide(a).conjugate() * wide(b)
+    return conjugate(wide(a)) * wide(b)
+
+
+def quotient(a: Any, b: Any) -> Any:
+    """a / b, or zero if b is. Numba's complex division would raise."""
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(quotient, strict=False, jit_options={"error_model": "numpy"})
+def _quotient(a: Any, b: Any) -> Any:
+    return None if isinstance(a, Bundle) or isinstance(b, Bundle) else lambda a, b: a / b if b != 0 else b
+
+
+by_column(quotient)

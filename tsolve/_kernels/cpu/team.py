@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from .bundle import load, store
 from .openmp import MEMBERS, available_threads, barrier, fork, thread_count, thread_number
 
 Array = NDArray[Any]
@@ -16,8 +17,9 @@ Array = NDArray[Any]
 # Multiply-adds between two barriers below which a further thread costs more than it saves.
 _WORK_PER_THREAD = 12_000
 
-# A thread's mailbox: whose turn it is, then two sets of three terms, padded to two cache lines.
-_MAILBOX_WIDTH = 16
+# A thread's mailbox: whose turn it is, then two sets of three terms. Each has room for the widest bundle.
+_TERM_WIDTH = 8
+_MAILBOX_WIDTH = 8 * _TERM_WIDTH
 
 # Kernels allocate nothing, so reference counts, which threads would contend for, are off. Unless a
 # function is "in order" the compiler may regroup its arithmetic, which lets it vectorise sums but could
@@ -101,22 +103,23 @@ def share(team: Team, count: int) -> range:
 
 
 @jit
-def _row_at(starts: Array, part: int, parts: int) -> np.uint64:
+def place_at(starts: Array, part: int, parts: int) -> tuple[np.uint64, np.uint64]:
+    """The row, and the entry within it, before which that share of the rows plus entries lies."""
     low, high = 0, starts.size - 1
-    goal = (starts[high] + high) * part // parts
+    goal = starts[0] + (starts[high] - starts[0] + high) * part // parts
     while low < high:
-        middle = (low + high) // 2
-        if starts[middle] + middle < goal:
-            low = middle + 1
+        middle = (low + high + 1) // 2
+        if starts[middle] + middle <= goal:
+            low = middle
         else:
-            high = middle
-    return np.uint64(low)
+            high = middle - 1
+    return np.uint64(low), np.uint64(goal - low)
 
 
 @jit
 def share_rows(team: Team, starts: Array) -> range:
-    """This thread's rows, chosen to even out rows plus entries."""
-    return range(_row_at(starts, team.rank, team.size), _row_at(starts, team.rank + 1, team.size))
+    """This thread's whole rows, chosen to even out rows plus entries."""
+    return range(place_at(starts, team.rank, team.size)[0], place_at(starts, team.rank + 1, team.size)[0])
 
 
 @jit
@@ -126,21 +129,22 @@ def wait(team: Team) -> None:
 
 
 @jit
-def total(team: Team, a: float, b: float, c: float) -> tuple[float, float, float]:
-    """Wait for the team, and sum three numbers over it in the order of its ranks.
+def total(team: Team, a: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
+    """Wait for the team, and sum three numbers or bundles over it in the order of its ranks.
 
     Calls alternate between two sets of terms, so a fast thread cannot overwrite what a slow one still reads.
     """
     if team.size == 1:
         return a, b, c
-    mailbox = team.mailboxes[team.rank]
-    mailbox[0] = 3 - mailbox[0]
-    at = 1 + int(mailbox[0])
-    mailbox[at], mailbox[at + 1], mailbox[at + 2] = a, b, c
+    mailboxes = team.mailboxes
+    mailboxes[team.rank, 0] = 3 - mailboxes[team.rank, 0]
+    of_a = (1 + int(mailboxes[team.rank, 0])) * _TERM_WIDTH
+    of_b, of_c, own = of_a + _TERM_WIDTH, of_a + 2 * _TERM_WIDTH, team.rank * _MAILBOX_WIDTH
+    store(mailboxes, own + of_a, a), store(mailboxes, own + of_b, b), store(mailboxes, own + of_c, c)
     barrier()
-    a = b = c = 0.0
-    for rank in range(team.size):
-        a += team.mailboxes[rank, at]
-        b += team.mailboxes[rank, at + 1]
-        c += team.mailboxes[rank, at + 2]
+    a, b, c = load(mailboxes, of_a, a), load(mailboxes, of_b, b), load(mailboxes, of_c, c)
+    for other in range(_MAILBOX_WIDTH, team.size * _MAILBOX_WIDTH, _MAILBOX_WIDTH):
+        a += load(mailboxes, other + of_a, a)
+        b += load(mailboxes, other + of_b, b)
+        c += load(mailboxes, other + of_c, c)
     return a, b, c

@@ -4,79 +4,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import (
-    ASYMMETRY_IN_EPSILONS,
-    WORK_VECTORS,
-    Csr,
-    Loop,
-    Loops,
-    Meanwhile,
-    Packed,
-    Reals,
-    Residual,
-    Survey,
-)
-from .compiler import Program
-from .launcher import WARP, kernel
-from .sliced_ell import SlicedEll
+from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Loop, Loops, Meanwhile, Packed, Reals, Residual, Survey
+from ..profile import Profile
+from .balanced_csr import BalancedCsr
+from .entries import sampled_product, sampled_sparse_product, sum_runs
+from .products import Multiplier, suits_blocks
+from .sliced_ell import SlicedEll, suits_slices
+from .teams import Storage
+from .triangular import Schedule
+
+__all__ = ["sampled_product", "sampled_sparse_product", "sum_runs"]
 
 # Entries swept in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
 # drives a display ends a kernel after a few seconds.
 _WORK_PER_LAUNCH, _MAX_STEPS_PER_LAUNCH = 4_000_000_000, 4096
 
-
-def _lanes_for(items: int) -> int:
-    """The power of two, up to a warp, that covers this many items."""
-    return min(WARP, 1 << max(0, items - 1).bit_length())
-
-
-def _in_use(*indices: Tensor) -> None:
-    """A pattern's tensors are hidden from the user, who thus cannot tell the allocator of other streams."""
-    for tensor in indices:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+arrange_for_products, product, sampled_rows = Multiplier, Multiplier.product, Multiplier.sample
+both_gradients = Multiplier.both_gradients
+schedule, substitute = Schedule, Schedule.substitute
 
 
-def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
-    sums = values.new_empty(len(values), len(runs) - 1)
-    function = kernel(Program("products", values.dtype, order.dtype), "sum_runs", values.device)
-    function.launch_flat(sums.numel(), *values.shape, sums.shape[1], values, order, runs, sums)
-    _in_use(order, runs)
-    return sums
+def storage_name(profile: Profile) -> str:
+    if suits_blocks(profile):
+        return f"BSR {profile.block}×{profile.block}"
+    return "sliced ELL" if suits_slices(profile) else "load-balanced CSR"
 
 
-def product(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
-    (systems, width, columns), height, entries = x.shape, len(csr.starts) - 1, len(csr.cols)
-    y, across = x.new_empty(systems, height, columns), _lanes_for(columns)
-    lanes = _lanes_for(across * max(1, entries // max(1, 2 * height)))
-    function = kernel(Program("products", x.dtype, csr.cols.dtype), "product", x.device)
-    sizes = systems, height, width, entries, columns
-    function.launch_flat(systems * height * lanes, sizes, lanes, across, *csr, values, x, y)
-    _in_use(*csr)
-    return y
+def arrange(profile: Profile) -> Storage:
+    return SlicedEll(profile) if suits_slices(profile) else BalancedCsr(profile)
 
 
-def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    (systems, height, columns), entries = u.shape, len(rows)
-    result, lanes = u.new_empty(systems, entries), _lanes_for(columns // 4)
-    function = kernel(Program("products", u.dtype, rows.dtype), "sampled_product", u.device)
-    sizes = systems, height, v.shape[1], entries, columns
-    function.launch_flat(result.numel() * lanes, sizes, lanes, rows, cols, u, v, result)
-    _in_use(rows, cols)
-    return result
-
-
-def arrange(csr: Csr) -> SlicedEll:
-    return SlicedEll(csr)
-
-
-def pack(layout: SlicedEll, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
-    systems, allowed = values.shape[0], ASYMMETRY_IN_EPSILONS if test_symmetry else -1
-    packed, pivots = values.new_empty(systems, layout.padded_entries), values.new_empty(systems, layout.n)
-    found = np.empty((len(Survey._fields), systems))
+def pack(layout: Storage, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+    systems, allowed = values.shape[0] * layout.members, ASYMMETRY_IN_EPSILONS if test_symmetry else -1
+    packed = values.new_empty(systems, layout.slots) if isinstance(layout, SlicedEll) else None
+    pivots, found = values.new_empty(systems, layout.n), np.empty((len(Survey._fields), systems))
     layout.launch(
         "packing", "pack", values.dtype, systems, 1, *layout.csr, values, packed, pivots, allowed, table=found
     )
-    return Packed(layout, packed, pivots), Survey(*found)
+    return Packed(layout, values if packed is None else packed, pivots), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -95,10 +60,11 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 
 def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
     (systems, columns, n), vectors = r.shape, WORK_VECTORS[method]
-    x, work = torch.empty_like(r), r.new_empty(systems * columns * vectors * n)
+    whole_bundles = columns + -columns % matrix.layout.bundle_for(r.dtype, columns)
+    x, work = torch.empty_like(r), r.new_empty(systems * whole_bundles * vectors * n)
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        arrays = matrix.values, inverse_pivots, r, shadow, x, work, vectors, steps
+        arrays = matrix.values, inverse_pivots, r, shadow, x, work, columns, vectors, steps
         jacobi = inverse_pivots is not None
         matrix.layout.launch(
             method, method, r.dtype, systems, columns, arrays, jacobi=jacobi, table=state, meanwhile=meanwhile

@@ -10,67 +10,72 @@ struct Scalars {
   Value beta, omega;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) bicgstab(Crew crew, SlicedEll A, Arrays<Value> all, double* states) {
+using Sums = Pair<Each<Wide>, Each<double>>;
+
+TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, double* states) {
   Team team(crew);
+  A.select(crew);
   Task<Value> task(crew, team, A, all, states);
-  if (task.stop != RUNNING) return;
-  Value *x = task.x, *r = task.vector(0), *p = task.vector(1), *v = task.vector(2), *t = task.vector(3);
-  Value *y = JACOBI ? task.vector(4) : p, *z = JACOBI ? task.vector(5) : r;
-  const Value* shadow = task.shadow;
+  if (!task.running()) return;
+  const auto x = task.x;
+  const Work r = task.vector(0), p = task.vector(1), v = task.vector(2), t = task.vector(3);
+  const Work y = JACOBI ? task.vector(4) : p, z = JACOBI ? task.vector(5) : r;
+  const auto shadow = task.shadow;
   Scalars c = task.carried<Scalars>();
-  if (task.iterations == 0) {
-    double squares = 0;
+  if (task.is_new()) {
+    Sums sums{};
     team.for_each(A.n, [&](Index i) {
-      const Value r_i = task.b[i];
-      c.rho = c.rho + dot(shadow[i], r_i), squares += real_dot(r_i, r_i);
-      r[i] = r_i, p[i] = v[i] = Value(0);
+      const Values r_i = task.b[i];
+      sums = sums + Sums{dot(shadow[i], r_i), real_dot(r_i, r_i)};
+      r.put(i, r_i), p.put(i, {}), v.put(i, {});
     });
-    c.rho = task.begin(team, c.rho, squares);
+    c.rho = task.begin(team, sums.first, sums.second);
   }
 
-  for (int step = 0; step < all.steps && task.stop == RUNNING; ++step) {
+  for (int step = 0; step < all.steps && task.running(); ++step) {
+    const Values betas = spread(c.beta), last_omegas = spread(c.omega);
     team.for_each(A.n, [&](Index i) {
-      const Value p_i = r[i] + c.beta * (p[i] - c.omega * v[i]);
-      if (JACOBI) y[i] = task.precondition(i, p_i);
-      p[i] = p_i;
+      const Values p_i = r[i] + betas * (p[i] - last_omegas * v[i]);
+      if (JACOBI) y.put(i, task.precondition(i, p_i));
+      p.put(i, p_i);
     });
     team.wait();
 
-    Wide pivot{};
-    A.multiply(
-        team, task.values, y, [=](Index i) { return shadow[i]; },
-        [&](Index i, Value shadow_i, Value v_i) { v[i] = v_i, pivot = pivot + dot(shadow_i, v_i); });
-    const Value alpha(c.rho / team.sum(pivot));
-    if (alpha == Value(0) || !isfinite(modulus(alpha))) {
-      task.stop = BREAKDOWN;
-      break;
-    }
+    Each<Wide> pivots{};
+    multiply(
+        team, A, task.values, y, [=](Index i) { return shadow[i]; },
+        [&](Index i, Values shadow_i, Values v_i) { v.put(i, v_i), pivots = pivots + dot(shadow_i, v_i); });
+    const Value alpha(c.rho / team.sum(pivots));
+    task.stop_if(alpha == Value(0) || !isfinite(modulus(alpha)), BREAKDOWN);
+    const unsigned running = task.running();
+    if (!running) break;
 
+    const Values alphas = spread(alpha);
     team.for_each(A.n, [&](Index i) {
-      const Value s_i = r[i] - alpha * v[i];
-      if (JACOBI) z[i] = task.precondition(i, s_i);
-      r[i] = s_i;
+      const Values s_i = r[i] - alphas * v[i];
+      if (JACOBI) z.put(i, task.precondition(i, s_i));
+      r.put(i, s_i);
     });
     team.wait();
 
-    using Sums = Pair<Wide, double>;
     Sums sums{};
-    A.multiply(
-        team, task.values, z, [=](Index i) { return r[i]; },
-        [&](Index i, Value s_i, Value t_i) { t[i] = t_i, sums = sums + Sums{dot(t_i, s_i), real_dot(t_i, t_i)}; });
-    sums = team.sum(sums);
-    const Value omega = sums.second > 0 ? Value(sums.first / sums.second) : Value(0);
+    multiply(
+        team, A, task.values, z, [=](Index i) { return r[i]; },
+        [&](Index i, Values s_i, Values t_i) { t.put(i, t_i), sums = sums + Sums{dot(t_i, s_i), real_dot(t_i, t_i)}; });
+    const auto [overlap, t_squares] = team.sum(sums);
+    const Value omega = t_squares > 0 ? Value(overlap / t_squares) : Value(0);
 
     sums = {};
+    const Values omegas = spread(omega);
     team.for_each(A.n, [&](Index i) {
-      const Value x_i = x[i] + alpha * y[i] + omega * z[i], r_i = r[i] - omega * t[i];
+      const Values x_i = x[i] + alphas * y[i] + omegas * z[i], r_i = r[i] - omegas * t[i];
       sums = sums + Sums{dot(shadow[i], r_i), real_dot(r_i, r_i)};
-      x[i] = x_i, r[i] = r_i;
+      x.put(i, x_i, running), r.put(i, r_i);
     });
-    sums = team.sum(sums);
-    task.count_step(sums.second);
-    if (task.stop == RUNNING && omega == Value(0)) task.stop = BREAKDOWN;
-    c = {sums.first, Value(sums.first / c.rho * widen(alpha / omega)), omega};
+    const auto [rho, squares] = team.sum(sums);
+    task.count_step(squares);
+    task.stop_if(omega == Value(0), BREAKDOWN);
+    c = {rho, Value(rho / c.rho * widen(alpha / omega)), omega};
   }
   task.suspend(team, c);
 }

@@ -11,68 +11,66 @@ struct Scalars {
 };
 
 struct Row {
-  Value z, p, s, x;
+  Values z, p, s, x;
 };
 
 struct Update {
-  Value z, s;
+  Values z, s;
   Real m;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) cg(Crew crew, SlicedEll A, Arrays<Real> all, double* states) {
+TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, double* states) {
   Team team(crew);
+  A.select(crew);
   Task<Real> task(crew, team, A, all, states);
-  if (task.stop != RUNNING) return;
-  Value *x = task.x, *z = task.vector(0), *p = task.vector(1), *s = task.vector(2);
+  if (!task.running()) return;
+  const auto x = task.x;
+  const Work z = task.vector(0), p = task.vector(1), s = task.vector(2);
   Scalars c = task.carried<Scalars>();
-  if (task.iterations == 0) {
-    double squares = 0;
+  if (task.is_new()) {
+    Each<double> rho{}, squares{};
     team.for_each(A.n, [&](Index i) {
-      const Value r_i = task.b[i], z_i = task.precondition(i, r_i);
-      z[i] = z_i, p[i] = s[i] = Value(0);
-      c.rho += real_dot(r_i, z_i), squares += real_dot(r_i, r_i);
+      const Values r_i = task.b[i], z_i = task.precondition(i, r_i);
+      z.put(i, z_i), p.put(i, {}), s.put(i, {});
+      rho = rho + real_dot(r_i, z_i), squares = squares + real_dot(r_i, r_i);
     });
-    c.rho = task.begin(team, c.rho, squares);
+    c.rho = task.begin(team, rho, squares);
   }
 
-  Real alpha = 0;
-  for (int step = 0; step < all.steps && task.stop == RUNNING; ++step) {
-    double curvature = 0;
-    const Real beta = c.beta;
-    A.multiply(
-        team, task.values, z, [=](Index i) { return Row{z[i], p[i], s[i], load_once(x + i)}; },
-        [&](Index i, Row old, Value product) {
-          const Value p_i = old.z + beta * old.p, s_i = product + beta * old.s;
-          store_once(x + i, old.x + alpha * old.p), p[i] = p_i, s[i] = s_i;
-          curvature += real_dot(p_i, s_i);
+  Each<Real> alpha{};
+  unsigned owed = 0;  // The columns of x that still lack the last step.
+  for (int step = 0; step < all.steps && task.running(); ++step) {
+    Each<double> curvatures{};
+    const auto beta = spread<Real>(c.beta);
+    multiply(
+        team, A, task.values, z, [=](Index i) { return Row{z[i], p[i], s[i], x[i]}; },
+        [&](Index i, Row old, Values product) {
+          const Values p_i = old.z + beta * old.p, s_i = product + beta * old.s;
+          x.put(i, old.x + alpha * old.p, owed), p.put(i, p_i), s.put(i, s_i);
+          curvatures = curvatures + real_dot(p_i, s_i);
         });
-    curvature = team.sum(curvature);
-    alpha = c.rho / curvature;
-    if (curvature == 0 || curvature * c.last_curvature < 0) task.stop = INDEFINITE;
-    else if (!isfinite(alpha)) task.stop = BREAKDOWN;
-    if (task.stop != RUNNING) {
-      alpha = 0;
-      break;
-    }
+    const double curvature = team.sum(curvatures);
+    const Real length = c.rho / curvature;
+    task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, INDEFINITE);
+    task.stop_if(!isfinite(length), BREAKDOWN);
+    alpha = spread(length), owed = task.running();
+    if (!owed) break;
 
-    double rho = 0, squares = 0;
+    Each<double> rhos{}, squares{};
     team.for_each<sizeof(Value) <= 8 ? 4 : 2>(
         A.n, [&](Index i) { return Update{z[i], s[i], JACOBI ? task.inverse_pivots[i] : Real(1)}; },
         [&](Index i, Update old) {
-          const Value z_i = old.z - alpha * old.m * old.s, r_i = 1 / old.m * z_i;
-          z[i] = z_i;
-          rho += real_dot(r_i, z_i), squares += real_dot(r_i, r_i);
+          const Values z_i = old.z - old.m * alpha * old.s, r_i = 1 / old.m * z_i;
+          z.put(i, z_i);
+          rhos = rhos + real_dot(r_i, z_i), squares = squares + real_dot(r_i, r_i);
         });
-    if constexpr (JACOBI) {
-      const auto sums = team.sum(Pair<double, double>{rho, squares});
-      rho = sums.first, squares = sums.second;
-    } else {
-      rho = squares = team.sum(squares);
-    }
-    c = {rho, rho / c.rho, curvature};
-    task.count_step(squares);
+    Pair<double, double> sums;
+    if constexpr (JACOBI) sums = team.sum(Pair<Each<double>, Each<double>>{rhos, squares});
+    else sums.first = sums.second = team.sum(squares);
+    c = {sums.first, sums.first / c.rho, curvature};
+    task.count_step(sums.second);
   }
 
-  if (alpha != 0) team.for_each(A.n, [=](Index i) { x[i] = x[i] + alpha * p[i]; });
+  if (owed) team.for_each(A.n, [=](Index i) { x.put(i, x[i] + alpha * p[i], owed); });
   task.suspend(team, c);
 }

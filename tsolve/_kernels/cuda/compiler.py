@@ -15,6 +15,8 @@ from .. import interface
 _FOLDER = Path(__file__).parent
 
 _C_TYPES = {
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
     torch.float32: "float",
     torch.float64: "double",
     torch.complex64: "Complex<float>",
@@ -24,45 +26,48 @@ _C_TYPES = {
     torch.int64: "int64",
 }
 
-SMALL_BLOCK = 512
+MAX_THREADS, FLAT_THREADS = 1024, 256
 
-_SLOTS = (
-    "TOLERANCE",
-    "BUDGET",
-    "ITERATIONS",
-    "STOP",
-    "ESTIMATE",
-    "FIRST_SQUARES",
-    "CARRIED",
-    "STATE_WIDTH",
-    "MAX_EXPONENT",
+# The bytes that one column of a sum over a team may take.
+MAX_SUM_BYTES = 32
+
+# Entries that a lane waits on together in substitution.
+ENTRIES_AT_ONCE = 4
+
+_STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "FIRST_SQUARES", "CARRIED", "STATE_WIDTH"
+_CONSTANTS = (
+    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT")}
+    | {stop.name: int(stop) for stop in interface.Stop}
+    | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
 )
-_CONSTANTS = {name: getattr(interface, name) for name in _SLOTS} | {stop.name: int(stop) for stop in interface.Stop}
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Program(NamedTuple):
-    """A source file with the choices that it is compiled for."""
+    """A source file with the choices that it is compiled for. Each is a macro there, in capitals."""
 
     source: str
-    value_dtype: torch.dtype
-    index_dtype: torch.dtype
-    offset_dtype: torch.dtype = torch.int32
+    stored: torch.dtype
+    index_type: torch.dtype
+    offset: torch.dtype = torch.int32
+    balanced: bool = False
+    """Whether the storage is load-balanced CSR, and not sliced ELL."""
+    block: int = 1
+    bundle: int = 1
+    group: int = 8
+    """The lanes that share a row in a product with many columns."""
     jacobi: bool = False
     streaming: bool = False
     one_block: bool = False
+    threads: int = MAX_THREADS
+    blocks_at_once: int = 1
+    """On one multiprocessor. The compiler limits the registers to make it so."""
 
     def definitions(self) -> list[str]:
-        types = {"VALUE": self.value_dtype, "INDEX": self.index_dtype, "OFFSET": self.offset_dtype}
-        switches = {"JACOBI": int(self.jacobi), "STREAMING": int(self.streaming), "ONE_BLOCK": int(self.one_block)}
-        macros = (
-            {name: _C_TYPES[dtype] for name, dtype in types.items()}
-            | switches
-            | _CONSTANTS
-            | {"SMALL_BLOCK": SMALL_BLOCK}
-        )
-        return [f"-D{name}={value}" for name, value in macros.items()]
+        choices = {name.upper(): value for name, value in self._asdict().items() if name != "source"}
+        macros = {name: _C_TYPES[v] if isinstance(v, torch.dtype) else int(v) for name, v in choices.items()}
+        return [f"-D{name}={value}" for name, value in (macros | _CONSTANTS).items()]
 
 
 def _nvrtc() -> Any:

@@ -1,17 +1,17 @@
-// What the whole-loop kernels share. The launcher defines JACOBI, and the slots and stop codes of interface.py.
+// What the whole-loop kernels share. The slots and stop codes are those of interface.py.
+//
+// A bundle iterates until all its columns have stopped. One that stops early is still carried along, and may
+// fill with NaN, but its x and its state no longer change.
 #pragma once
-#include "sliced_ell.cuh"
+#include "storage.cuh"
 
 template <class Pivot>
 struct Arrays {
   const Value* values;
   const Pivot* inverse_pivots;
-  const Value* rhs;
-  const Value* shadows;
-  Value* solutions;
-  Value* work;
-  int64 work_vectors;
-  int64 steps;
+  const Value *rhs, *shadows;
+  Value *solutions, *work;
+  int64 columns, work_vectors, steps;
 };
 
 // The compiler would rather work an address out again at each use than spend registers on it. A small team has
@@ -25,35 +25,96 @@ T* in_register(T* pointer) {
   return pointer;
 }
 
-// One task's view of the arrays, and its progress. Every thread of the team holds the same copy.
+// One of the loop's own vectors for each column of the bundle, interleaved so that they move 16 bytes at a time.
+struct Work {
+  static constexpr int PACK = BUNDLE * sizeof(Value) < 16 ? BUNDLE : 16 / sizeof(Value);
+  Value* data;
+  int64 n;
+
+  Values operator[](Index i) const {
+    Values row;
+#pragma unroll
+    for (int j = 0; j < BUNDLE; j += PACK) {
+      const auto pack = load_together<PACK>(data + j * n + int64(i) * PACK);
+      for (int k = 0; k < PACK; ++k) row.at[j + k] = pack.at[k];
+    }
+    return row;
+  }
+
+  void put(Index i, Values row) const {
+#pragma unroll
+    for (int j = 0; j < BUNDLE; j += PACK) {
+      Each<Value, PACK> pack;
+      for (int k = 0; k < PACK; ++k) pack.at[k] = row.at[j + k];
+      store_together(data + j * n + int64(i) * PACK, pack);
+    }
+  }
+};
+
+// The driver's vectors, one column after another. A system's last bundle may have fewer than BUNDLE of them.
+template <class T>
+struct Given {
+  T* data;
+  int64 n;
+  int count;
+
+  Values operator[](Index i) const {
+    Values row{};
+#pragma unroll
+    for (int j = 0; j < BUNDLE; ++j) {
+      if (j == 0 || j < count) row.at[j] = load_once(data + j * n + i);
+    }
+    return row;
+  }
+
+  void put(Index i, Values row, unsigned columns) const {
+#pragma unroll
+    for (int j = 0; j < BUNDLE; ++j) {
+      if (columns >> j & 1) store_once(data + j * n + i, row.at[j]);
+    }
+  }
+};
+
+// One bundle's view of the arrays, and the progress of this lane's own column.
 template <class Pivot>
 struct Task {
-  const Value *values, *b, *shadow;
+  const Value* values;
   const Pivot* inverse_pivots;
-  Value *x, *work;
+  Given<const Value> b, shadow;
+  Given<Value> x;
+  Value* work;
   double* stored_state;
   int64 n;
   double iterations;
   int stop;
 
-  Task(const Crew& crew, const Team& team, const SlicedEll& A, const Arrays<Pivot>& all, double* states)
-      : values(in_register(all.values + crew.system() * A.padded_entries)),
-        b(all.rhs + crew.task() * A.n),
-        shadow(all.shadows + crew.task() * A.n),
+  Task(const Crew& crew, const Team& team, const Matrix& A, const Arrays<Pivot>& all, double* states)
+      : values(in_register(all.values + A.first_value(crew.system()))),
         inverse_pivots(all.inverse_pivots + crew.system() * A.n),
-        x(in_register(all.solutions + crew.task() * A.n)),
-        work(all.work + crew.task() * all.work_vectors * A.n),
-        stored_state(states + crew.task() * STATE_WIDTH),
+        work(all.work + crew.task() * BUNDLE * all.work_vectors * A.n),
         n(A.n) {
-    if (threadIdx.x < STATE_WIDTH) state()[threadIdx.x] = stored_state[threadIdx.x];
+    const int64 column = crew.task_of_system() * BUNDLE, first = crew.system() * all.columns + column;
+    const int count = BUNDLE == 1 ? 1 : min(int64(BUNDLE), all.columns - column);
+    b = {all.rhs + first * n, n, count}, shadow = {all.shadows + first * n, n, count};
+    x = {in_register(all.solutions + first * n), n, count};
+    stored_state = states + first * STATE_WIDTH;
+    for (int k = threadIdx.x; k < BUNDLE * STATE_WIDTH; k += blockDim.x) {
+      states_of_block()[k] = k < count * STATE_WIDTH ? stored_state[k] : k % STATE_WIDTH == STOP ? SPENT : 0;
+    }
     __syncthreads();
     iterations = state()[ITERATIONS], stop = state()[STOP];
-    if (iterations == 0) team.for_each(n, [&](Index i) { x[i] = Value(0); });
+    if (is_new()) team.for_each(n, [&](Index i) { x.put(i, {}, (1 << count) - 1); });
   }
 
-  Value* vector(int number) const { return in_register(work + number * n); }
+  bool is_new() const { return !columns_where(iterations > 0); }
+  unsigned running() const { return columns_where(stop == RUNNING); }
 
-  Value precondition(Index i, Value r) const {
+  // The columns that still run have all taken the same number of steps.
+  int parity() const { return columns_where(stop == RUNNING && int64(iterations) % 2) != 0; }
+
+  Work vector(int number) const { return {in_register(work + number * BUNDLE * n), n}; }
+
+  Values precondition(Index i, Values r) const {
     if constexpr (JACOBI) return inverse_pivots[i] * r;
     return r;
   }
@@ -69,34 +130,43 @@ struct Task {
 
   // Finish the set-up: sum the method's first inner product and |r|^2 over the team.
   template <class T>
-  T begin(Team& team, T product, double squares) const {
-    const auto sums = team.sum(Pair<T, double>{product, squares});
-    if (threadIdx.x == 0) state()[FIRST_SQUARES] = sums.second;
+  T begin(Team& team, Each<T> product, Each<double> squares) const {
+    const auto sums = team.sum(Pair<Each<T>, Each<double>>{product, squares});
+    if (threadIdx.x < BUNDLE) state()[FIRST_SQUARES] = sums.second;
     return sums.first;
   }
 
+  void stop_if(bool condition, int reason) {
+    if (stop == RUNNING && condition) stop = reason;
+  }
+
   void count_step(double squares) {
+    if (stop != RUNNING) return;
     const double first = state()[FIRST_SQUARES];
     ++iterations;
-    if (threadIdx.x == 0) state()[ESTIMATE] = squares;
-    if (squares <= state()[TOLERANCE] * first) stop = MET;
-    else if (!(EPSILON * EPSILON * squares < first)) stop = BREAKDOWN;
-    else if (iterations >= state()[BUDGET]) stop = SPENT;
+    if (threadIdx.x < BUNDLE) state()[ESTIMATE] = squares;
+    stop_if(squares <= state()[TOLERANCE] * first, MET);
+    stop_if(!(EPSILON * EPSILON * squares < first), BREAKDOWN);
+    stop_if(iterations >= state()[BUDGET], SPENT);
   }
 
   // Every block read the stored state before the loop's first barrier, so it is safe to overwrite.
   template <class Scalars>
   void suspend(const Team& team, const Scalars& scalars) const {
-    if (!team.leads()) return;
-    stored_state[ITERATIONS] = iterations, stored_state[STOP] = stop;
-    stored_state[FIRST_SQUARES] = state()[FIRST_SQUARES];
-    stored_state[ESTIMATE] = state()[ESTIMATE] / state()[FIRST_SQUARES];
-    *reinterpret_cast<Scalars*>(stored_state + CARRIED) = scalars;
+    if (team.thread() >= BUNDLE || state()[STOP] != RUNNING) return;
+    double* stored = stored_state + own_column() * STATE_WIDTH;
+    stored[ITERATIONS] = iterations, stored[STOP] = stop;
+    stored[FIRST_SQUARES] = state()[FIRST_SQUARES];
+    stored[ESTIMATE] = state()[ESTIMATE] / state()[FIRST_SQUARES];
+    *reinterpret_cast<Scalars*>(stored + CARRIED) = scalars;
   }
 
-  // The block's copy of the state, which is stored in the host's memory.
-  static double* state() {
-    __shared__ double of_block[STATE_WIDTH];
-    return of_block;
+ private:
+  // The block's copy of the states, which are stored in the host's memory.
+  static double* states_of_block() {
+    __shared__ double states[BUNDLE * STATE_WIDTH];
+    return states;
   }
+
+  static double* state() { return states_of_block() + own_column() * STATE_WIDTH; }
 };

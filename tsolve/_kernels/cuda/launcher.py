@@ -6,19 +6,25 @@ through ctypes, and a kernel leaves its scalar results directly in pinned host m
 
 import ctypes
 import functools
+import math
 import sys
 import threading
 from array import array
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from collections.abc import Hashable
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..interface import Meanwhile, Reals
-from .compiler import Program, machine_code
+from .compiler import FLAT_THREADS, Program, machine_code
 
 WARP = 32
-MAX_THREADS = 1024
+
+_MAX_PLANS = 64
+
+T = TypeVar("T")
 
 Word = Tensor | int | None
 Argument = Word | tuple[Word, ...]
@@ -28,8 +34,7 @@ Argument = Word | tuple[Word, ...]
 @functools.cache
 def _driver() -> ctypes.CDLL:
     driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    driver.cuLaunchCooperativeKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p]
-    driver.cuLaunchKernel.argtypes = [*driver.cuLaunchCooperativeKernel.argtypes, c_void_p]
+    driver.cuMemsetD32Async.argtypes = [c_void_p, ctypes.c_uint, ctypes.c_size_t, c_void_p]
     driver.cuStreamSynchronize.argtypes = [c_void_p]
     driver.cuOccupancyMaxActiveBlocksPerMultiprocessor.argtypes = [c_void_p, c_void_p, c_int, ctypes.c_size_t]
     return driver
@@ -87,31 +92,52 @@ def _module(program: Program, device: int) -> c_void_p:
     return module
 
 
+def _marshal(arguments: tuple[Argument, ...]) -> tuple["array[int]", list[int]]:
+    """The arguments' bytes, which the caller must keep alive, and the address of each."""
+    fields: list[Word] = []
+    firsts = []
+    for argument in arguments:
+        firsts.append(8 * len(fields))
+        fields += argument if type(argument) is tuple else (argument,)  # type: ignore[arg-type]
+    words = array("q", [f if type(f) is int else 0 if f is None else f.data_ptr() for f in fields])  # type: ignore[union-attr]
+    base = words.buffer_info()[0]
+    return words, [base + first for first in firsts]
+
+
 class Kernel:
     def __init__(self, program: Program, name: str, device: int) -> None:
         self._device, self._context, self._function = device, _context_of(device), c_void_p()
+        self._launch, self._launch_cooperatively = _driver().cuLaunchKernel, _driver().cuLaunchCooperativeKernel
         module, per_unit = _module(program, device), c_int()
         with self._context as driver:
             _check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
-            _check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(byref(per_unit), self._function, MAX_THREADS, 0))
-        self.resident_blocks: int = per_unit.value * torch.cuda.get_device_properties(device).multi_processor_count
+            occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            _check(occupancy(byref(per_unit), self._function, program.threads, 0))
+        self.resident_blocks = per_unit.value * multiprocessors(torch.device("cuda", device))
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
-    def launch(self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False) -> None:
-        fields: list[Word] = []
-        firsts = []
-        for argument in arguments:
-            firsts.append(8 * len(fields))
-            fields += argument if type(argument) is tuple else (argument,)  # type: ignore[arg-type]
-        words = array("q", [f if type(f) is int else 0 if f is None else f.data_ptr() for f in fields])  # type: ignore[union-attr]
-        base = words.buffer_info()[0]
-        addresses = array("q", [base + first for first in firsts])
+    def start(self, blocks: int, threads: int, addresses: int, cooperative: bool = False) -> int:
+        """Launch on an array of the arguments' addresses, and return the stream. ctypes converts fastest when it is
+        told no types."""
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        settings = (self._function, blocks, 1, 1, threads, 1, 1, 0, stream, addresses.buffer_info()[0])
+        launch = self._launch_cooperatively if cooperative else self._launch
+        settings = self._function, blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), c_void_p(addresses), None
+        # The right context is nearly always current. If it is not, the driver refuses before it does anything.
+        if torch._C._cuda_getDevice() != self._device or launch(*settings):
+            with self._context:
+                _check(launch(*settings))
+        return stream
+
+    def launch(self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False) -> int:
+        _words, addresses = _marshal(arguments)
+        table = array("q", addresses)
+        return self.start(blocks, threads, table.buffer_info()[0], cooperative)
+
+    def set_all_bits(self, tensor: Tensor) -> None:
+        """Before the next launch. It spares the host the three torch operations that would do it."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
         with self._context as driver:
-            _check(
-                driver.cuLaunchCooperativeKernel(*settings) if cooperative else driver.cuLaunchKernel(*settings, None)
-            )
+            _check(driver.cuMemsetD32Async(tensor.data_ptr(), 0xFFFFFFFF, tensor.nbytes // 4, stream))
 
     def exchange(
         self, blocks: int, threads: int, *arguments: Argument, cooperative: bool, table: Reals, meanwhile: Meanwhile
@@ -130,10 +156,37 @@ class Kernel:
         table[...] = shared
         _pinned.spare.append(block)
 
-    def launch_flat(self, threads: int, *arguments: Argument) -> None:
-        """At least that many threads, none of which waits for another warp."""
-        if threads:
-            self.launch(-(-threads // 256), 256, *arguments)
+
+class Plans(dict[Hashable, T]):
+    """The choices that were made for the dtypes and shapes of recent launches."""
+
+    def keep(self, key: Hashable, plan: T) -> T:
+        if len(self) >= _MAX_PLANS:
+            self.clear()
+        self[key] = plan
+        return plan
+
+
+class FlatLaunch:
+    """A launch as flat.cuh describes, with all its arguments in place but the last, which is a struct."""
+
+    def __init__(self, kernel: Kernel, systems: int, threads: int, *arguments: Argument) -> None:
+        """With at least that many threads for each system."""
+        blocks = -(-threads // FLAT_THREADS)
+        self._kernel, self._blocks = kernel, systems * blocks
+        if self._blocks >= 2**31:
+            raise ValueError("this product is too large for one launch: split its batch or its columns")
+        self._words, addresses = _marshal((blocks, *arguments))
+        self._head, self._last = (*addresses, 0), len(addresses)
+
+    def __call__(self, *fields: int) -> int | None:
+        """Returns the stream, unless there was nothing to launch."""
+        if not self._blocks:
+            return None
+        table = array("q", self._head + fields)
+        base = table.buffer_info()[0]
+        table[self._last] = base + 8 * self._last + 8
+        return self._kernel.start(self._blocks, FLAT_THREADS, base)
 
 
 @functools.cache
@@ -144,3 +197,25 @@ def kernel(program: Program, name: str, device: torch.device) -> Kernel:
 @functools.cache
 def cache_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).L2_cache_size
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def lane_bits(items: float, most: int = WARP) -> int:
+    """The logarithm of the power of two, up to `most`, that covers this many items."""
+    return (max(1, min(most, math.ceil(items))) - 1).bit_length()
+
+
+def in_use(*tensors: Tensor) -> None:
+    """A pattern's tensors are hidden from the user, who thus cannot tell the allocator of other streams.
+
+    The allocator remembers a stream until the memory is freed, so each tensor tells it once.
+    """
+    stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+    for tensor in tensors:
+        if stream not in (known := vars(tensor).setdefault("_tsolve_streams", set())):
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            known.add(stream)

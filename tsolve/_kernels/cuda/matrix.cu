@@ -1,20 +1,20 @@
 // The product with a packed matrix, and the true residual.
-#include "sliced_ell.cuh"
+#include "storage.cuh"
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-    apply(Crew crew, SlicedEll A, const Value* values, const Value* x, Value* y) {
+TEAM_KERNEL apply(Crew crew, Matrix A, const Value* values, const Value* x, Value* y) {
   Team team(crew);
+  A.select(crew);
   const int64 base = crew.task() * A.n;
-  A.multiply(
-      team, values + crew.system() * A.padded_entries, x + base, [](Index) { return Nothing(); },
+  multiply(
+      team, A, values + A.first_value(crew.system()), x + base, [](Index) { return Nothing(); },
       [&](Index row, Nothing, Value product) { y[base + row] = product; });
 }
 
 // A null `previous` or `correction` stands for zero, and a null `scale` for one.
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-    residual(Crew crew, SlicedEll A, const Value* values, const double* scale, const Value* rhs, const Value* previous,
-             const Value* correction, Value* iterate, Value* remainder, double* norms) {
+TEAM_KERNEL residual(Crew crew, Matrix A, const Value* values, const double* scale, const Value* rhs,
+                     const Value* previous, const Value* correction, Value* iterate, Value* remainder, double* norms) {
   Team team(crew);
+  A.select(crew);
   const int64 system = crew.system(), base = crew.task() * A.n;
   const Value* b = rhs + base;
   Value *x = iterate + base, *r = remainder + base;
@@ -46,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
   if (previous || correction) {
     team.wait();
     A.sweep(
-        team, values + system * A.padded_entries,
-        [=](Value a, Index, Index col) {
+        team, values + A.first_value(system),
+        [=](Value a, Index col) {
           const Wide term = widen(a) * widen(x[col]);
           return Pair<Wide, double>{term, modulus(term)};
         },

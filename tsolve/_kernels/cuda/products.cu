@@ -1,56 +1,71 @@
-// Products that read values as they are, without packing them first. Each sum has a fixed order.
-#include "scalars.cuh"
+// Sparse times a vector or a few columns.
+//
+// Traffic: each value with its column, and for each row a pointer, a row of x and one of y.
+#include "products.cuh"
 
-inline int64 global_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
-extern "C" __global__ void sum_runs(int64 systems, int64 entries, int64 run_count, const Value* __restrict__ values,
-                                    const Index* __restrict__ order, const Index* __restrict__ runs,
-                                    Value* __restrict__ sums) {
-  const int64 system = global_thread() / run_count, run = global_thread() % run_count;
-  if (system >= systems) return;
-  Value sum(0);
-  for (Index at = runs[run]; at < runs[run + 1]; ++at) sum = sum + values[system * entries + order[at]];
-  sums[global_thread()] = sum;
+// For uneven rows: a warp for each tile.
+FLAT_KERNEL times_vector_by_tiles(Flat flat, BalancedCsr A, Shape shape, Operands given) {
+  given.select(flat.system(), A, shape);
+  const int64 t = flat.thread() / WARP;
+  if (t >= A.first_tiles[A.members]) return;
+  const Tile tile = A.tiles[t];
+  const Value sum = A.row_sums<sizeof(Value) <= 8 ? 4 : 2>(
+      tile, [&](Index at) { return given.value(at); }, [&](Value a, Index, Index col) { return a * Value(given.x[col]); });
+  if (lane() < tile.extent) given.y[tile.row + lane()] = Stored(sum);
+  if (tile.is_piece() && lane() == 0) given.of_piece[tile.piece()] = sum;
 }
 
-struct Sizes {
-  int64 systems, height, width, entries, columns;
-};
+// A group has 2^lane_bits lanes. Neighbours among them take the bundles of columns, of which there are at most
+// 2^across_bits, and the rest of the group shares out the entries.
+template <int DEPTH>
+void times_by_rows(Flat flat, const BalancedCsr& A, const Shape& shape, Operands given, int columns, int across_bits) {
+  given.select(flat.system(), A, shape);
+  const int lanes = 1 << shape.lane_bits, across = 1 << across_bits, parts = lanes >> across_bits;
+  const int part = (threadIdx.x & (lanes - 1)) >> across_bits, column = (threadIdx.x & (across - 1)) * BUNDLE;
+  const Span span(A, shape, flat.thread() >> shape.lane_bits);
+  const int length = column < columns ? span.length : 0;
 
-// `lanes` threads share a row. Neighbours among them take neighbouring columns of x, `across` at a time, and the
-// rest of the group splits the row's entries.
-extern "C" __global__ void product(Sizes size, int64 lanes, int64 across, const Index* __restrict__ starts,
-                                   const Index* __restrict__ cols, const Value* __restrict__ values,
-                                   const Value* __restrict__ x, Value* __restrict__ y) {
-  const int64 group = global_thread() / lanes, system = group / size.height, row = group % size.height;
-  const bool is_live = system < size.systems;
-  const int lane = threadIdx.x % int(lanes), part = lane / int(across), parts = int(lanes) / int(across);
-  const int64 begin = starts[row], end = is_live ? starts[row + 1] : 0;
-  values += system * size.entries, x += system * size.width * size.columns;
-  for (int64 first = 0; first < size.columns; first += across) {
-    const int64 column = first + lane % int(across);
-    Value sum(0);
-    if (column < size.columns) {
-#pragma unroll 4
-      for (int64 at = begin + part; at < end; at += parts) sum = sum + values[at] * x[cols[at] * size.columns + column];
+  Values sums[BLOCK] = {};
+  for (int at = part; at < length; at += DEPTH * parts) {
+    Index col[DEPTH];
+    Value a[DEPTH][BLOCK];
+    Each<Stored> x_row[DEPTH];
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      const bool exists = at + k * parts < length;
+      col[k] = exists ? span.column(A, at + k * parts) : 0;
+      for (int i = 0; i < BLOCK; ++i) a[k][i] = exists ? given.value(span.begin + i * length + at + k * parts) : Value(0);
     }
-    sum = warp_sum(sum, lanes, across);
-    if (is_live && part == 0 && column < size.columns) y[group * size.columns + column] = sum;
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      x_row[k] = at + k * parts < length ? load_together(given.x + int64(col[k]) * columns + column) : Each<Stored>{};
+    }
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      for (int i = 0; i < BLOCK; ++i) sums[i] = sums[i] + a[k][i] * cast<Value>(x_row[k]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < BLOCK; ++i) {
+    const Values sum = warp_sum(sums[i], lanes, across);
+    if (span.is_live && part == 0 && column < columns) span.put(given, columns, i, column, sum);
   }
 }
 
-// `lanes` threads share an entry, and split the columns of u and v.
-extern "C" __global__ void sampled_product(Sizes size, int64 lanes, const Index* __restrict__ rows,
-                                           const Index* __restrict__ cols, const Value* __restrict__ u,
-                                           const Value* __restrict__ v, Value* __restrict__ result) {
-  const int64 group = global_thread() / lanes, system = group / size.entries, at = group % size.entries;
-  const bool is_live = system < size.systems;
-  const int lane = threadIdx.x % int(lanes);
-  u += (system * size.height + rows[at]) * size.columns, v += (system * size.width + cols[at]) * size.columns;
-  Value sum(0);
-  if (is_live) {
-    for (int64 column = lane; column < size.columns; column += lanes) sum = sum + u[column] * conjugate(v[column]);
-  }
-  sum = warp_sum(sum, lanes);
-  if (is_live && lane == 0) result[group] = sum;
+FLAT_KERNEL times_vector(Flat flat, BalancedCsr A, Shape shape, Operands given) {
+  times_by_rows<BLOCK == 1 && sizeof(Value) <= 8 ? 5 : 2>(flat, A, shape, given, 1, 0);
+}
+
+FLAT_KERNEL times_few_columns(Flat flat, BalancedCsr A, Shape shape, Operands given) {
+  times_by_rows<BLOCK == 1 ? 4 : 2>(flat, A, shape, given, shape.columns, shape.across_bits);
+}
+
+// A warp for each column of each row that was split.
+FLAT_KERNEL join_pieces(Flat flat, BalancedCsr A, Shape shape, Operands given) {
+  given.select(flat.system(), A, shape);
+  const int64 warp = flat.thread() / WARP, s = warp / shape.columns, column = warp % shape.columns;
+  if (s >= A.first_splits[A.members]) return;
+  const Split split = A.splits[s];
+  const Value sum = A.sum_of_pieces(split, [&](Index piece) { return given.of_piece[piece * shape.columns + column]; });
+  if (lane() == 0) given.y[split.row * shape.columns + column] = Stored(sum);
 }

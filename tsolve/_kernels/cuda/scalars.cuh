@@ -1,7 +1,7 @@
 // Arithmetic that reads the same for real and complex numbers of either precision.
 //
-// Kernels include no CUDA header, since a user's machine may have none. The launcher defines VALUE and INDEX,
-// and passes every argument as eight bytes: a pointer, an int64 or a struct of those.
+// Kernels include no CUDA header, since a user's machine may have none. The macros are the fields of a Program in
+// compiler.py. Every argument is passed as eight bytes: a pointer, an int64 or a struct of those.
 #pragma once
 
 using int64 = long long;
@@ -36,10 +36,36 @@ template <class R> R modulus(Complex<R> z) { return hypot(z.re, z.im); }
 template <class R> double widen(R x) { return x; }
 template <class R> Complex<double> widen(Complex<R> z) { return Complex<double>(z); }
 
-using Value = VALUE;
+// Formats for memory only. Their arithmetic is float's.
+struct Float16 {
+  unsigned short bits;
+
+  Float16() = default;
+  explicit Float16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+struct BFloat16 {
+  unsigned short bits;
+
+  BFloat16() = default;
+  explicit BFloat16(float x) {
+    const unsigned word = __float_as_uint(x), to_nearest_even = 0x7fff + (word >> 16 & 1);
+    bits = isnan(x) ? 0x7fc0 : (word + to_nearest_even) >> 16;
+  }
+  operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+using Stored = STORED;
+using Value = decltype(Stored() + Stored());
 using Real = decltype(real_part(Value()));
 using Wide = decltype(widen(Value()));
-using Index = INDEX;
+using Index = INDEX_TYPE;
+using Offset = OFFSET;
 
 constexpr double EPSILON = sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52;
 
@@ -70,25 +96,7 @@ struct Doubles {
   }
 };
 
-constexpr int WARP = 32;
-
-template <class T>
-T shuffle_xor(T value, int distance) {
-  int words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (int& word : words) word = __shfl_xor_sync(~0u, word, distance);
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
-
-// The sum over each group of `lanes` neighbouring lanes, or over every `stride`-th lane of the group. Both are
-// powers of two. The whole warp must call it, and all lanes of a sum get the same bits.
-template <class T>
-T warp_sum(T value, int lanes = WARP, int stride = 1) {
-  for (int distance = lanes / 2; distance >= stride; distance /= 2) value = value + shuffle_xor(value, distance);
-  return value;
-}
+struct Nothing {};
 
 // Loads and stores of what an iteration touches only once. When STREAMING, it is the first to leave the caches.
 template <class T> T load_evicting(const T* at) { return __ldcs(at); }

@@ -1,71 +1,87 @@
-// Sliced ELL: a warp takes 32 neighbouring rows, one for each lane, and their k-th entries lie side by side, so
-// every load is coalesced. A slice is padded with zeros to its longest row. A row that would force much padding
-// is left out, and gets a slice of its own after the others, with its entries dealt out over the lanes.
+// Sliced ELL, for even rows: a warp takes 32 neighbouring rows, one for each lane, and their k-th entries lie side
+// by side, so every load is coalesced. A slice is padded with zeros to its longest row.
 //
-// A column is stored as its offset from the row, in the type OFFSET.
+// If the pattern is made of dense BLOCK x BLOCK blocks, a row stores one column for each block. A column is stored as
+// its offset from the block's first row, in the type Offset.
 #pragma once
 #include "team.cuh"
 
-using Offset = OFFSET;
-
+// In units of blocks.
 struct alignas(16) Slice {
-  int64 start;
-  int width;
-  unsigned owners;  // The lanes that end up with a row's sum.
+  int64 start, width;
+};
+
+// Several of a lane's blocks, whose loads are all in flight at once. Those past the end of the slice are zeros.
+struct Batch {
+  static constexpr int DEPTH = ((sizeof(Value) <= 8 ? 5 : 3) + BLOCK / 2) / BLOCK;
+  Offset offset[DEPTH];
+  Value value[DEPTH * BLOCK];
+
+  Batch() = default;
+
+  // Load the next of the `left` blocks, and move the pointers on.
+  Batch(const Value*& values, const Offset*& offsets, int left) {
+#pragma unroll
+    for (int k = 0; k < DEPTH * BLOCK; ++k) {
+      if (k % BLOCK == 0) offset[k / BLOCK] = k / BLOCK < left ? load_once(offsets + k / BLOCK * WARP) : 0;
+      value[k] = k / BLOCK < left ? load_once(values + k * WARP) : Value(0);
+    }
+    values += DEPTH * BLOCK * WARP, offsets += DEPTH * WARP;
+  }
 };
 
 struct SlicedEll {
-  int64 n;
-  int64 slice_count;
-  int64 padded_entries;
+  int64 n, entries;  // With the padding.
   const Slice* slices;
-  const Index* long_rows;
   const Offset* offsets;
 
-  Index shared_slices() const { return ((Index(n) - 1) >> 5) + 1; }
+  void select(const Crew&) {}
+  int64 first_value(int64 system) const { return system * entries; }
 
-  // The row that a lane works on. Lanes past the end repeat the last row, on padding.
-  Index row_of(Index slice, int lane) const {
-    return slice < shared_slices() ? min(slice * WARP + lane, Index(n) - 1) : long_rows[slice - shared_slices()];
-  }
+  Index slice_count() const { return ((Index(n) - 1) >> 5) + 1; }
+  static Index origin(Index row) { return row - row % BLOCK; }
 
-  // For each row i, call finish(i, fetch(i), the sum of term(value, i, column) over its entries). The fetch goes
-  // out before the entries are read, and several entries at a time, to keep enough loads in flight.
+  // For each row i, call finish(i, fetch(i), the sum of term(value, column) over its entries).
   template <class Term, class Fetch, class Finish>
-  void sweep(const Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
-    constexpr int DEPTH = sizeof(Value) <= 8 ? 5 : 3;
-    const int lane = threadIdx.x % WARP, warps = team.threads() / WARP;
-    for (Index s = team.thread() / WARP; s < Index(slice_count); s += warps) {
+  void sweep(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
+    constexpr int DEPTH = Batch::DEPTH;
+    for (Index s = team.warp(); s < slice_count(); s += team.warps()) {
       const Slice slice = slices[s];
-      const Index row = row_of(s, lane);
-      const bool owns = slice.owners >> lane & 1;
+      const bool owns = s * WARP + lane() < Index(n);
+      const Index row = owns ? s * WARP + lane() : Index(n) - 1;
       decltype(fetch(row)) fetched{};
-      if (owns) fetched = fetch(row);
+      if (FETCH_EARLY<decltype(fetched)> && owns) fetched = fetch(row);
 
-      decltype(term(Value(), row, row)) sum{};
-      const Value* next_value = values + slice.start + lane;
-      const Offset* next_offset = offsets + slice.start + lane;
-      for (int left = slice.width; left > 0; left -= DEPTH, next_value += DEPTH * WARP, next_offset += DEPTH * WARP) {
-        Offset offset[DEPTH];
-        Value value[DEPTH];
+      decltype(term(Value(), row)) sum{};
+      const Value* next_value = values + slice.start * BLOCK + lane();
+      const Offset* next_offset = offsets + slice.start + lane();
+      Batch ahead;  // Bundles leave room for few warps, so each reads a batch ahead to hide the wait for it.
+      if (BUNDLE > 1) ahead = Batch(next_value, next_offset, slice.width);
+      for (int left = slice.width; left > 0; left -= DEPTH) {
+        const Batch batch = BUNDLE > 1 ? ahead : Batch(next_value, next_offset, left);
+        if (BUNDLE > 1) ahead = Batch(next_value, next_offset, left - DEPTH);
 #pragma unroll
-        for (int k = 0; k < DEPTH; ++k) {
-          offset[k] = k < left ? load_once(next_offset + k * WARP) : Offset(0);
-          value[k] = k < left ? load_once(next_value + k * WARP) : Value(0);
+        for (int k = 0; k < DEPTH * BLOCK; ++k) {
+          sum = sum + term(batch.value[k], origin(row) + batch.offset[k / BLOCK] + k % BLOCK);
         }
-#pragma unroll
-        for (int k = 0; k < DEPTH; ++k) sum = sum + term(value[k], row, row + offset[k]);
       }
-      if (s >= shared_slices()) sum = warp_sum(sum);
-      if (owns) finish(row, fetched, sum);
+      if (owns) finish(row, FETCH_EARLY<decltype(fetched)> ? fetched : fetch(row), sum);
     }
   }
 
-  // For each row i, call finish(i, fetch(i), (A x)[i]).
-  template <class Fetch, class Finish>
-  void multiply(const Team& team, const Value* values, const Value* x, Fetch fetch, Finish finish) const {
-    sweep(team, values, [=](Value a, Index, Index col) { return a * x[col]; }, fetch, finish);
+  // For each of this lane's rows, call put(slot, row, entry) on its slots, where entry is its place in CSR or -1 for
+  // padding, and then finish(row). A lane beyond the last row has only padding.
+  template <class Put, class Finish>
+  void deal(const Team& team, const Index* starts, Put put, Finish finish) const {
+    for (Index s = team.warp(); s < slice_count(); s += team.warps()) {
+      const Slice slice = slices[s];
+      const Index row = s * WARP + lane();
+      const int64 begin = row < n ? starts[row] : 0, end = row < n ? starts[row + 1] : 0;
+#pragma unroll 4
+      for (int k = 0; k < int(slice.width) * BLOCK; ++k) {
+        put(slice.start * BLOCK + k * WARP + lane(), row, begin + k < end ? begin + k : -1);
+      }
+      if (row < n) finish(row);
+    }
   }
 };
-
-struct Nothing {};

@@ -1,23 +1,25 @@
 // A team is the blocks that work on one task together: the whole grid for one large system, a single block for
 // each of many small ones, or anything between. A kernel is written once, for a thread of a team.
+//
+// A block has at most THREADS threads, and exactly that many in a ONE_BLOCK kernel. A task here is a bundle.
 #pragma once
-#include "scalars.cuh"
+#include "bundle.cuh"
 
-// ONE_BLOCK kernels are compiled for teams of exactly SMALL_BLOCK threads.
-constexpr int MAX_THREADS = ONE_BLOCK ? SMALL_BLOCK : 1024;
-constexpr int MAX_SUM_BYTES = 32;
+#define TEAM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
 
 struct Crew {
   int64 tasks;
   int64 tasks_per_system;
   int64 blocks_per_team;
   // Zeroed memory for teams of several blocks, which must be launched cooperatively. Each team has a counter in
-  // a cache line of its own, then two sets of one partial sum for each block.
+  // a cache line of its own, then two sets of one partial sum for each block and column.
   char* mailboxes;
   int64 mailbox_bytes;
+  char* scratch;  // For the matrix's own use.
 
   int64 task() const { return ONE_BLOCK ? blockIdx.x : blockIdx.x / unsigned(blocks_per_team); }
   int64 system() const { return unsigned(task()) / unsigned(tasks_per_system); }
+  int64 task_of_system() const { return task() - system() * tasks_per_system; }
 
   // Write this task's column of a (rows, tasks) table.
   template <int N>
@@ -36,6 +38,8 @@ inline unsigned arrivals(const unsigned* counter) {
   return count;
 }
 
+static_assert(!ONE_BLOCK || BUNDLE == 1);
+
 class Team {
  public:
   explicit Team(const Crew& crew)
@@ -44,7 +48,9 @@ class Team {
         mailbox_(crew.mailboxes + crew.task() * crew.mailbox_bytes) {}
 
   int thread() const { return block_ * blockDim.x + threadIdx.x; }
-  int threads() const { return ONE_BLOCK ? SMALL_BLOCK : blocks_ * blockDim.x; }
+  int threads() const { return ONE_BLOCK ? THREADS : blocks_ * blockDim.x; }
+  int warp() const { return thread() / WARP; }
+  int warps() const { return threads() / WARP; }
   bool leads() const { return thread() == 0; }
 
   // Every write before it is seen by the whole team after it.
@@ -57,24 +63,25 @@ class Team {
   }
 
   // As `wait`, and every thread gets the same sum, added up in a fixed order. So all threads take the same
-  // branches on it, NaN or not, and none is left waiting for the others.
-  template <class T>
-  T sum(T value) {
+  // branches on it, NaN or not, and none is left waiting for the others. Of a bundle, it gets its own column's sum.
+  template <class Terms>
+  auto sum(Terms terms) {
+    auto value = own(warp_sum(terms));
+    using T = decltype(value);
     static_assert(sizeof(T) <= MAX_SUM_BYTES);
     if constexpr (ONE_BLOCK) return sum_in_small_block(value);
-    __shared__ T of_warp[MAX_THREADS / WARP];
-    __shared__ T total;
-    value = warp_sum(value);
-    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+    __shared__ T of_warp[THREADS / WARP * BUNDLE];
+    __shared__ T total[BUNDLE];
+    if (lane() < BUNDLE) of_warp[threadIdx.x / WARP * BUNDLE + lane()] = value;
     __syncthreads();
     meetings_ += blocks_ > 1;
     if (threadIdx.x < WARP) {
-      value = warp_sum(threadIdx.x < blockDim.x / WARP ? of_warp[threadIdx.x] : T{});
+      value = sum_by_column<1>(of_warp, blockDim.x / WARP);
       if (blocks_ > 1) value = sum_over_blocks(value);
-      if (threadIdx.x == 0) total = value;
+      if (threadIdx.x < BUNDLE) total[threadIdx.x] = value;
     }
     __syncthreads();
-    return total;
+    return total[own_column()];
   }
 
   // Call finish(i, fetch(i)) for each i below n. Several fetches are in flight before the first finish, which the
@@ -112,12 +119,11 @@ class Team {
   // With few warps, each thread adds their sums up for itself, which saves a barrier and a round of shuffles.
   template <class T>
   T sum_in_small_block(T value) {
-    alignas(16) __shared__ T of_warp[2][SMALL_BLOCK / WARP];
+    alignas(16) __shared__ T of_warp[2][THREADS / WARP];
     T* sums = of_warp[++meetings_ % 2];
-    value = warp_sum(value);
-    if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = value;
+    if (lane() == 0) sums[threadIdx.x / WARP] = value;
     __syncthreads();
-    return pairwise_sum<SMALL_BLOCK / WARP>(sums);
+    return pairwise_sum<THREADS / WARP>(sums);
   }
 
   template <int COUNT, class T>
@@ -137,25 +143,34 @@ class Team {
   // Meetings alternate between two sets of sums, so a fast block cannot overwrite what a slow one still reads.
   template <class T>
   T sum_over_blocks(T value) {
-    T* of_block = reinterpret_cast<T*>(mailbox_ + 128 + meetings_ % 2 * blocks_ * MAX_SUM_BYTES);
-    if (threadIdx.x == 0) {
-      of_block[block_] = value;
-      meet();
-    }
+    T* of_block = reinterpret_cast<T*>(mailbox_ + 128 + meetings_ % 2 * blocks_ * BUNDLE * MAX_SUM_BYTES);
+    if (threadIdx.x < BUNDLE) of_block[block_ * BUNDLE + threadIdx.x] = value;
+    if (BUNDLE > 1) __syncwarp();
+    if (threadIdx.x == 0) meet();
     __syncwarp();
-    constexpr int DEPTH = sizeof(T) <= 16 ? 5 : 2;
-    value = T{};
-    for (int first = threadIdx.x; first < blocks_; first += DEPTH * WARP) {
+    return sum_by_column<sizeof(T) <= 16 ? 5 : 2>(of_block, blocks_);
+  }
+
+  // One warp adds up the rows of a (rows, BUNDLE) table, with DEPTH loads in flight.
+  template <int DEPTH, class T>
+  static T sum_by_column(const T* table, int rows) {
+    T value{};
+    for (int first = lane(); first < rows * BUNDLE; first += DEPTH * WARP) {
       T terms[DEPTH];
 #pragma unroll
-      for (int k = 0; k < DEPTH; ++k) terms[k] = first + k * WARP < blocks_ ? of_block[first + k * WARP] : T{};
+      for (int k = 0; k < DEPTH; ++k) terms[k] = first + k * WARP < rows * BUNDLE ? table[first + k * WARP] : T{};
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) value = value + terms[k];
     }
-    return warp_sum(value);
+    return warp_sum(value, WARP, BUNDLE);
   }
 
   const int blocks_, block_;
   char* const mailbox_;
   unsigned meetings_ = 0;
 };
+
+// A sweep fetches a row's vector elements before its entries, so that the two waits overlap. But if they took many
+// registers, the compiler would make room by loading the entries one after another.
+template <class Fetched>
+constexpr bool FETCH_EARLY = sizeof(Fetched) <= 64;

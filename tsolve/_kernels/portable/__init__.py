@@ -5,8 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..indexing import expand_starts
-from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Csr, Loops, Packed, Residual, Survey
+from ..indexing import Csr, as_systems, expand_starts, product_shape
+from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Loops, Packed, Product, Residual, Survey
+from ..profile import Profile
+from .triangular import schedule, substitute
+
+__all__ = ["schedule", "substitute"]
 
 LOOPS: Loops | None = None
 
@@ -28,18 +32,52 @@ def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
     return _sum_segments(values[:, order], runs)
 
 
-def product(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
-    y = x.new_empty(x.shape[0], csr.starts.numel() - 1, x.shape[2])
+def _at_least_single(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def storage_name(profile: Profile) -> str:
+    return "CSR"
+
+
+def arrange(profile: Profile) -> Profile:
+    return profile
+
+
+arrange_for_products = arrange
+
+
+def _multiply(layout: Profile, values: Tensor, x: Tensor) -> Tensor:
+    y = x.new_empty(x.shape[0], layout.height, x.shape[2])
     for column in range(x.shape[2]):
-        y[:, :, column] = _times_vector(csr, values, x[:, :, column])
+        y[:, :, column] = _times_vector(layout.csr, _at_least_single(values), x[:, :, column])
     return y
 
 
+def product(layout: Profile, dtype: torch.dtype, shape: torch.Size) -> Product:
+    folded, result = as_systems(shape), product_shape(shape, layout.height)
+
+    def multiply(values: Tensor, order: Tensor | None, x: Tensor) -> Tensor:
+        values = values.view(folded[0], layout.entries)
+        return _multiply(layout, values if order is None else values[:, order], x.view(folded)).view(result).detach()
+
+    return multiply
+
+
+def both_gradients(layout: Profile, dtype: torch.dtype, shape: torch.Size) -> None:
+    """There is no kernel that finds both in one pass."""
+
+
+def sampled_rows(layout: Profile, u: Tensor, v: Tensor) -> Tensor:
+    return sampled_product(expand_starts(layout.csr.starts, layout.entries), layout.csr.cols, u, v)
+
+
 def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    total = u.new_zeros(u.shape[0], rows.numel())
+    shape, (u, v) = (*u.shape[:-2], len(rows)), (t.view(as_systems(t.shape)) for t in (u, v))
+    total = _at_least_single(u.new_zeros(len(u), len(rows)))
     for column in range(u.shape[2]):
-        total += u[:, rows, column] * v[:, cols, column].conj()
-    return total
+        total += _at_least_single(u[:, rows, column]) * v[:, cols, column].conj()
+    return total.to(u.dtype).view(shape).detach()
 
 
 def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor, v: Csr, v_values: Tensor) -> Tensor:
@@ -57,10 +95,6 @@ def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor,
     return total
 
 
-def arrange(csr: Csr) -> Csr:
-    return csr
-
-
 def _asymmetry(csr: Csr, values: Tensor) -> Tensor:
     """For each row, the sum over its entries of |aᵢⱼ − conj(aⱼᵢ)|."""
     n, rows, cols = len(csr.starts) - 1, expand_starts(csr.starts, len(csr.cols)).long(), csr.cols.long()
@@ -70,22 +104,25 @@ def _asymmetry(csr: Csr, values: Tensor) -> Tensor:
     return _sum_segments((widen(values) - widen(partner)).abs(), csr.starts)
 
 
-def pack(layout: Csr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
-    on_diagonal = expand_starts(layout.starts, layout.cols.numel()) == layout.cols
-    diagonal = _sum_segments(torch.where(on_diagonal, values, 0), layout.starts)
-    norms = _sum_segments(widen(values).abs(), layout.starts)
+def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+    csr, n = layout.csr, layout.height // layout.members
+    on_diagonal = expand_starts(csr.starts, layout.entries) == csr.cols
+    diagonal = _sum_segments(torch.where(on_diagonal, values, 0), csr.starts).view(-1, n)
+    norms = _sum_segments(widen(values).abs(), csr.starts).view(-1, n)
     finite = norms.isfinite()
     filled = finite & (norms > 0)
     exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
-    asymmetric = _asymmetry(layout, values) > allowed if test_symmetry else torch.zeros_like(finite)
+    asymmetric = _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else torch.zeros_like(finite)
     tallies = (filled, exponents, ~finite, asymmetric, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
     pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(values.dtype))
     return Packed(layout, values, pivots), Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
-    return product(matrix.layout, matrix.values, x.mT).mT.contiguous()
+    systems, columns, n = x.shape
+    stacked = x.mT.reshape(len(matrix.values), -1, columns)
+    return _multiply(matrix.layout, matrix.values, stacked).view(systems, n, columns).mT.contiguous()
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:

@@ -1,0 +1,25 @@
+"""The host's side of rows.py."""
+
+from torch import Tensor
+
+from ..indexing import expand_starts, offset_dtype
+from ..profile import Profile
+from .team import Array
+
+
+class OffsetCsr:
+    def __init__(self, profile: Profile) -> None:
+        (starts, cols), block = profile.csr, profile.block
+        starts, cols = (starts // block, cols[::block]) if block > 1 else (starts, cols)
+        offsets = (cols - expand_starts(starts, len(cols))).to(offset_dtype(profile.csr))
+        self.rows = starts.numpy(), offsets.numpy(), (0,) * block
+        self.height, self.members, self.n = profile.height, profile.members, profile.height // profile.members
+        self.entries = profile.entries
+        self.work = profile.entries // self.members + 4 * self.n
+        """The cost of one system's sweep, with a row's vector updates counted as four entries."""
+
+
+def as_tasks(vectors: Tensor) -> Array:
+    """(systems, columns, n) as (tasks, n)."""
+    array = vectors.numpy()
+    return array.reshape(-1, array.shape[2])

@@ -1,0 +1,62 @@
+"""The host's side of the Krylov loops."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import STATE_WIDTH, STOP, WORK_VECTORS, Loop, Meanwhile, Packed, Reals, Stop
+from .bicgstab import bicgstab
+from .bundling import bundling_for
+from .cg import cg
+from .memory import Arena
+from .minres import minres
+
+_METHODS = {"cg": cg, "bicgstab": bicgstab, "minres": minres}
+
+# Multiply-adds in one call of a loop. Python sees Ctrl-C between calls.
+_WORK_PER_LAUNCH = 200_000_000
+
+_SPARE_STATE = np.where(np.arange(STATE_WIDTH) == STOP, float(Stop.SPENT), 0)
+
+
+def prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
+    layout, values, given, vectors = matrix.layout, matrix.values.numpy(), r.numpy(), WORK_VECTORS[method]
+    if inverse_pivots is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
+        pivots = np.empty((len(given), 0), given.dtype if method == "bicgstab" else given.real.dtype)
+    else:
+        pivots = inverse_pivots.numpy()
+    result, shadows = np.zeros_like(given), given if shadow is r else shadow.numpy()
+    bundling = bundling_for(layout, *given.shape[:2], is_complex=r.is_complex())
+    tasks, run = math.prod(bundling.counts(*given.shape[:2])), _METHODS[method]
+
+    if bundling.width == 1:
+        sides = [array.reshape(tasks, -1) for array in (given, shadows, result)]
+        arrays = values, pivots, *sides, np.empty((tasks, vectors, layout.n), given.dtype)
+        return Loop(
+            torch.from_numpy(result),
+            lambda state, steps, _: run(tasks, layout.work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
+        )
+
+    numbers = tasks * (3 + vectors) * layout.n
+    numbers += tasks // given.shape[1] * (values.shape[1] + layout.n) if bundling.of_systems else 0
+    arena = Arena(numbers * bundling.width * given.itemsize, arrays=6)
+    if bundling.of_systems:
+        values, pivots = (bundling.join(array[:, None], arena, spare=1) for array in (values, pivots))
+    rhs, x = bundling.join(given, arena), bundling.join(result, arena)
+    shadows = rhs if shadow is r else bundling.join(shadows, arena)
+    arrays = values, pivots, rhs, shadows, x, arena.take((tasks, vectors, layout.n), rhs.dtype)
+
+    def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
+        states = bundling.join(state, Arena(tasks * bundling.width * state[0, 0].nbytes, arrays=1), _SPARE_STATE)
+        run(tasks, layout.work * bundling.width, layout.rows, *arrays, states, steps)
+        bundling.separate(states, state)
+        bundling.separate(x, result)
+
+    return Loop(torch.from_numpy(result), advance)
+
+
+def steps_per_launch(matrix: Packed, tasks: int) -> int:
+    entry_cost = 4 if matrix.values.is_complex() else 1
+    return max(1, _WORK_PER_LAUNCH // (tasks * matrix.layout.work * entry_cost))

@@ -1,0 +1,84 @@
+"""CSR with each column stored as its offset from the row, and one offset for each run of a block's row.
+
+A pattern goes to a kernel as (starts, offsets, block), where `starts` counts runs, and the length of the tuple `block`
+is that of a run. That makes it a constant to the compiler.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .scalars import narrow
+from .team import Array, inline, inline_in_order
+
+ONE, TWO = np.uint64(1), np.uint64(2)
+
+Rows = tuple[Array, Array, tuple[int, ...]]
+
+
+@inline
+def matrix_of(pattern: Rows, values: Array, n: int, system: int) -> tuple[Rows, Array]:
+    """A system's rows and values. Offsets are the same within a member as within the whole batch."""
+    starts, offsets, block = pattern
+    members = (starts.size - 1) // n
+    first = system % members * n
+    return (starts[first : first + n + 1], offsets, block), values[system // members]
+
+
+@inline
+def runs_of(starts: Array, row: np.uint64) -> range:
+    return range(np.uint64(starts[row]), np.uint64(starts[row + ONE]))
+
+
+@inline
+def entries_of(rows: Rows, row: np.uint64) -> range:
+    starts, _, block = rows
+    return range(np.uint64(starts[row]) * np.uint64(len(block)), np.uint64(starts[row + ONE]) * np.uint64(len(block)))
+
+
+@inline
+def column_of(rows: Rows, row: np.uint64, entry: np.uint64) -> np.uint64:
+    _, offsets, block = rows
+    return row + np.uint64(offsets[entry // np.uint64(len(block))]) + entry % np.uint64(len(block))
+
+
+@inline_in_order
+def _add_run(total: Any, rows: Rows, values: Array, row: np.uint64, run: np.uint64, x: Array) -> Any:
+    _, offsets, block = rows
+    at, col = run * np.uint64(len(block)), row + np.uint64(offsets[run])
+    for k in range(np.uint64(len(block))):
+        total += values[at + k] * x[col + k]
+    return total
+
+
+@inline_in_order
+def runs_times(rows: Rows, values: Array, row: np.uint64, run: np.uint64, end: np.uint64, x: Array) -> Any:
+    """Part of one entry of A x.
+
+    Two running sums hide the latency of the additions. They are kept from the vectoriser, whose gathers
+    and remainder loops cost more than they save on rows this short.
+    """
+    even = odd = narrow(x, 0)
+    while run + ONE < end:
+        even, odd = _add_run(even, rows, values, row, run, x), _add_run(odd, rows, values, row, run + ONE, x)
+        run += TWO
+    if run < end:
+        even = _add_run(even, rows, values, row, run, x)
+    return even + odd
+
+
+@inline_in_order
+def row_times(rows: Rows, values: Array, row: np.uint64, x: Array) -> Any:
+    return runs_times(rows, values, row, np.uint64(rows[0][row]), np.uint64(rows[0][row + ONE]), x)
+
+
+@inline
+def value_at(rows: Rows, values: Array, row: np.uint64, col: np.uint64) -> Any:
+    entries = entries_of(rows, row)
+    low, high = np.uint64(entries.start), np.uint64(entries.stop)
+    while low < high:
+        middle = (low + high) // TWO
+        if column_of(rows, row, middle) == col:
+            return values[middle]
+        low, high = (middle + ONE, high) if column_of(rows, row, middle) < col else (low, middle)
+    return narrow(values, 0)

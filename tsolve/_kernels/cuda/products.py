@@ -1,0 +1,166 @@
+"""The host's side of products.cu and wide_products.cu: how many lanes share a row, and its columns.
+
+A small product's time is mostly the host's, so each choice is made once for a dtype and a shape, and kept as a function
+that only allocates and launches.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..indexing import as_systems, product_shape
+from ..interface import BothGradients, Product
+from ..profile import Profile
+from .balanced_csr import BalancedCsr, longest_whole_row
+from .entries import aligned, bundle_for
+from .launcher import WARP, FlatLaunch, Plans, in_use, kernel, lane_bits
+
+# The entries of a row that one lane should have, so that it keeps several loads in flight.
+_ENTRIES_PER_LANE = 8
+
+# Rows are even if padding them would add no more than this.
+_EVEN = 1.3
+
+# Columns are many if they give this many lanes a bundle each.
+_SMALLEST_GROUP = 8
+
+# Each kernel's source, and the blocks at once that it runs fastest with. More would spill registers.
+_KERNELS = {
+    "times_vector_by_tiles": ("products", 5),
+    "times_vector": ("products", 5),
+    "times_few_columns": ("products", 4),
+    "join_pieces": ("products", 5),
+    "times_many_columns": ("wide_products", 4),
+    "both_gradients": ("wide_products", 4),
+    "sample_rows": ("wide_products", 2),
+}
+
+
+def suits_blocks(profile: Profile) -> bool:
+    return profile.block > 1 and profile.longest_row <= longest_whole_row(profile)
+
+
+class Multiplier:
+    """A pattern, ready for products with any number of columns."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile, self._rows = profile, BalancedCsr(profile)
+        self._plans = Plans[Any]()
+
+    def product(self, dtype: torch.dtype, shape: torch.Size) -> Product:
+        return self._planned(Multiplier._plan_product, dtype, shape)
+
+    def both_gradients(self, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
+        return self._planned(Multiplier._plan_gradients, dtype, shape)
+
+    def sample(self, u: Tensor, v: Tensor) -> Tensor:
+        return self._planned(Multiplier._plan_sample, v.dtype, v.shape)(u, v)
+
+    def _planned(self, plan: Callable[..., Any], dtype: torch.dtype, shape: torch.Size) -> Any:
+        try:
+            return self._plans[plan, dtype, shape]
+        except KeyError:
+            pass
+        return self._plans.keep((plan, dtype, shape), plan(self, dtype, shape))
+
+    def _plan_product(self, dtype: torch.dtype, shape: torch.Size) -> Product:
+        profile, rows, (systems, _, columns) = self._profile, self._rows, as_systems(shape)
+        block, bundle = profile.block if suits_blocks(profile) else 1, bundle_for(dtype, columns)
+        groups = rows.pieces + profile.height // block
+        choices: dict[str, Any] = {"block": block, "bundle": bundle}
+        if columns >= _SMALLEST_GROUP * bundle:
+            group = 1 << lane_bits(columns // bundle)
+            runs = systems * -(-columns // (group * bundle))
+            launch = self._launch("times_many_columns", dtype, shape, runs, groups * group, group=group, **choices)
+        elif columns == 1 and block == 1 and (rows.pieces or profile.sliced_entries > _EVEN * profile.entries):
+            launch = self._launch("times_vector_by_tiles", dtype, shape, systems, rows.tiles * WARP, **choices)
+        else:
+            # Between the mean row and the longest, which would otherwise hold its warp up.
+            length = math.sqrt(profile.mean_row * min(profile.longest_row, longest_whole_row(profile)))
+            across = lane_bits(columns // bundle)
+            lanes = across + lane_bits(length / _ENTRIES_PER_LANE, WARP >> across)
+            name, threads = "times_vector" if columns == 1 else "times_few_columns", groups << lanes if columns else 0
+            launch = self._launch(name, dtype, shape, systems, threads, (lanes, across), **choices)
+        return self._with_result(launch, dtype, shape, bundle)
+
+    def _plan_gradients(self, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
+        (systems, _, columns), bundle = as_systems(shape), bundle_for(dtype, as_systems(shape)[2])
+        group = 1 << lane_bits(columns // bundle)
+        # The strips' dot products add up in the result, which half precision would round each time.
+        if columns < _SMALLEST_GROUP * bundle or (dtype.itemsize == 2 and columns > group * bundle):
+            return None
+        threads = (self._rows.pieces + self._profile.height) * group
+        launch = self._launch("both_gradients", dtype, shape, systems, threads, bundle=bundle, group=group)
+        multiply = self._with_result(launch, dtype, shape, bundle)
+
+        def gradients(values: Tensor, order: Tensor | None, y_bar: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            x, values_bar = aligned(x, bundle), torch.empty_like(values)
+            return values_bar, multiply(values, order, y_bar, x.data_ptr(), values_bar.data_ptr())
+
+        return gradients
+
+    def _plan_sample(self, dtype: torch.dtype, shape: torch.Size) -> Callable[[Tensor, Tensor], Tensor]:
+        (systems, _, columns), result_shape = as_systems(shape), (*shape[:-2], self._profile.entries)
+        bundle, note_stream = bundle_for(dtype, columns), self._stream_noter()
+        while bundle > 1 and bundle * _SMALLEST_GROUP > columns:
+            bundle //= 2
+        threads = (self._rows.pieces + self._profile.height) * _SMALLEST_GROUP
+        launch = self._launch("sample_rows", dtype, shape, systems, threads, bundle=bundle)
+
+        def sample(u: Tensor, v: Tensor) -> Tensor:
+            u, v, result = aligned(u, bundle), aligned(v, bundle), u.new_empty(result_shape)
+            note_stream(launch(u.data_ptr(), v.data_ptr(), result.data_ptr()), None)
+            return result
+
+        return sample
+
+    def _with_result(
+        self, launch: FlatLaunch, dtype: torch.dtype, shape: torch.Size, bundle: int
+    ) -> Callable[..., Tensor]:
+        """Allocate y, launch on the Operands and any further addresses, and join the pieces of rows that were split."""
+        rows, (systems, _, columns), note_stream = self._rows, as_systems(shape), self._stream_noter()
+        result, scratch = product_shape(shape, self._profile.height), systems * rows.pieces * columns
+        join = self._launch("join_pieces", dtype, shape, systems, rows.splits * columns * WARP) if scratch else None
+        accumulator = torch.promote_types(dtype, torch.float32)
+
+        def multiply(values: Tensor, order: Tensor | None, x: Tensor, *further: int) -> Tensor:
+            x, y = x if bundle == 1 else aligned(x, bundle), x.new_empty(result)
+            operands = values.data_ptr(), 0 if order is None else order.data_ptr(), x.data_ptr(), y.data_ptr()
+            if join is None:
+                note_stream(launch(*operands, 0, *further), order)
+            else:
+                of_piece = x.new_empty(scratch, dtype=accumulator)
+                note_stream(launch(*operands, of_piece.data_ptr(), *further), order)
+                join(*operands, of_piece.data_ptr())
+            return y
+
+        return multiply
+
+    def _launch(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        shape: torch.Size,
+        systems: int,
+        threads: int,
+        bits: tuple[int, int] = (0, 0),
+        **choices: Any,
+    ) -> FlatLaunch:
+        rows, (source, at_once), whole = self._rows, _KERNELS[name], longest_whole_row(self._profile)
+        program = rows.program._replace(source=source, stored=dtype, blocks_at_once=at_once, **choices)
+        struct = self._profile.height, *as_systems(shape)[1:], rows.piece_tiles.data_ptr(), whole, *bits
+        return FlatLaunch(kernel(program, name, rows.piece_tiles.device), systems, threads, rows.struct, struct)
+
+    def _stream_noter(self) -> Callable[[int | None, Tensor | None], None]:
+        """It also keeps the arrays alive for as long as a plan that has their addresses."""
+        arrays, known = (*self._rows.arrays, self._rows.piece_tiles), set()
+
+        def note_stream(stream: int | None, order: Tensor | None) -> None:
+            if (stream, order is None) not in known:
+                in_use(*arrays, *([] if order is None else [order]))
+                known.add((stream, order is None))
+
+        return note_stream

@@ -1,0 +1,114 @@
+"""The host's side of team.cuh: choose the teams that sweep a stored matrix, and launch them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..interface import WORK_VECTORS, Meanwhile, Reals
+from ..profile import Profile
+from .compiler import MAX_SUM_BYTES, Program
+from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
+
+# Up to this much work, one block finishes a sweep in less time than several take to meet at a barrier.
+_WORK_FOR_ONE_BLOCK = 32_768
+
+# (threads, blocks at once). A small system by itself needs many warps to hide latency. In a crowd its neighbours do
+# that, and fewer warps spend less on sums.
+_ALONE, _IN_A_CROWD = (512, 1), (256, 2)
+
+# A bundle of columns needs twice the registers.
+_THREADS_FOR_BUNDLES = 512
+
+# A block of a large team gets at least this many units, since each further block slows the barrier a little.
+_MIN_UNITS_PER_BLOCK = 4
+
+_CACHE_LINE = 128
+
+
+class _Teams(NamedTuple):
+    kernel: Kernel
+    bundle: int
+    blocks: int
+    """For each team."""
+    threads: int
+    mailbox_bytes: int
+
+
+class Storage:
+    """A pattern in one of the formats of storage.cuh."""
+
+    struct: tuple[int, ...]
+    """The kernels' view of it."""
+
+    def __init__(self, profile: Profile, arrays: tuple[Tensor, ...], program: Program, units: int, slots: int) -> None:
+        """A sweep has `units` jobs for a warp, and reads `slots` values, over all members together."""
+        self.csr, self.members, self.n = profile.csr, profile.members, profile.height // profile.members
+        self.arrays, self.program, self.slots, self.pieces = arrays, program, slots, 0
+        self.work = slots // self.members + 4 * self.n
+        """The cost of one system's sweep, with a row's vector updates counted as four entries."""
+        self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
+        self._teams = Plans[_Teams]()
+
+    def bundle_for(self, dtype: torch.dtype, columns: int) -> int:
+        """How many right-hand sides share a pass. A small matrix stays in the L1 cache, and needs no sharing."""
+        if columns == 1 or self.work <= _WORK_FOR_ONE_BLOCK:
+            return 1
+        return 4 if columns > 2 and dtype.itemsize == 4 else 2  # More than 16 bytes would spill registers.
+
+    def launch(
+        self,
+        source: str,
+        name: str,
+        dtype: torch.dtype,
+        systems: int,
+        columns: int,
+        *arguments: Argument,
+        jacobi: bool = False,
+        table: Reals | None = None,
+        meanwhile: Meanwhile = None,
+    ) -> None:
+        """Launch name(crew, matrix, *arguments) with one team for each bundle. With a table, see `exchange`."""
+        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi))) is None:
+            program = self.program._replace(source=source, stored=dtype, jacobi=jacobi)
+            if source in WORK_VECTORS:
+                program = self._tuned_for_iterating(program, systems, columns)
+            teams = self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
+        function, bundle, blocks, threads, mailbox_bytes = teams
+        per_system, words = -(-columns // bundle), self.csr.cols.new_empty
+        tasks = systems * per_system
+        mailboxes = words(tasks * mailbox_bytes, dtype=torch.uint8).zero_() if blocks > 1 else None
+        scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
+        scratch = words(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        arguments = (tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch), self.struct, *arguments
+        if table is None:
+            function.launch(tasks * blocks, threads, *arguments, cooperative=blocks > 1)
+            in_use(*self.arrays)
+        else:
+            function.exchange(
+                tasks * blocks, threads, *arguments, cooperative=blocks > 1, table=table, meanwhile=meanwhile
+            )
+
+    def _tuned_for_iterating(self, program: Program, systems: int, columns: int) -> Program:
+        if self.work <= _WORK_FOR_ONE_BLOCK:
+            threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _IN_A_CROWD
+            return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
+        if (bundle := self.bundle_for(program.stored, columns)) > 1:
+            return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
+        # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
+        # bundles, whose teams find in the cache what the others have just read of the matrix.)
+        numbers = systems // self.members * self.slots + 4 * systems * columns * self.n
+        footprint = numbers * program.stored.itemsize + self.slots // program.block * program.offset.itemsize
+        return program._replace(streaming=footprint > cache_bytes(self._device))
+
+    def _form_teams(self, program: Program, name: str, tasks: int) -> _Teams:
+        function, blocks = kernel(program, name, self._device), 1
+        if program.one_block:
+            return _Teams(function, 1, 1, program.threads, 0)
+        if self.work > _WORK_FOR_ONE_BLOCK:
+            blocks = max(1, min(function.resident_blocks // tasks, self._units // _MIN_UNITS_PER_BLOCK))
+        # The fewest warps that need no further round over the units, so that the last round is a full one.
+        rounds = -(-self._units // (blocks * (program.threads // WARP)))
+        warps = -(-self._units // (blocks * rounds))
+        lines = 1 + -(-2 * blocks * program.bundle * MAX_SUM_BYTES // _CACHE_LINE)
+        return _Teams(function, program.bundle, blocks, warps * WARP, lines * _CACHE_LINE)
