@@ -134,6 +134,18 @@ def test_ctrl_c_stops_a_solve_that_would_not_end(endless, device):
 
 @pytest.mark.parametrize("method", ["auto", "direct"])
 def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
+    """In a process of its own: in this one, a table of the interpreter's that other tests have filled may move."""
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        import test_runtime
+        test_runtime.check_for_leaks({method!r}, torch.device("{device}"))
+        print("no leak")
+    """
+    assert run_python(code) == "no leak"
+
+
+def check_for_leaks(method, device):
     source = suited_to("auto", 30, device=device)
     rows, cols, b = source.pattern.rows, source.pattern.cols, random_like(source, 30)
 
@@ -157,7 +169,7 @@ def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert after[:3] == before[:3] and after[3] - before[3] < 40_000
+    assert after[:3] == before[:3] and after[3] - before[3] < 40_000, (before, after)
 
 
 def test_a_process_that_ends_holding_factors_exits_cleanly():
