@@ -13,6 +13,7 @@ from ._operator import LinearOperator
 from ._products import matmul, sampled_matmul
 from ._solve import Solver, solve, solve_ex
 from ._sparsity import Pattern
+from ._triangular import solve_triangular
 
 __all__ = [
     "GMRES",
@@ -33,6 +34,7 @@ __all__ = [
     "sampled_matmul",
     "solve",
     "solve_ex",
+    "solve_triangular",
 ]
 
 # Stored files and tracebacks then name the public place, which stays when private modules move.
