@@ -1,12 +1,15 @@
 """Timing, and the facts about the machine that go with a figure."""
 
+import argparse
 import platform
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from importlib import metadata
 
 import torch
+from torch import Tensor
 
 PACKAGES = ("torch", "numba", "scipy", "cupy-cuda13x", "jax", "torchsparsegradutils", "torch-sla")
 
@@ -47,3 +50,53 @@ def describe_machine(device: str) -> str:
     installed = {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     return f"{hardware}, {torch.get_num_threads()} threads, {versions}"
+
+
+def start(description: str | None, parts: list[str]) -> argparse.Namespace:
+    """Read the command line, and print the machine."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--matrices", help="a folder of Matrix Market files to measure as well")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")  # The peers warn that they did not converge, and torch that CSR is in beta.
+    print(describe_machine(args.device))
+    return args
+
+
+def peak_megabytes(work: Callable[[], object]) -> float:
+    """On the GPU, above what was allocated before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+Work = Callable[[], Tensor]
+
+
+def race(title: str, entrants: Mapping[str, Callable[[], Work]], rounds: int = 5) -> dict[str, float]:
+    """Time each entrant against the first, and show how far its result is from the first's.
+
+    An entrant is a function that does its untimed preparation and returns the work.
+    """
+    print(f"\n{title}")
+    contenders, remarks, reference = {}, {}, None
+    for name, prepare in entrants.items():
+        try:
+            result = (work := prepare())().detach()
+        except Exception as error:  # A peer that is missing or fails is a result too.
+            if reference is None:
+                raise
+            print(f"  {name:34}{type(error).__name__}: {str(error).splitlines()[0][:80]}")
+            continue
+        reference = result if reference is None else reference
+        difference = (result.reshape(reference.shape) - reference).float().norm() / reference.float().norm()
+        memory = f"{peak_megabytes(work):7,.0f} MB" if result.is_cuda else ""
+        contenders[name], remarks[name] = work, f"{memory}   differs by {difference:.0e}"
+    times = median_seconds(contenders, rounds)
+    for name, taken in times.items():
+        print(
+            f"  {name:34}{taken * 1e3:10.3f} ms{taken / next(iter(times.values())):8.2f} ×{remarks[name]}", flush=True
+        )
+    return times

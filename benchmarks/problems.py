@@ -1,9 +1,13 @@
-"""Weighted graph Laplacians of a square grid, with a Dirichlet rim and log-normal weights."""
+"""The matrices that the benchmarks run on."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+import tsolve
 
 
 class Grid(NamedTuple):
@@ -31,12 +35,16 @@ class Problem(NamedTuple):
     def torch_csr(self) -> Tensor:
         return torch.sparse_csr_tensor(self.crow, self.cols, self.values, self.shape, check_invariants=False)
 
+    def matrix(self) -> tsolve.SparseMatrix:
+        return tsolve.SparseMatrix(tsolve.Pattern(self.rows, self.cols, self.shape), self.values)
+
     def relative_residual(self, x: Tensor) -> float:
         b = self.b.double()
         return float((b - self.torch_csr().double() @ x.double().flatten()).norm() / b.norm())
 
 
 def laplacian(name: str, dtype: torch.dtype, device: str) -> Problem:
+    """The weighted graph Laplacian of a square grid, with a Dirichlet rim and log-normal weights."""
     side, reach = GRIDS[name]
     n, generator = side * side, torch.Generator(device).manual_seed(0)
     span = range(-reach, reach + 1)
@@ -59,3 +67,29 @@ def laplacian(name: str, dtype: torch.dtype, device: str) -> Problem:
     crow = torch.nn.functional.pad(inside.sum(1).cumsum(0), (1, 0)).int()
     b = torch.randn(n, dtype=dtype, device=device, generator=generator)
     return Problem(crow, point.expand_as(inside)[inside], neighbour[inside], -weights[inside].to(dtype), b)
+
+
+def power_law(n: int, dtype: torch.dtype, device: str) -> tsolve.SparseMatrix:
+    """The identity plus the Laplacian of a graph with 8 n edges, whose degrees follow a power law of exponent 2.3."""
+    generator = torch.Generator(device).manual_seed(0)
+    ends = (n * torch.rand(2, 8 * n, dtype=torch.float64, device=device, generator=generator) ** (1.3 / 0.3)).long()
+    i, j = torch.randperm(n, device=device, generator=generator)[ends].int()
+    return _shifted_laplacian(i, j, n, dtype)
+
+
+def arrow(n: int, dtype: torch.dtype, device: str) -> tsolve.SparseMatrix:
+    """The same for a path with a hub, whose row and column are full."""
+    others = torch.arange(n - 1, dtype=torch.int32, device=device)
+    return _shifted_laplacian(others.repeat(2), torch.cat((others + 1, torch.full_like(others, n - 1))), n, dtype)
+
+
+def _shifted_laplacian(i: Tensor, j: Tensor, n: int, dtype: torch.dtype) -> tsolve.SparseMatrix:
+    nodes, ones = torch.arange(n, dtype=i.dtype, device=i.device), torch.ones_like(i, dtype=dtype)
+    values = torch.cat((-ones, -ones, ones, ones, ones.new_ones(n)))
+    rows, cols = torch.cat((i, j, i, j, nodes)), torch.cat((j, i, i, j, nodes))
+    return tsolve.SparseMatrix(tsolve.Pattern(rows, cols, (n, n)), values).coalesce()
+
+
+def from_files(folder: str | None, device: str) -> Iterator[tuple[str, tsolve.SparseMatrix]]:
+    for path in sorted(Path(folder).glob("*.mtx*")) if folder else ():
+        yield path.name.split(".")[0], tsolve.io.read(path).to(device).coalesce()
