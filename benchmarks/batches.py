@@ -112,7 +112,8 @@ def storage(device: str, steps: int = 50) -> None:
         problem = Problem(csr.crow_indices().int(), A.pattern.rows.int(), A.pattern.cols.int(), A.values, b)
         peer, prepare = next(iter(krylov_peers.peers(device, "cg").items()))
         entrants = {"tsolve": partial(fixed_cg, A, b, steps), peer: partial(prepare, problem, "cg", steps)}
-        race(f"{name}, {steps} steps of CG: {A}", entrants, rounds=2)
+        race(f"{name}, {steps} steps of CG", entrants, rounds=2)
+        print(f"  {A}")
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ def _beside_torch(title: str, ours: Work, theirs: Work, calls: int = TRAIN) -> f
 def _times(title: str, A: tsolve.SparseMatrix, *columns: int) -> float:
     x, pattern, values, csr = A.values.new_empty(A.shape[1], *columns).normal_(), A.pattern, A.values, A.to_torch()
     calls = TRAIN if A.device.type == "cuda" else 1
+    A @ x  # Which chooses the storage.
     title = f"{title}, {A.pattern._structure.storage}"
     return _beside_torch(title, lambda: tsolve.SparseMatrix(pattern, values) @ x, lambda: csr @ x, calls)
 

@@ -189,3 +189,16 @@ def test_every_derivative_mode(mode, dtype, device):
 
     columns = torch.stack((phi, phi.cos()), 1)
     assert_trees_close(mode(of_columns(ours), theta, columns), mode(of_columns(theirs), theta, columns))
+
+
+def test_an_integer_factor_may_be_beyond_the_range_of_half_precision(device):
+    A, count = 1024 * tsolve.eye(2, dtype=torch.float16, device=device), torch.tensor(2**17, device=device)
+    assert (A / count).dtype == torch.float16 and (A / count).values.tolist() == [2**-7] * 2
+
+
+def test_an_operand_of_an_unknown_type_gets_its_turn():
+    class Other:
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = lambda self, A: "its turn"
+
+    A = tsolve.eye(2)
+    assert {A + Other(), A - Other(), A * Other(), A / Other()} == {"its turn"}

@@ -145,3 +145,8 @@ def test_the_documented_example_prints_what_it_says(capsys):
     (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "from_elements" in block)
     exec(code, {})
     assert capsys.readouterr().out.strip() == code.rsplit("# ", 1)[1].strip()
+
+
+def test_values_may_be_a_list(device):
+    A, b = 2 * tsolve.eye(3, device=device), torch.ones(3, device=device)
+    assert tsolve.dirichlet(A, b, [0, 2], [1.5, 4])[1].tolist() == [3, 1, 8]

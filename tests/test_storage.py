@@ -56,4 +56,37 @@ def test_columns_past_two_to_the_31(device):
         torch.tensor([1, 1, 0], device=device), cols, torch.ones(3, device=device), (8, 2**62)
     )
     assert A.coalesce().pattern.cols.tolist() == [2**61, 7, 2**31 + 5]
+    assert A.diagonal(6).tolist() == [0, 1, 0, 0, 0, 0, 0, 0]
     np.testing.assert_array_equal(A.to_scipy().indices, [2**61, 7, 2**31 + 5])
+
+
+def test_printing_a_huge_matrix_does_not_analyse_it(device):
+    at = torch.tensor([5, 2**39], device=device)
+    assert "storage=None" in repr(tsolve.SparseMatrix.from_coo(at, at, torch.ones(2, device=device), (2**40, 2**40)))
+    A = tsolve.eye(2**22, device=device)
+    A @ A.values
+    assert "storage='" in repr(A)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("operation", ["tril", "sampled"])
+def test_a_pattern_may_be_dropped_while_another_stream_still_needs_it(operation):
+    source = sparse(poisson(150), device="cuda")
+    shuffle, u = torch.randperm(source.pattern.nnz).cuda(), random_like(source, 150**2, 16)
+    pattern = tsolve.Pattern(source.pattern.rows[shuffle], source.pattern.cols[shuffle], source.shape)
+
+    def run():
+        if operation == "tril":
+            return tsolve.SparseMatrix(pattern, source.values).tril().values
+        return tsolve.sampled_matmul(pattern, u, u.T).values
+
+    expected = run()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()
+        torch.cuda._sleep(300_000_000)
+        actual = run()
+    pattern = None
+    overwritten = [torch.zeros(2**16, dtype=torch.int32, device="cuda") for _ in range(200)]
+    torch.cuda.synchronize()
+    assert overwritten and torch.equal(actual, expected)

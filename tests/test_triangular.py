@@ -186,6 +186,15 @@ def test_a_value_that_is_not_finite_is_named_and_never_hangs(dtype, poison, devi
         x.backward(broken)
 
 
+def test_the_diagnosis_does_not_depend_on_the_default_dtype(device):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(SolveError, match="row 1 is zero"):
+            solve_triangular(sparse([[2.0, 0], [1, 0]], device=device), torch.ones(2, device=device), upper=False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_an_overflow_is_reported(device):
     A = sparse(sp.diags_array([-10.0, 1.0], offsets=[-1, 0], shape=(50, 50)), torch.float32, device)
     with pytest.raises(SolveError, match=r"outside the range of torch\.float32"):

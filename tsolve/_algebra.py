@@ -14,11 +14,13 @@ from torch import Tensor
 
 from ._dense_products import sampled
 from ._driver.fold import broadcast_batches
-from ._operands import common_dtype, converted, is_dense
+from ._operands import accumulator_dtype, common_dtype, converted, is_dense
 from ._pattern import symbolic
 from ._sparsity import Pattern
 
 Elementwise = Callable[[Tensor, Any], Tensor]
+
+NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
 
 
 class Stored(NamedTuple):
@@ -92,7 +94,10 @@ def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
             f"a factor must be a scalar or of shape (*batch, 1, 1), got {tuple(c.shape)}: write c[..., None, None] "
             "to scale each member of a batch, or multiply by tsolve.diags(c) to scale rows or columns"
         )
-    c = c if c.is_floating_point() or c.is_complex() else c.to(a.values.dtype)
+    if not (c.is_floating_point() or c.is_complex()):  # A count can be beyond the range of half precision.
+        working = accumulator_dtype(a.values.dtype)
+        pattern, values = scale(operation, Stored(a.pattern, converted(a.values, working)), c.to(working))
+        return Stored(pattern, converted(values, a.values.dtype))
     common_dtype("the matrix", a.values, "the factor", c)
     batch, rank = broadcast_batches(a.shape()[:-2], c.shape[:-2], "the matrix and the factor"), len(a.pattern._batch)
     if all(size == 1 for size in c.shape[-rank - 2 :]):
@@ -106,7 +111,7 @@ def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
 
 def _as_number(c: Any) -> Any:
     c = c.item() if isinstance(c, np.generic) else c
-    if not isinstance(c, (int, float, complex, torch.SymInt, torch.SymFloat)):
+    if not isinstance(c, NUMBERS):
         kind = f"a {c.layout} tensor" if isinstance(c, Tensor) else type(c).__name__
         raise TypeError(f"a factor must be a number or a dense torch tensor, got {kind}. The matrix product is A @ B")
     return c

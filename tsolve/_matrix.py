@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,17 +12,29 @@ from . import _algebra
 from ._autograd.shortcuts import repeat_product
 from ._autograd.torch_sparse import Refill
 from ._dense_products import dense_times, times_dense
+from ._foreign import is_matrix, read_matrix
 from ._operands import accumulator_dtype, check_dense, is_dense
 from ._pattern.members import split_compressed, unravel
 from ._sparsity import Pattern
 
 
 def _stored(operand: Any) -> _algebra.Stored:
-    if isinstance(operand, SparseMatrix):
-        return operand._stored
-    from ._convert import as_sparse  # Which is built on this module.
+    return (operand if isinstance(operand, SparseMatrix) else SparseMatrix(*read_matrix(operand)))._stored
 
-    return as_sparse(operand)._stored
+
+def _is_sparse(operand: Any) -> bool:
+    return isinstance(operand, SparseMatrix) or (not is_dense(operand) and is_matrix(operand))
+
+
+def _is_known(operand: Any) -> bool:
+    """An operand of any other type gets its turn at the operator."""
+    return isinstance(operand, (SparseMatrix, *_algebra.NUMBERS, np.generic, np.ndarray)) or is_matrix(operand)
+
+
+def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix":
+    if not (_is_known(a) and _is_known(b)):
+        return NotImplemented
+    return SparseMatrix(*_algebra.combine(operation, _stored(a), _stored(b)))
 
 
 class SparseMatrix:
@@ -171,30 +184,30 @@ class SparseMatrix:
         return starts.to(dtype, copy=True), cols.to(dtype, copy=True)
 
     def __add__(self, other: Any) -> "SparseMatrix":
-        return SparseMatrix(*_algebra.combine(operator.add, self._stored, _stored(other)))
+        return _combined(operator.add, self, other)
 
     def __radd__(self, other: Any) -> "SparseMatrix":
         if isinstance(other, int) and other == 0:  # Where Python's `sum` starts.
             return self
-        return SparseMatrix(*_algebra.combine(operator.add, _stored(other), self._stored))
+        return _combined(operator.add, other, self)
 
     def __sub__(self, other: Any) -> "SparseMatrix":
-        return SparseMatrix(*_algebra.combine(operator.sub, self._stored, _stored(other)))
+        return _combined(operator.sub, self, other)
 
     def __rsub__(self, other: Any) -> "SparseMatrix":
-        return SparseMatrix(*_algebra.combine(operator.sub, _stored(other), self._stored))
+        return _combined(operator.sub, other, self)
 
     def __neg__(self) -> "SparseMatrix":
         return SparseMatrix(self._pattern, -self._values)
 
     def __mul__(self, c: complex | Tensor) -> "SparseMatrix":
         """By a number, a 0-dim tensor, or a tensor of shape (*batch, 1, 1)."""
-        return SparseMatrix(*_algebra.scale(operator.mul, self._stored, c))
+        return SparseMatrix(*_algebra.scale(operator.mul, self._stored, c)) if _is_known(c) else NotImplemented
 
     __rmul__ = __mul__
 
     def __truediv__(self, c: complex | Tensor) -> "SparseMatrix":
-        return SparseMatrix(*_algebra.scale(operator.truediv, self._stored, c))
+        return SparseMatrix(*_algebra.scale(operator.truediv, self._stored, c)) if _is_known(c) else NotImplemented
 
     @overload
     def __matmul__(self, x: "SparseMatrix") -> "SparseMatrix": ...
@@ -205,7 +218,7 @@ class SparseMatrix:
         may_repeat = not (self._pattern._batch or torch.compiler.is_compiling())
         if may_repeat and (y := repeat_product(self._pattern._structure, self._values, x)) is not None:
             return y
-        if not is_dense(x):
+        if _is_sparse(x):
             return SparseMatrix(*_algebra.multiply(self._stored, _stored(x)))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
@@ -213,7 +226,7 @@ class SparseMatrix:
         return times_dense(self._pattern, self._values, x)
 
     def __rmatmul__(self, x: Any) -> Any:
-        if not is_dense(x):
+        if _is_sparse(x):
             return SparseMatrix(*_algebra.multiply(_stored(x), self._stored))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self._pattern._shape[0]:
@@ -226,4 +239,4 @@ class SparseMatrix:
     def __repr__(self) -> str:
         size = f"shape={tuple(self.shape)}, nnz={self._pattern.nnz}"
         kind = f"dtype={self.dtype}, device='{self.device}'"
-        return f"SparseMatrix({size}, {kind}, storage='{self._pattern._structure.storage}')"
+        return f"SparseMatrix({size}, {kind}, storage={self._pattern._structure.storage!r})"

@@ -63,6 +63,8 @@ class Pattern:
     ) -> None:
         given = {"crow" if compressed else "rows": first} | ({} if members is None else {"members": members})
         given, cols = {name: as_indices(name, indices) for name, indices in given.items()}, as_indices("cols", cols)
+        if members is None and not look_up and isinstance(shape, (tuple, list)) and len(shape) > 2:
+            raise ValueError(f"shape must be (rows, columns) unless `members` is given, got {tuple(shape)}")
         shape = check_shape(shape) if members is None else check_batch_shape(shape)
         for name, indices in given.items():
             if indices.device != cols.device:

@@ -43,10 +43,8 @@ class Substitution:
         structure = self.form
         b, x = (t.reshape(-1, structure.shape[0] // structure.members, t.shape[2]) for t in (b, x))
         fold, pivots = self._fold.fitted(x.shape[0], x.shape[2]), self._diagonal(values).view(x.shape[:2])
-        broken = ~values.isfinite()
-        has_broken_row = structure.product(
-            broken.float(), torch.ones(len(values), structure.shape[1], 1, device=x.device)
-        )
+        broken = (~values.isfinite()).float()
+        has_broken_row = structure.product(broken, broken.new_ones(len(values), structure.shape[1], 1))
         is_non_finite = (has_broken_row.view(x.shape[:2]) > 0).any(1, keepdim=True) | ~b.isfinite().all(1)
         status = torch.where(x.isfinite().all(1) & pivots.isfinite().all(1, keepdim=True), 0, int(Status.OUT_OF_RANGE))
         status[(pivots == 0).any(1, keepdim=True).expand_as(status)] = int(Status.SINGULAR)

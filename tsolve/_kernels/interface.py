@@ -146,6 +146,9 @@ class Kernels(Protocol):
 
     LOOPS: Loops | None
 
+    def in_use(self, *tensors: Tensor) -> None:
+        """Work that is queued now reads these tensors of a pattern's, which may be freed before it runs."""
+
     def sum_runs(self, values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
         """Entry e of the result is the sum of values[:, order[runs[e]:runs[e + 1]]]."""
 

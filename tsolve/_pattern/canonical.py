@@ -117,7 +117,9 @@ class Canonical:
                 inside = (self.cols - self.rows if upper else self.rows - self.cols) >= int(unit)
                 mask = None if inside.all() else inside
             self._triangles[upper, unit] = mask
-        return self._triangles[upper, unit]
+        if (mask := self._triangles[upper, unit]) is not None:
+            self.kernels.in_use(mask)
+        return mask
 
     def distinct(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
         """(systems, entries) values with duplicates summed, and where the entries of this order are among them, or
@@ -130,4 +132,9 @@ class Canonical:
     def gather(self, values: Tensor) -> Tensor:
         """The distinct values in this order. May alias `values`."""
         values, order = self.distinct(plain(values))
-        return values if order is None else values.index_select(1, order)
+        return values if order is None else self.take(values, order)
+
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        """values[..., indices], for indices that are kept with a pattern."""
+        self.kernels.in_use(indices)
+        return values.index_select(-1, indices)

@@ -52,4 +52,4 @@ class Resampling:
         sums = self.source.by_rows.gather(values.float() if values.element_size() == 2 else values).to(values.dtype)
         if indices is None:
             return sums.clone() if self.source.by_rows.sorting.order is None else sums
-        return (torch.nn.functional.pad(sums, (0, 1)) if padded else sums).index_select(1, indices)
+        return self.source.by_rows.take(torch.nn.functional.pad(sums, (0, 1)) if padded else sums, indices)

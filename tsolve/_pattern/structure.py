@@ -15,6 +15,8 @@ _LARGEST_FOR_INT32 = 2**31 - 2**20
 # From here on, a sampled product gains more from going row by row than it loses to putting the entries back in order.
 _MANY_COLUMNS = 16
 
+_QUICK_TO_ANALYSE = 2**22
+
 
 class Structure:
     """Checked indices in the order given, in the narrowest dtype that holds them.
@@ -45,7 +47,10 @@ class Structure:
         return Structure(self.by_cols, self.by_rows)
 
     @property
-    def storage(self) -> str:
+    def storage(self) -> str | None:
+        """None if it is not chosen yet, and choosing would take more time and memory than printing a matrix should."""
+        if "profile" not in vars(self.by_rows) and self.entries + self.shape[0] > _QUICK_TO_ANALYSE:
+            return None
         return self.by_rows.kernels.storage_name(self.by_rows.profile)
 
     def member(self, number: int) -> "tuple[Structure, Tensor]":
@@ -56,6 +61,7 @@ class Structure:
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         """(systems, entries) values times (systems, n, columns), or (entries,) values times (n,) or (n, columns)."""
+        assert values.dtype == x.dtype
         canonical = self.by_rows
         if x.element_size() == 2 and canonical.sorting.runs is not None:  # The duplicates' sum must not be rounded.
             return self.product(values.float(), x.float()).to(x.dtype)
@@ -77,7 +83,7 @@ class Structure:
         if u.ndim == 1 or u.shape[-1] < _MANY_COLUMNS:
             return canonical.kernels.sampled_product(self.rows, self.cols, u, v)
         in_order = canonical.kernels.sampled_rows(canonical.product_layout, u, v)
-        return in_order if canonical.places is None else in_order.index_select(-1, canonical.places)
+        return in_order if canonical.places is None else canonical.take(in_order, canonical.places)
 
     def sampled_sparse_product(self, u: "Structure", u_values: Tensor, v: "Structure", v_values: Tensor) -> Tensor:
         """u vᴴ at each entry, for sparse u and v with (systems, entries) values."""

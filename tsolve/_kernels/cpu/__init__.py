@@ -28,6 +28,10 @@ def storage_name(profile: Profile) -> str:
     return f"BSR {profile.block}×{profile.block}" if profile.block > 1 else "load-balanced CSR"
 
 
+def in_use(*tensors: Tensor) -> None:
+    """No work is ever queued."""
+
+
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
     sums = values.new_empty(len(values), len(runs) - 1)
     products.sum_runs(len(values), len(order), values.numpy(), order.numpy(), runs.numpy(), sums.numpy())

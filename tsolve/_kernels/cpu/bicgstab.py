@@ -4,7 +4,7 @@ import math
 
 from ..interface import CARRIED
 from .bundle import anywhere, as_bundles, load, store, where
-from .progress import BREAKDOWN, RUNNING, count_step, resume, stop_if, suspend
+from .progress import BREAKDOWN, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
 from .team import Array, Crew, join, kernel, share_rows, total, wait
@@ -30,12 +30,7 @@ def bicgstab(
     team, tasks = join(crew)
     jacobi = inverse_pivots.size > 0
     for task in tasks:
-        state, b, x, vectors = (
-            as_bundles(states)[task],
-            as_bundles(rhs)[task],
-            as_bundles(solutions)[task],
-            as_bundles(work)[task],
-        )
+        state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
         if not anywhere(stop == RUNNING):
             continue

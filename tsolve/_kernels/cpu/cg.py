@@ -4,7 +4,7 @@ import math
 
 from ..interface import CARRIED
 from .bundle import anywhere, as_bundles, where
-from .progress import BREAKDOWN, INDEFINITE, RUNNING, count_step, resume, stop_if, suspend
+from .progress import BREAKDOWN, INDEFINITE, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow, narrow_real, real_dot, wide
 from .team import Array, Crew, join, kernel, share_rows, total
@@ -31,12 +31,7 @@ def cg(
     team, tasks = join(crew)
     jacobi = inverse_pivots.size > 0
     for task in tasks:
-        state, b, x, vectors = (
-            as_bundles(states)[task],
-            as_bundles(rhs)[task],
-            as_bundles(solutions)[task],
-            as_bundles(work)[task],
-        )
+        state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
         if not anywhere(stop == RUNNING):
             continue

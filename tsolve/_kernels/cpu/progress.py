@@ -8,12 +8,17 @@ subnormal numbers, on which some processors are very slow.
 from typing import Any
 
 from ..interface import BUDGET, ESTIMATE, FIRST_SQUARES, ITERATIONS, STOP, TOLERANCE, Stop
-from .bundle import where
+from .bundle import as_bundles, where
 from .scalars import epsilon_of
 from .team import Array, Team, inline_in_order, jit, wait
 
 RUNNING, MET, SPENT = float(Stop.RUNNING), float(Stop.MET), float(Stop.SPENT)
 BREAKDOWN, INDEFINITE = float(Stop.BREAKDOWN), float(Stop.INDEFINITE)
+
+
+@inline_in_order
+def arrays_of(task: int, states: Array, rhs: Array, solutions: Array, work: Array) -> tuple[Array, Array, Array, Array]:
+    return as_bundles(states)[task], as_bundles(rhs)[task], as_bundles(solutions)[task], as_bundles(work)[task]
 
 
 @inline_in_order

@@ -8,12 +8,13 @@ from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Loop, Loops, Meanwh
 from ..profile import Profile
 from .balanced_csr import BalancedCsr
 from .entries import sampled_product, sampled_sparse_product, sum_runs
+from .launcher import in_use
 from .products import Multiplier, suits_blocks
 from .sliced_ell import SlicedEll, suits_slices
 from .teams import Storage
 from .triangular import Schedule
 
-__all__ = ["sampled_product", "sampled_sparse_product", "sum_runs"]
+__all__ = ["in_use", "sampled_product", "sampled_sparse_product", "sum_runs"]
 
 # Entries swept in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
 # drives a display ends a kernel after a few seconds.

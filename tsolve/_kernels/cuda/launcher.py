@@ -217,5 +217,6 @@ def in_use(*tensors: Tensor) -> None:
     stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
     for tensor in tensors:
         if stream not in (known := vars(tensor).setdefault("_tsolve_streams", set())):
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            with torch._C._DisableFuncTorch():
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
             known.add(stream)

@@ -28,6 +28,12 @@ def _times_vector(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
     return _sum_segments(values * x[:, csr.cols], csr.starts)
 
 
+def in_use(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
     return _sum_segments(values[:, order], runs)
 
