@@ -13,6 +13,8 @@ from torch import Tensor
 
 PACKAGES = ("torch", "numba", "scipy", "cupy-cuda13x", "jax", "torchsparsegradutils", "torch-sla")
 
+_WARM_UP_SECONDS, _TURN_SECONDS = 0.05, 0.15
+
 
 def synchronize() -> None:
     if torch.cuda.is_initialized():
@@ -27,14 +29,23 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def _turn(work: Callable[[], object]) -> list[float]:
+    """Quick work is timed as a loop would meet it. For some tens of milliseconds after a contender that left the host
+    idle, caches are cold and threads are slow to wake, which would count against whichever comes next."""
+    warming = [seconds(work)]
+    if warming[0] > _TURN_SECONDS:
+        return warming
+    while sum(warming) < _WARM_UP_SECONDS:
+        warming.append(seconds(work))
+    return [seconds(work) for _ in range(min(50, 1 + int(_TURN_SECONDS / warming[-1])))]
+
+
 def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """The contenders take turns, so that a slow spell of the machine falls on them all. In each turn a quick one
-    runs several times, after one run that refills the caches."""
+    """The contenders take turns, so that a slow spell of the machine falls on them all."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
-            first = seconds(work)
-            samples[name] += [seconds(work) for _ in range(min(10, int(0.3 / first)))] or [first]
+            samples[name] += _turn(work)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -21,7 +21,7 @@ def theirs(A: Tensor, b: Tensor) -> Tensor:
     return torchsparsegradutils.sparse_triangular_solve(A, b, upper=False)
 
 
-def measure(name: str, A: tsolve.SparseMatrix) -> None:
+def measure(name: str, A: tsolve.SparseMatrix, rounds: int = 2) -> None:
     lower = A.tril()
     b, upstream = torch.randn(2, A.shape[0], 2, dtype=A.dtype, device=A.device)
     rows, cols, csr = lower.pattern.rows, lower.pattern.cols, lower.to_torch()
@@ -40,13 +40,17 @@ def measure(name: str, A: tsolve.SparseMatrix) -> None:
     }
     work = {entrant: partial(with_gradients, *given, b, upstream) for entrant, given in entrants.items()}
     first = seconds(work["tsolve"]())
-    race(f"lower triangle of {name}, {A.dtype}. The first call, with loading its kernels, took {first:.2f} s", work, 2)
+    race(
+        f"lower triangle of {name}, {A.dtype}. The first call, with loading its kernels, took {first:.2f} s",
+        work,
+        rounds,
+    )
 
 
 if __name__ == "__main__":
     args = start(__doc__, ["wide", "others"])
     if "wide" in args.parts:
-        measure("wide", laplacian("wide", torch.float32, args.device).matrix())
+        measure("wide", laplacian("wide", torch.float32, args.device).matrix(), rounds=7)
     if "others" in args.parts:
         measure("1M", laplacian("1M", torch.float64, args.device).matrix())
         measure("a power-law graph", power_law(2**20, torch.float64, args.device))

@@ -75,11 +75,11 @@ class Storage:
                 program = self._tuned_for_iterating(program, systems, columns)
             teams = self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
         function, bundle, blocks, threads, mailbox_bytes = teams
-        per_system, words = -(-columns // bundle), self.csr.cols.new_empty
+        per_system, like = -(-columns // bundle), self.csr.cols
         tasks = systems * per_system
-        mailboxes = words(tasks * mailbox_bytes, dtype=torch.uint8).zero_() if blocks > 1 else None
+        mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
         scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
-        scratch = words(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         arguments = (tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch), self.struct, *arguments
         if table is None:
             function.launch(tasks * blocks, threads, *arguments, cooperative=blocks > 1)
