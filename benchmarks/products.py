@@ -44,7 +44,7 @@ def gradient(args: argparse.Namespace) -> None:
         "torch.sparse.mm, CSR": (torch.sparse.mm, csr),
         "torchsparsegradutils, CSR": (sparse_mm, csr),
     }
-    if args.device == "cpu":  # There torch's backward pass makes a dense matrix, of 60 GB.
+    if args.device == "cpu":  # There torch's backward pass may make a dense matrix, which would take 60 GB.
         del entrants["torch.sparse.mm, CSR"]
     work = {name: partial(with_gradients, *entrant, x, upstream) for name, entrant in entrants.items()}
     race("wide × 128 columns, float32, forward and backward", work, rounds=9 if args.device == "cuda" else 3)
