@@ -100,7 +100,7 @@ def _values_behind_constructor(A: Tensor, pattern: Pattern) -> Tensor | None:
 def _from_torch_sparse(A: Tensor) -> Parts:
     if A.dense_dim():
         raise ValueError(f"a sparse tensor with dense dimensions is not a matrix, and this one has {A.dense_dim()}")
-    pattern = _torch_pattern(A.detach())
+    pattern = _torch_pattern(A)
     values = _values_behind_constructor(A, pattern)
     if values is None:
         values = StoredValues.apply(A, pattern._structure)

@@ -35,7 +35,7 @@ class StoredValues(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, structure: Structure) -> Tensor:
         ctx.save_for_backward(matrix)
         ctx.structure, ctx.is_leaf = structure, matrix.is_leaf
-        return _values(matrix).detach().clone()
+        return _values(matrix).clone()
 
     @staticmethod
     def backward(ctx: Any, values_bar: Tensor) -> tuple[Tensor, None]:
@@ -53,8 +53,10 @@ class StoredValues(torch.autograd.Function):
             if runs is not None:
                 first_copies = order[runs[:-1]].long()
                 values_bar = torch.zeros_like(values_bar).index_copy(0, first_copies, values_bar[first_copies])
-        refill = Refill.apply if torch.is_grad_enabled() else lambda values, template: _refilled(template, values)
-        return refill(values_bar.resolve_conj().contiguous(), matrix.detach()), None
+        values_bar = values_bar.resolve_conj().contiguous()
+        return Refill.apply(values_bar, matrix.detach()) if torch.is_grad_enabled() else _refilled(
+            matrix, values_bar
+        ), None
 
 
 class Refill(torch.autograd.Function):
