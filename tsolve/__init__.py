@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from . import gallery, io
+from . import backend, gallery, io
 from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
 from ._dirichlet import dirichlet
@@ -24,6 +24,7 @@ __all__ = [
     "Solver",
     "SparseMatrix",
     "as_sparse",
+    "backend",
     "block_diag",
     "diags",
     "dirichlet",

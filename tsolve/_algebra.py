@@ -117,7 +117,7 @@ def _as_number(c: Any) -> Any:
     return c
 
 
-def multiply(a: Stored, b: Stored) -> Stored:
+def multiply(a: Stored, b: Stored, backend: str) -> Stored:
     """A B = A (Bᵀ)ᵀ, at the entries that it can have."""
     if a.pattern._shape[1] != b.pattern._shape[0]:
         raise ValueError(f"cannot multiply shapes {a.shape()} and {b.shape()}")
@@ -125,7 +125,7 @@ def multiply(a: Stored, b: Stored) -> Stored:
     shape = *a.pattern.shape[:-1], b.pattern._shape[1]
     pattern = Pattern._derived(symbolic.product, [a.pattern, b.pattern], shape, [a.pattern._count])
     u, v = _systems(a.values, outer), _systems(b.values, outer)
-    values = pattern._sampled_sparse_product(a.pattern, u, b.pattern._transposed(), v)
+    values = pattern._sampled_sparse_product(a.pattern, u, b.pattern._transposed(), v, backend)
     return Stored(pattern, values.view(*outer, pattern.nnz))
 
 

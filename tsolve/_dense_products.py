@@ -10,37 +10,40 @@ import torch
 from torch import Tensor
 
 from ._autograd.shortcuts import remember_product
+from ._backends.library import NATIVE
 from ._driver.fold import Fold, broadcast_batches
 from ._operands import common_dtype, converted
 from ._sparsity import Pattern
 
 
-def times_dense(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+def times_dense(pattern: Pattern, values: Tensor, x: Tensor, backend: str = NATIVE) -> Tensor:
     dtype = common_dtype("the matrix", values, "the dense operand", x)
     is_single = values.ndim == 1 and x.ndim <= 2 and not pattern._batch and not torch.compiler.is_compiling()
-    if is_single:
+    if is_single and backend == NATIVE:
         remember_product(pattern._structure, values, x)
     values, x, (height, width) = converted(values, dtype), converted(x, dtype), pattern._shape
     if is_single:
-        return pattern._product(values, x)
+        return pattern._product(values, x, backend)
     systems, batch = math.prod(values.shape[:-1]), (*values.shape[:-1], *pattern._batch)
     values, stacked = values.reshape(systems, pattern.nnz), pattern._count * width
     if x.ndim > 1 and x.shape[:-2] == batch:  # Nothing is broadcast.
-        return pattern._product(values, x.reshape(systems, stacked, x.shape[-1])).view(*batch, height, x.shape[-1])
+        return pattern._product(values, x.reshape(systems, stacked, x.shape[-1]), backend).view(
+            *batch, height, x.shape[-1]
+        )
     fold = Fold(batch, broadcast_batches(batch, x.shape[:-2], "the operands"), x.shape[-1] if x.ndim > 1 else None)
     matrices, columns = fold.tasks
-    y = pattern._product(values, fold.dense(x).reshape(systems, stacked, columns))
+    y = pattern._product(values, fold.dense(x).reshape(systems, stacked, columns), backend)
     return fold.unfold(y.view(matrices, height, columns))
 
 
-def dense_times(x: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+def dense_times(x: Tensor, pattern: Pattern, values: Tensor, backend: str) -> Tensor:
     """x A = (Aᵀ xᵀ)ᵀ."""
     transposed = pattern._transposed()
     if x.ndim == 1:
-        return times_dense(transposed, values, x)
+        return times_dense(transposed, values, x, backend)
     if values.ndim == 1 and not pattern._batch:  # All the rows of a batch are transposed at once.
-        return times_dense(transposed, values, x.flatten(0, -2).mT).mT.contiguous().unflatten(0, x.shape[:-1])
-    return times_dense(transposed, values, x.mT).mT.contiguous()
+        return times_dense(transposed, values, x.flatten(0, -2).mT, backend).mT.contiguous().unflatten(0, x.shape[:-1])
+    return times_dense(transposed, values, x.mT, backend).mT.contiguous()
 
 
 def sampled(pattern: Pattern, u: Tensor, v: Tensor) -> tuple[Pattern, Tensor]:

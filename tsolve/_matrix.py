@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _algebra
 from ._autograd.shortcuts import repeat_product
 from ._autograd.torch_sparse import Refill
+from ._backends.library import NATIVE
 from ._dense_products import dense_times, times_dense
 from ._foreign import is_matrix, read_matrix
 from ._operands import accumulator_dtype, check_dense, is_dense
@@ -218,20 +219,26 @@ class SparseMatrix:
         may_repeat = not (self._pattern._batch or torch.compiler.is_compiling())
         if may_repeat and (y := repeat_product(self._pattern._structure, self._values, x)) is not None:
             return y
+        return self._times(x, NATIVE)
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self._left_times(x, NATIVE)
+
+    def _times(self, x: Any, backend: str) -> Any:
         if _is_sparse(x):
-            return SparseMatrix(*_algebra.multiply(self._stored, _stored(x)))
+            return SparseMatrix(*_algebra.multiply(self._stored, _stored(x), backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
             raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
-        return times_dense(self._pattern, self._values, x)
+        return times_dense(self._pattern, self._values, x, backend)
 
-    def __rmatmul__(self, x: Any) -> Any:
+    def _left_times(self, x: Any, backend: str) -> Any:
         if _is_sparse(x):
-            return SparseMatrix(*_algebra.multiply(_stored(x), self._stored))
+            return SparseMatrix(*_algebra.multiply(_stored(x), self._stored, backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self._pattern._shape[0]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
-        return dense_times(x, self._pattern, self._values)
+        return dense_times(x, self._pattern, self._values, backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ._backends.library import NATIVE, check_name
 from ._convert import as_sparse
 from ._dense_products import sampled
-from ._driver.options import check_backend
 from ._matrix import SparseMatrix
 from ._operands import check_dense, common_dtype, converted, is_dense
 from ._sparsity import Pattern
@@ -15,13 +15,14 @@ from ._sparsity import Pattern
 def matmul(A: Any, B: Any, *, backend: str = "torch") -> Any:
     """A @ B by `torch.matmul`'s rules for shapes: a dense tensor if either is dense, and a SparseMatrix otherwise.
 
-    A sparse operand is whatever `as_sparse` takes, and its gradient is on its entries only.
+    A sparse operand is whatever `as_sparse` takes, and its gradient is on its entries only. `backend` is "torch",
+    "cupy", "scipy" or "jax".
     """
-    check_backend(backend)
+    check_name(backend)
     # The methods are called by name because torch.compile cannot trace @ between a tensor and an object.
     if is_dense(A) and not is_dense(B):
-        return as_sparse(B).__rmatmul__(A)
-    return as_sparse(A).__matmul__(B)
+        return as_sparse(B)._left_times(A, backend)
+    return as_sparse(A).__matmul__(B) if backend == NATIVE else as_sparse(A)._times(B, backend)
 
 
 def sampled_matmul(pattern: Pattern, U: Tensor, V: Tensor) -> SparseMatrix:

@@ -12,7 +12,7 @@ from ._driver.handles import handle_for, resolve
 from ._driver.info import Info, Record
 from ._driver.matrix_free import MatrixFree
 from ._driver.numerics import Form
-from ._driver.options import GMRES, Options, check_backend
+from ._driver.options import GMRES, Options
 from ._driver.request import Request
 from ._driver.system import System
 from ._matrix import SparseMatrix
@@ -49,7 +49,7 @@ def solve(
         atol: in the units of b. It does not apply to the solves for derivatives.
         max_iterations: by default max(1000, 10 n). With rtol=0 it is a fixed budget: that many steps, no error.
         x0: a first guess that broadcasts to the shape of x.
-        backend: "torch".
+        backend: "torch", or whose solvers to use instead: "cupy", "scipy" or "jax". Each has its own methods.
 
     Raises:
         SolveError: if the tolerance was not met, here or in the backward pass.
@@ -57,7 +57,7 @@ def solve(
     Warns:
         PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
     """
-    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
     return _solve(A, _system_for(A, options, reusable=False), b, x0, strict=True)[0]
 
 
@@ -77,7 +77,7 @@ def solve_ex(
 
     A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
     """
-    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
     return _with_info(*_solve(A, _system_for(A, options, reusable=False), b, x0, strict=False))
 
 
@@ -100,7 +100,7 @@ class Solver:
     ) -> None:
         # The source is converted anew for each solve, since a conversion copies values that may change.
         self._source = A
-        self._matrix, self._options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations), backend)
+        self._matrix, self._options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
         self._system = _system_for(self._matrix, self._options, reusable=True)
 
     def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
@@ -114,7 +114,7 @@ class Solver:
     def _current(self) -> tuple[SparseMatrix | LinearOperator, System | Tensor]:
         if isinstance(self._source, (SparseMatrix, LinearOperator)):
             return self._source, self._system
-        A, known = _checked(self._source, self._options, "torch")[0], self._matrix
+        A, known = _checked(self._source, self._options)[0], self._matrix
         assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
         if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
             self._matrix, self._system = A, _system_for(A, self._options, reusable=True)
@@ -131,8 +131,7 @@ class Solver:
         return f"Solver({self._matrix!r}, method={self._options.method!r})"
 
 
-def _checked(A: Any, options: Options, backend: str) -> tuple[SparseMatrix | LinearOperator, Options]:
-    check_backend(backend)
+def _checked(A: Any, options: Options) -> tuple[SparseMatrix | LinearOperator, Options]:
     options.check(matrix_free=isinstance(A, LinearOperator))
     if isinstance(A, LinearOperator):
         check_square(A.shape)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ._autograd import products
 from ._autograd.resample import resample
+from ._backends.library import NATIVE
+from ._backends.products import entries_for
 from ._driver.handles import handle_for, resolve
 from ._pattern import derived, notations, recent, symbolic
 from ._pattern.members import split
@@ -225,12 +227,12 @@ class Pattern:
         entries = traced.entries(handle).shape[0] if entries is None else entries
         return Pattern._holding(handle, shape, entries, index_dtype, operands[0]._device)
 
-    def _product(self, values: Tensor, x: Tensor) -> Tensor:
+    def _product(self, values: Tensor, x: Tensor, backend: str = NATIVE) -> Tensor:
         if torch.compiler.is_compiling():
             from ._autograd import traced
 
-            return traced.product(self._description, values, x)
-        return products.product(self._structure, values, x)
+            return traced.product(self._description, values, x, backend)
+        return products.product(entries_for(self._structure, backend), values, x)
 
     def _sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -239,13 +241,15 @@ class Pattern:
             return traced.sampled_product(self._description, u, v)
         return products.sampled_product(self._structure, u, v)
 
-    def _sampled_sparse_product(self, u: "Pattern", u_values: Tensor, v: "Pattern", v_values: Tensor) -> Tensor:
+    def _sampled_sparse_product(
+        self, u: "Pattern", u_values: Tensor, v: "Pattern", v_values: Tensor, backend: str
+    ) -> Tensor:
         if torch.compiler.is_compiling():
             from ._autograd import traced
 
             patterns = self._description, u._description, v._description
-            return traced.sampled_sparse_product(patterns, u_values, v_values)
-        factors = products.Factors(self._structure, u._structure, v._structure)
+            return traced.sampled_sparse_product(patterns, u_values, v_values, backend)
+        factors = products.Factors(*(entries_for(pattern._structure, backend) for pattern in (self, u, v)))
         return products.sampled_sparse_product(factors, u_values, v_values)
 
     def _resample(self, source: "Pattern", values: Tensor) -> Tensor:

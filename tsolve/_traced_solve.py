@@ -39,13 +39,14 @@ def _system(
     rtol: float | None,
     atol: float,
     max_iterations: int | None,
+    backend: str,
     reusable: bool,
     identity: Sequence[Tensor],
 ) -> Tensor:
     """`identity` is not read. It keeps the compiler from merging the systems of different matrices."""
     matvec, rmatvec, user_method, user_preconditioner = map(function_for, keys)
     chosen = user_method or (method if restart is None else GMRES(restart))
-    options = Options(chosen, user_preconditioner or preconditioner, rtol, atol, max_iterations)
+    options = Options(chosen, user_preconditioner or preconditioner, rtol, atol, max_iterations, backend)
     if pattern is not None:
         return handle_for(
             make_system(structure_behind(pattern, transposed), options, index_dtype, reusable=reusable, guarded=False)
@@ -77,9 +78,12 @@ def _substitution(
     columns: int | None,
     upper: bool,
     unit: bool,
+    backend: str,
 ) -> Tensor:
     fold = Fold(matrix_batch, batch, columns)
-    return handle_for(Substitution(structure_behind(pattern, transposed), fold, upper=upper, unit=unit))
+    return handle_for(
+        Substitution(structure_behind(pattern, transposed), fold, upper=upper, unit=unit, backend=backend)
+    )
 
 
 @torch.library.custom_op("tsolve::solve", mutates_args=())
@@ -161,6 +165,7 @@ def system_handle(
         options.rtol,
         options.atol,
         options.max_iterations,
+        options.backend,
         reusable,
     )
     return _make_system(handle, settings, tuple(params))
@@ -189,8 +194,9 @@ def substitute(
     shapes: tuple[Sequence[int], Sequence[int], int | None],
     upper: bool,
     unit: bool,
+    backend: str,
     b: Tensor,
     values: Tensor,
 ) -> Tensor:
-    handle = bare(_substitution(bare(pattern[0]), pattern[1], *shapes, upper, unit))
+    handle = bare(_substitution(bare(pattern[0]), pattern[1], *shapes, upper, unit, backend))
     return solve.solve(_TracedRequest(handle, TracedStructure(*pattern), 0), b, None, (values,))[0]

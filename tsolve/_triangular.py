@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._autograd import solve as primitive
-from ._driver.options import check_backend
+from ._backends.library import check_name
 from ._driver.triangular import Substitution
 from ._operands import check_dense, common_dtype, converted
 from ._operator import LinearOperator
@@ -25,12 +25,12 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
         b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
         upper: whether T is the upper triangle or the lower.
         unitriangular: whether T has ones on its diagonal, whatever A has there.
-        backend: "torch".
+        backend: "torch", "cupy" or "scipy".
 
     Raises:
         SolveError: if a diagonal entry is zero or missing, or T, b or x is not finite, here or in the backward pass.
     """
-    check_backend(backend)
+    check_name(backend)
     for name, flag in (("upper", upper), ("unitriangular", unitriangular)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
@@ -48,9 +48,9 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
         from . import _traced_solve
 
         shapes = fold.matrix_batch, fold.batch, fold.columns
-        x = _traced_solve.substitute(pattern._description, shapes, upper, unitriangular, b, values)
+        x = _traced_solve.substitute(pattern._description, shapes, upper, unitriangular, backend, b, values)
     else:
-        substitution = Substitution(pattern._structure, fold, upper=upper, unit=unitriangular)
+        substitution = Substitution(pattern._structure, fold, upper=upper, unit=unitriangular, backend=backend)
         x, _ = primitive.solve(substitution, b, None, (values,))
     return fold.unfold(unstacked(x, fold, A.shape[-1]) if pattern._batch else x)
 

@@ -8,11 +8,14 @@ rules on a stand-in, whose methods record operators that find the real object ag
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from .._backends.library import NATIVE
+from .._backends.products import entries_for
 from .._driver.handles import handle_for, resolve
 from .._pattern import derived, notations, recent, symbolic
 from .._pattern.resampling import Resampling
@@ -78,8 +81,8 @@ def indices(handle: Tensor, entries: int, device: torch.device) -> Tensor:
 
 
 @torch.library.custom_op("tsolve::product", mutates_args=())
-def _product(handle: Tensor, transposed: bool, height: int, values: Tensor, x: Tensor) -> Tensor:
-    return structure_behind(handle, transposed).product(values, x)
+def _product(handle: Tensor, transposed: bool, height: int, values: Tensor, x: Tensor, backend: str) -> Tensor:
+    return entries_for(structure_behind(handle, transposed), backend).product(values, x)
 
 
 @torch.library.custom_op("tsolve::sampled_product", mutates_args=())
@@ -89,10 +92,10 @@ def _sampled_product(handle: Tensor, transposed: bool, entries: int, u: Tensor, 
 
 @torch.library.custom_op("tsolve::sampled_sparse_product", mutates_args=())
 def _sampled_sparse_product(
-    handles: Sequence[Tensor], transposed: Sequence[bool], entries: int, u: Tensor, v: Tensor
+    handles: Sequence[Tensor], transposed: Sequence[bool], entries: int, u: Tensor, v: Tensor, backend: str
 ) -> Tensor:
-    at_w, at_u, at_v = map(structure_behind, handles, transposed)
-    return at_w.sampled_sparse_product(at_u, u, at_v, v)
+    at: list[Any] = [entries_for(structure, backend) for structure in map(structure_behind, handles, transposed)]
+    return at[0].sampled_sparse_product(at[1], u, at[2], v)
 
 
 @torch.library.custom_op("tsolve::resample", mutates_args=())
@@ -103,11 +106,11 @@ def _resample(handles: Sequence[Tensor], transposed: Sequence[bool], entries: in
 structure.register_fake(fake_handle)
 _entries.register_fake(lambda _: torch.empty(torch.library.get_ctx().new_dynamic_size(), 0, device="cpu"))
 in_range.register_fake(lambda _, indices, size: indices.new_empty(indices.shape))
-_sampled_sparse_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
+_sampled_sparse_product.register_fake(lambda _, __, entries, u, v, backend: u.new_empty(u.shape[0], entries))
 _resample.register_fake(lambda _, __, entries, values: values.new_empty(values.shape[0], entries))
 derive.register_fake(fake_handle)
 indices.register_fake(lambda _, entries, device: torch.empty(2, entries, dtype=torch.int64, device=device))
-_product.register_fake(lambda _, __, height, values, x: x.new_empty(x.shape[0], height, x.shape[2]))
+_product.register_fake(lambda _, __, height, values, x, backend: x.new_empty(x.shape[0], height, x.shape[2]))
 _sampled_product.register_fake(lambda _, __, entries, u, v: u.new_empty(u.shape[0], entries))
 
 
@@ -118,12 +121,13 @@ class TracedStructure:
     height: int
     width: int
     entries: int
+    backend: str = NATIVE
 
     def transposed(self) -> "TracedStructure":
         return replace(self, is_transposed=not self.is_transposed, height=self.width, width=self.height)
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
-        return _product(bare(self.handle), self.is_transposed, self.height, values, x)
+        return _product(bare(self.handle), self.is_transposed, self.height, values, x, self.backend)
 
     def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> None:
         """A graph records the two apart, so that it can drop either."""
@@ -134,7 +138,7 @@ class TracedStructure:
     def sampled_sparse_product(
         self, u: "TracedStructure", u_values: Tensor, v: "TracedStructure", v_values: Tensor
     ) -> Tensor:
-        return _sampled_sparse_product(*_references(self, u, v), self.entries, u_values, v_values)
+        return _sampled_sparse_product(*_references(self, u, v), self.entries, u_values, v_values, self.backend)
 
 
 @dataclass(frozen=True)
@@ -165,8 +169,8 @@ def entries(handle: Tensor) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def product(pattern: Description, values: Tensor, x: Tensor) -> Tensor:
-    return products.product(TracedStructure(*pattern), values, x)
+def product(pattern: Description, values: Tensor, x: Tensor, backend: str) -> Tensor:
+    return products.product(TracedStructure(*pattern, backend), values, x)
 
 
 @torch.compiler.allow_in_graph
@@ -175,8 +179,8 @@ def sampled_product(pattern: Description, u: Tensor, v: Tensor) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def sampled_sparse_product(patterns: tuple[Description, ...], u: Tensor, v: Tensor) -> Tensor:
-    return products.sampled_sparse_product(products.Factors(*(TracedStructure(*p) for p in patterns)), u, v)
+def sampled_sparse_product(patterns: tuple[Description, ...], u: Tensor, v: Tensor, backend: str) -> Tensor:
+    return products.sampled_sparse_product(products.Factors(*(TracedStructure(*p, backend) for p in patterns)), u, v)
 
 
 @torch.compiler.allow_in_graph

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals, Residual
+from .._methods.cg import CG
 from .._methods.interface import LinearMap, Method, Outcome, Problem
 from .diagnose import has_no_solution, proven_cause, screen
 from .info import Record
@@ -67,7 +68,7 @@ class Attempts:
         and bookkeeping that the others do. So start it on b as it is, and keep its work if it falls short."""
         numerics, operator, b = self._numerics, self.operator, self._b
         first = numerics.plan(operator)[0]
-        method = numerics.method(first.method, adjoint=self._adjoint, vectors=vectors)
+        method = numerics.method(first.method, b, adjoint=self._adjoint, vectors=vectors)
         if not self._can_start_at_once(method):
             return self._work_through_plan(None, vectors)
 
@@ -116,7 +117,7 @@ class Attempts:
         )
 
     def _work_through_plan(self, first_run: Outcome | None, vectors: bool) -> Solution:
-        numerics, limit, record = self._numerics, self._options.max_iterations, Record()
+        numerics, limit, record = self._numerics, self._options.max_iterations, Record(backend=self._options.backend)
         status, best = screen(self.operator, self._goal, self._start), self._start
         plan, unsolved = numerics.plan(self.operator), status == PENDING
         iterations, tried = np.zeros(status.shape, np.int64), np.zeros(status.shape, bool)
@@ -127,7 +128,7 @@ class Attempts:
                 continue
             if record.method and (given_up := status[wanted & tried]).size:
                 record.fallbacks += (f"{record.title}: {Status(given_up[0]).name.lower().replace('_', ' ')}",)
-            method = numerics.method(attempt.method, adjoint=self._adjoint, vectors=vectors)
+            method = numerics.method(attempt.method, self._b, adjoint=self._adjoint, vectors=vectors)
             preconditioner, record.preconditioner = numerics.preconditioner(method, self._b, adjoint=self._adjoint)
             record.method = method.name
 
@@ -150,6 +151,8 @@ class Attempts:
                 unsolved &= ~(singular & final)
 
         if len(plan) == 1 and unsolved.any():
+            if numerics.library is not None and record.method == "cg":
+                status = self._ask_native_cg(status, unsolved, iterations)
             status = self._ask_the_factors(status, unsolved)
         return _solution(_poisoned(best, status == Status.NON_FINITE), status, iterations, record)
 
@@ -195,13 +198,20 @@ class Attempts:
     def _is_hopeless(self, method: Method, reached: Residual) -> Mask:
         return is_at_floor(reached) | (proven_cause(self.operator, method, self._goal, reached) != PENDING)
 
+    def _ask_native_cg(self, status: Counts, unexplained: Mask, iterations: Counts) -> Counts:
+        """Other libraries' CG goes on past a change of sign in the curvature, and never says that it met one."""
+        unexplained = unexplained & np.isin(status, (Status.ITERATION_LIMIT, Status.STAGNATED, Status.BREAKDOWN))
+        preconditioner, _ = self._numerics.preconditioner(CG, self._b, adjoint=self._adjoint)
+        verdict = self._try(CG, preconditioner, (iterations + 1) * unexplained).status
+        return np.where(unexplained & (verdict == Status.NOT_POSITIVE_DEFINITE), verdict, status)
+
     def _ask_the_factors(self, status: Counts, unexplained: Mask) -> Counts:
         """A Krylov method fails on a singular matrix in many ways. A factorisation fails in one."""
         operator = self.operator
         unexplained = unexplained & (status != Status.OUT_OF_RANGE)
         if not isinstance(operator, StoredOperator) or self._b.shape[-1] > _CHEAP_TO_DIAGNOSE:
             return status
-        direct = self._numerics.factors().method(adjoint=self._adjoint)
+        direct = self._numerics.factors(None).method(adjoint=self._adjoint)
         verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status
         return np.where(unexplained & (verdict == Status.SINGULAR), Status.SINGULAR, status)
 

@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends.library import NATIVE, library_named
 from .._kernels.interface import Counts
 from .._pattern.structure import Structure
 from .attempts import Solution
 from .diagnose import unreachable_rows
 from .fold import Fold
 from .operators import Operator, StoredOperator
-from .options import is_single
+from .options import METHODS, is_single
 from .status import FIRST_FAILURE, Status
 
 _RIGHT_HAND_SIDES = {"forward": "b", "adjoint": "the incoming gradient", "tangent": "the incoming tangent"}
@@ -74,7 +75,11 @@ def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -
 
 def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dtype: torch.dtype) -> tuple[str, str]:
     method = solution.record.method
-    direct = ", or method='direct'" if isinstance(operator, StoredOperator) else ""
+    backend = solution.record.backend
+    offered = METHODS if backend == NATIVE else library_named(backend).backend.methods
+    direct = ", or method='direct'" if isinstance(operator, StoredOperator) and "direct" in offered else ""
+    general = "method='bicgstab' or 'gmres'" if "bicgstab" in offered else "method='gmres'"
+    any_inertia = "method='minres'" if "minres" in offered else "method='gmres'"
     if method == "callable" and status != Status.OUT_OF_RANGE:
         return "the callable's result does not solve the system", "Check the callable, or tighten its tolerance"
     definite, indefinite = "", "A is"
@@ -90,8 +95,8 @@ def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dt
         ),
         Status.STAGNATED: ("the residual stagnated", f"Try {other}, another preconditioner{direct}{definite}"),
         Status.BREAKDOWN: ("the recurrence broke down", f"Try {other}{direct}{definite}"),
-        Status.NOT_SYMMETRIC: (f"A is not {symmetric}", f"Use method='bicgstab' or 'gmres'{direct}"),
-        Status.NOT_POSITIVE_DEFINITE: (f"{indefinite} not positive definite", f"Use method='minres'{direct}"),
+        Status.NOT_SYMMETRIC: (f"A is not {symmetric}", f"Use {general}{direct}"),
+        Status.NOT_POSITIVE_DEFINITE: (f"{indefinite} not positive definite", f"Use {any_inertia}{direct}"),
         Status.OUT_OF_RANGE: (f"the solution is outside the range of {dtype}", "Rescale A or b"),
     }[status]
 
@@ -118,7 +123,8 @@ def failure_message(solution: Solution, operator: Operator, b: Tensor, x0: Tenso
     else:
         cause, remedy = _cause_and_remedy(status, solution, operator, b.dtype)
     earlier = f" Tried before that: {'; '.join(record.fallbacks)}." if record.fallbacks else ""
+    title = record.title if record.backend == NATIVE else f"{record.title}, on backend={record.backend!r}"
     return (
         f"{subject}: {cause}. The relative residual is {solution.relative_residual[task]:.2e} after "
-        f"{solution.iterations[task]} iterations ({record.title}).{earlier} {remedy}."
+        f"{solution.iterations[task]} iterations ({title}).{earlier} {remedy}."
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.library import NATIVE
 from .fold import Fold
 from .handles import resolve
 from .status import Status
@@ -20,6 +21,7 @@ class Record:
     preconditioner: str | None = None
     fallbacks: tuple[str, ...] = ()
     adjoint: "Info | None" = None
+    backend: str = NATIVE
 
     @property
     def title(self) -> str:
@@ -41,8 +43,6 @@ class Info:
         adjoint: the same for the backward solve once it has run, and None until then.
     """
 
-    backend = "torch"
-
     def __init__(self, report: Tensor, fold: Fold, device: torch.device, record: Record | Tensor) -> None:
         """`report` holds status, iterations and residual as three rows of a folded solution."""
         report = fold.unfold(report.to(device))
@@ -57,6 +57,10 @@ class Info:
     @property
     def preconditioner(self) -> str | None:
         return self._resolved().preconditioner
+
+    @property
+    def backend(self) -> str:
+        return self._resolved().backend
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -78,6 +82,8 @@ class Info:
 
     def __repr__(self) -> str:
         fields = [f"method={self.method!r}", f"preconditioner={self.preconditioner!r}"]
+        if self.backend != NATIVE:
+            fields.append(f"backend={self.backend!r}")
         tally = Counter(Status(code).name.lower() for code in self.status.flatten().tolist())
         if tally:
             outcomes = (name if self.status.ndim == 0 else f"{count} {name}" for name, count in tally.items())

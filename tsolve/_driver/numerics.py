@@ -6,6 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends.krylov import Krylov
+from .._backends.library import Library
+from .._backends.systems import Systems
+from .._kernels.portable import widen
+from .._methods import superlu
 from .._methods.bicgstab import BICGSTAB
 from .._methods.cg import CG
 from .._methods.direct import Factors
@@ -17,7 +22,7 @@ from .._pattern.structure import Structure
 from .._preconditioners.jacobi import Jacobi
 from .matrix_free import MatrixFree, checked, normalised, on_each_task, transpose_of
 from .operators import FreeOperator, Operator, StoredOperator
-from .options import GMRES, Options
+from .options import GMRES, METHODS, Options
 from .plan import Attempt, automatic_plan
 
 Form = Structure | MatrixFree
@@ -27,14 +32,17 @@ _KRYLOV = {"cg": CG, "bicgstab": BICGSTAB, "minres": MINRES}
 
 
 class Numerics:
-    def __init__(self, form: Form, params: Sequence[Tensor], options: Options, systems: int) -> None:
-        self.form, self.params, self.options = form, params, options
+    def __init__(
+        self, form: Form, params: Sequence[Tensor], options: Options, library: Library | None, systems: int
+    ) -> None:
+        self.form, self.params, self.options, self.library = form, params, options, library
         self.first_attempt = np.zeros((systems, 1), np.int64)
         """For each system, the attempt that last worked. The adjoint and later solves start there."""
         self._operators: dict[bool, Operator] = {}
         self._preconditioners: dict[tuple[bool, bool], tuple[LinearMap | None, str | None]] = {}
         self._plan: list[Attempt] | None = None
-        self._factors: Factors | None = None
+        self._factors: dict[Library | None, Factors] = {}
+        self._loaded: dict[bool, Krylov] = {}
 
     def operator(self, like: Tensor, *, adjoint: bool) -> Operator:
         if (operator := self._operators.get(adjoint)) is None:
@@ -48,6 +56,7 @@ class Numerics:
 
     def forget_operator(self, *, adjoint: bool) -> None:
         self._operators.pop(adjoint, None)
+        self._loaded.pop(adjoint, None)
         self._preconditioners.pop((adjoint, False), None)
         self._preconditioners.pop((adjoint, True), None)
 
@@ -56,29 +65,44 @@ class Numerics:
             method = self.options.method
             if method == "auto":
                 declared = isinstance(self.form, MatrixFree) and self.form.hermitian
-                self._plan = automatic_plan(operator, self.options, declared_hermitian=declared)
+                offered = METHODS if self.library is None else self.library.backend.methods
+                self._plan = automatic_plan(operator, self.options, offered, declared_hermitian=declared)
             else:
                 name = "gmres" if isinstance(method, GMRES) else "callable" if callable(method) else method
                 self._plan = [Attempt(name)]
         return self._plan
 
-    def factors(self) -> Factors:
+    def factors(self, library: Library | None) -> Factors:
         assert isinstance(self.form, Structure)
-        if self._factors is None:
+        if library not in self._factors:
+            canonical, values = self.form.by_rows, self.params[0]
+            device = torch.device("cpu") if library is None else library.workplace(values.device)
+            systems = Systems(canonical, widen(canonical.gather(values)), self.form.shape[1], device, split=True)
+            factor = superlu.factor if library is None else library.backend.factor
             # A Krylov method solves a singular system whose b is in the range, so what stands in for one must too.
-            canonical, standing_in = self.form.by_rows, self.options.method != "direct"
-            values = canonical.gather(self.params[0])
-            self._factors = Factors(canonical.sorting.csr, values, canonical.members, admit_singular=standing_in)
-        return self._factors
+            self._factors[library] = Factors(systems, factor, device, admit_singular=self.options.method != "direct")
+        return self._factors[library]
 
-    def method(self, name: str, *, adjoint: bool, vectors: bool) -> Method:
+    def _in_library(self, library: Library, like: Tensor, *, adjoint: bool) -> Krylov:
+        if (loaded := self._loaded.get(adjoint)) is None:
+            operator, device, systems = self.operator(like, adjoint=adjoint), library.workplace(like.device), None
+            if isinstance(operator, StoredOperator):
+                structure = operator.structure
+                systems = Systems(structure.by_rows, operator.row_major(), structure.shape[1], device, split=True)
+            loaded = self._loaded[adjoint] = Krylov(library, systems, device)
+        return loaded
+
+    def method(self, name: str, like: Tensor, *, adjoint: bool, vectors: bool) -> Method:
         chosen = self.options.method
+        restart = int(chosen.restart) if isinstance(chosen, GMRES) else GMRES.restart
+        if name == "direct":
+            return self.factors(self.library).method(adjoint=adjoint)
+        if self.library is not None:
+            return self._in_library(self.library, like, adjoint=adjoint).method(name, restart)
         if name in _KRYLOV:
             return _KRYLOV[name]
         if name == "gmres":
-            return restarted_gmres(int(chosen.restart) if isinstance(chosen, GMRES) else GMRES().restart)
-        if name == "direct":
-            return self.factors().method(adjoint=adjoint)
+            return restarted_gmres(restart)
 
         def solve_system(system: int, r: Tensor) -> Tensor:
             assert callable(chosen)

@@ -71,15 +71,24 @@ class StoredOperator:
         multiply = self._kernels.product(self.structure.by_rows.product_layout, ones.dtype, ones.shape)
         return multiply(magnitudes, None, ones).view(-1, self.n) == 0
 
+    def row_major(self) -> Tensor:
+        """The scaled values, in the order of the structure's CSR."""
+        values = self.structure.by_rows.gather(self.values)
+        return values if self.scale is None else _times(values, self._of_entries(self.scale))
+
+    def _of_entries(self, scale: Tensor) -> Tensor:
+        if self.structure.members == 1:
+            return scale[:, None]
+        starts, cols = self.structure.by_rows.sorting.csr  # Every device keeps such a batch in row-major order.
+        counts = starts[:: self.n].diff()
+        return scale.view(-1, self.structure.members).repeat_interleave(counts, 1, output_size=len(cols))
+
     def _scaled(self, scale: Tensor) -> Packed:
-        matrix, of_entries = self.packed, scale.view(-1, self.structure.members)
-        if self.structure.members > 1:  # Every device keeps such a batch in row-major order.
-            counts = self.structure.by_rows.sorting.csr.starts[:: self.n].diff()
-            of_entries = of_entries.repeat_interleave(counts, 1, output_size=matrix.values.shape[1])
+        matrix = self.packed
         # An empty row's stand-in pivot is 1, which scaling could carry out of range.
         pivots = _times(matrix.pivots, scale[:, None])
         pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
-        return Packed(matrix.layout, _times(matrix.values, of_entries), pivots, scale)
+        return Packed(matrix.layout, _times(matrix.values, self._of_entries(scale)), pivots, scale)
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-METHODS = ("auto", "cg", "bicgstab", "minres", "gmres", "direct")
+from .._backends.library import NATIVE, Library, check_name, library_named
+
+METHODS = ("cg", "bicgstab", "minres", "gmres", "direct")
 PRECONDITIONERS = ("auto", "jacobi")
-BACKENDS = ("torch",)
 
 
 def is_single(dtype: torch.dtype) -> bool:
@@ -38,10 +39,6 @@ def _check_name(option: str, name: Any, known: tuple[str, ...], others: str = ""
         raise error(f"unknown {option} {name!r}: choose from {', '.join(map(repr, known))}{others}")
 
 
-def check_backend(backend: Any) -> None:
-    _check_name("backend", backend, BACKENDS)
-
-
 @dataclass(frozen=True)
 class GMRES:
     """`method=GMRES(restart=m)` keeps m vectors for each right-hand side. A larger m stagnates less."""
@@ -59,13 +56,16 @@ class Options:
     rtol: float | None
     atol: float
     max_iterations: int | None
+    backend: str
 
     def check(self, *, matrix_free: bool) -> None:
+        """All but what depends on another library, which a graph cannot ask while it is traced."""
         method, preconditioner = self.method, self.preconditioner
+        check_name(self.backend)
         if isinstance(method, type):
             raise TypeError(f"method must be an instance, such as GMRES(restart=50), not the class {method.__name__}")
-        if not isinstance(method, GMRES) and not callable(method):
-            _check_name("method", method, METHODS, ", GMRES(restart=...) or a callable (A, b) -> x")
+        if not (isinstance(method, GMRES) or callable(method) or (isinstance(method, str) and self.backend != NATIVE)):
+            _check_name("method", method, ("auto", *METHODS), ", GMRES(restart=...) or a callable (A, b) -> x")
         if preconditioner is not None and not callable(preconditioner):
             _check_name("preconditioner", preconditioner, PRECONDITIONERS, ", None or a callable r -> z")
         if self.rtol is not None:
@@ -83,6 +83,23 @@ class Options:
         if matrix_free and (method == "direct" or preconditioner == "jacobi"):
             name = "method='direct'" if method == "direct" else "preconditioner='jacobi'"
             raise ValueError(f"{name} needs the matrix's entries, and a LinearOperator has none")
+
+    def library(self, *, matrix_free: bool) -> Library | None:
+        """The back end's library if it can honour these options, and None for the native one."""
+        if self.backend == NATIVE:
+            return None
+        library, method = library_named(self.backend), self.method
+        if callable(method):
+            raise ValueError(f"a callable method does the solve itself, so {library} would have no effect")
+        offered, name = ("auto", *library.backend.methods), "gmres" if isinstance(method, GMRES) else method
+        if name not in offered:
+            raise ValueError(f"{library} has no method {name!r}: choose from {', '.join(map(repr, offered))}")
+        if not library.backend.takes_functions:
+            if matrix_free:
+                raise ValueError(f"{library} cannot call a torch function, so it takes no LinearOperator")
+            if callable(self.preconditioner):
+                raise ValueError(f"{library} takes no callable preconditioner: choose from 'auto', 'jacobi' or None")
+        return library
 
     @property
     def has_preconditioner(self) -> bool:

@@ -1,6 +1,7 @@
 """Which methods to try, and in what order: the choice behind "auto"."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .operators import Operator, StoredOperator
@@ -39,12 +40,29 @@ def _iterative_methods(operator: Operator, declared_hermitian: bool) -> list[str
     return ["cg", "minres"] if all(n in signs for _, *signs in usable) else ["minres"]
 
 
-def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: bool) -> list[Attempt]:
-    methods = _iterative_methods(operator, declared_hermitian)
+def _among(offered: Sequence[str], methods: list[str]) -> list[str]:
+    """GMRES takes any matrix, so it stands in for a method that a back end lacks."""
+    found = dict.fromkeys(method if method in offered else "gmres" for method in methods)
+    return [method for method in found if method in offered]
+
+
+def automatic_plan(
+    operator: Operator, options: Options, offered: Sequence[str], *, declared_hermitian: bool
+) -> list[Attempt]:
+    suited = _iterative_methods(operator, declared_hermitian)
+    methods, may_factor = _among(offered, suited), isinstance(operator, StoredOperator) and "direct" in offered
+    asked_to_iterate = options.has_preconditioner or options.max_iterations is not None
+    if not methods and (asked_to_iterate or not may_factor):
+        choices = ", ".join(map(repr, offered))
+        raise ValueError(
+            f"method='auto' finds none of backend={options.backend!r} suited to this: name one of {choices}"
+        )
+    if not methods:
+        return [Attempt("direct")]
     iterative = [Attempt(method) for method in methods]
     if options.is_fixed_budget:
         return iterative[:1]
-    if not isinstance(operator, StoredOperator):
+    if not (isinstance(operator, StoredOperator) and may_factor):
         return iterative
     entries = operator.structure.by_rows.sorting.csr.cols.shape[0] // operator.structure.members
     if entries > _CHEAP_TO_FACTOR:
@@ -52,6 +70,5 @@ def automatic_plan(operator: Operator, options: Options, *, declared_hermitian: 
 
     plan = [Attempt(methods[0], _trial_length(operator.n)), Attempt("direct")]
     # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
-    unpromising = methods[0] == "bicgstab" and operator.survey.zero_pivots.any()
-    asked_to_iterate = options.has_preconditioner or options.max_iterations is not None
+    unpromising = suited[0] == "bicgstab" and operator.survey.zero_pivots.any()
     return plan[1:] if unpromising and not asked_to_iterate else plan

@@ -68,8 +68,8 @@ class Request:
         fold = self._fold.fitted(*tasks)
         b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
         if b.numel() == 0:
-            zeros = np.zeros(tasks, np.int64)
-            solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), Record("none")), None
+            zeros, record = np.zeros(tasks, np.int64), Record("none", backend=self.system.options.backend)
+            solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), record), None
         elif torch._C._is_any_autocast_enabled():
             with torch.autocast(b.device.type, enabled=False):
                 solution, failure = self._run(role, adjoint, b, x0, params, fold)

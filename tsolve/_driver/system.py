@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .matrix_free import MatrixFree
 from .numerics import Form, Numerics
 from .options import Options
 
@@ -27,6 +28,9 @@ class System:
                 are made from a copy, and each use compares the copy with the params.
         """
         self.form, self.options, self.reusable, self._guarded = form, options, reusable, guarded
+        self._library = options.library(matrix_free=isinstance(form, MatrixFree))
+        if self._library is not None and not isinstance(form, MatrixFree):
+            self._library.workplace(form.rows.device)
         self._numerics: Numerics | None = None
 
     def numerics(self, params: Sequence[Tensor], b: Tensor) -> Numerics:
@@ -34,7 +38,7 @@ class System:
         if kept is None or not all(self._unchanged(old, new) for old, new in zip(kept.params, params, strict=True)):
             self._numerics = kept = None  # Free the old before making the new.
             held = [param.detach() if self._guarded else _copy(param) for param in params]
-            self._numerics = kept = Numerics(self.form, held, self.options, b.shape[0])
+            self._numerics = kept = Numerics(self.form, held, self.options, self._library, b.shape[0])
         return kept
 
     def release(self) -> None:

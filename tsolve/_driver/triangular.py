@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends.library import NATIVE, library_named
+from .._backends.triangular import substitute
 from .._kernels import kernels_for, plain
 from .._pattern.structure import Structure
 from .errors import SolveError
@@ -18,8 +20,12 @@ from .status import Status
 class Substitution:
     """What a Request is to the other solves. It keeps no numbers, since it has nothing to set up."""
 
-    def __init__(self, structure: Structure, fold: Fold, *, upper: bool, unit: bool) -> None:
-        self.form, self._fold, self._upper, self._unit = structure, fold, upper, unit
+    def __init__(self, structure: Structure, fold: Fold, *, upper: bool, unit: bool, backend: str) -> None:
+        self.form, self._fold, self._upper, self._unit, self._backend = structure, fold, upper, unit, backend
+        self._library = None if backend == NATIVE else library_named(backend)
+        if self._library is not None:
+            self._library.require("substitute")
+            self._library.workplace(structure.rows.device)
 
     def solve(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
@@ -29,9 +35,12 @@ class Substitution:
         if b.numel() == 0:
             return b.new_empty(b.shape), report
         canonical = self.form.by_cols if adjoint else self.form.by_rows
-        schedule = canonical.schedule(upper=self._upper != adjoint, unit=self._unit)
-        summed, _ = canonical.distinct(values.conj() if adjoint else values)
-        x, is_finite = kernels_for(b.device).substitute(schedule, summed, plain(b))
+        upper, matrix = self._upper != adjoint, values.conj() if adjoint else values
+        if self._library is None:
+            schedule = canonical.schedule(upper=upper, unit=self._unit)
+            x, is_finite = kernels_for(b.device).substitute(schedule, canonical.distinct(matrix)[0], plain(b))
+        else:
+            x, is_finite = substitute(self._library, canonical, matrix, plain(b), upper=upper, unit=self._unit)
         if not is_finite:
             raise self._failure(role, plain(values), plain(b), x)
         return x, report
@@ -62,7 +71,8 @@ class Substitution:
         else:
             cause = f"the solution is outside the range of {x.dtype}. Rescale A or b"
         report = torch.stack((status, torch.ones_like(status), torch.full_like(x[:, 0].real, torch.nan)), 1).double()
-        return SolveError(f"{subject}: {cause}.", fold.unfold(x), Info(report, fold, x.device, Record("triangular")))
+        info = Info(report, fold, x.device, Record("triangular", backend=self._backend))
+        return SolveError(f"{subject}: {cause}.", fold.unfold(x), info)
 
     def _diagonal(self, values: Tensor) -> Tensor:
         ones = values.new_ones(len(values), self.form.shape[1], 1)

@@ -10,7 +10,7 @@ from .interface import LinearMap, Method
 from .monitor import Monitor, norm, run_recurrence
 
 # A cycle that leaves more than this share of the residual would be repeated to no effect.
-_STAGNATION = 1 - 1e-6
+STAGNATION = 1 - 1e-6
 
 
 def _orthogonalise(w: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,7 @@ def gmres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor, *, restart: i
     while monitor.running(x):
         step, before = _cycle(A, M, r, x, basis, monitor), norm(r)
         x, r = x + step, r - A(step)
-        monitor.halt(~(norm(r) < _STAGNATION * before), Stop.STALLED)
+        monitor.halt(~(norm(r) < STAGNATION * before), Stop.STALLED)
     return x
 
 

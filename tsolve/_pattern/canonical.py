@@ -56,6 +56,8 @@ class Canonical:
         self.rows, self.cols, self.height, self.members = rows, cols, height, members
         self.shortcuts: tuple[Any, ...] = ()
         """Kept here for `_autograd/shortcuts.py`, since a transposed structure is a passing view."""
+        self.kept: dict[Any, Any] = {}
+        """What the layers above have worked out from these indices alone."""
         self._schedules: dict[tuple[bool, bool], Any] = {}
         self._triangles: dict[tuple[bool, bool], Tensor | None] = {}
 

@@ -1,0 +1,92 @@
+"""CuPy's solvers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import torch
+from cupyx.scipy.sparse import linalg
+from torch import Tensor
+
+from tsolve._methods import superlu
+from tsolve.backend import Matrix, Task
+from tsolve_scipy.interface import SciPyInterface
+
+from . import arrays
+
+
+class _Exhausted(Exception):
+    """The Krylov space had fewer dimensions than the cycle has steps."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.dimensions = dimensions
+
+
+class CuPy(SciPyInterface):
+    methods = ("cg", "cgs", "minres", "gmres", "direct")
+    devices = ("cuda",)
+    xp, linalg = cupy, linalg
+
+    def from_torch(self, tensor: Tensor) -> Any:
+        return arrays.from_torch(tensor)
+
+    def to_torch(self, array: Any) -> Tensor:
+        return arrays.to_torch(array)
+
+    @contextmanager
+    def working_on(self, device: torch.device) -> Iterator[None]:
+        with super().working_on(device), arrays.on_torch_stream(device):
+            yield
+
+    def load(self, A: Matrix) -> Any:
+        return arrays.csr_around(A)
+
+    def factor(self, A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
+        """As CuPy's `splu` does: SuperLU's factors from the host, and cuSPARSE's sweeps on the device. Its `spsolve`
+        stays on the device, but factors anew for every right-hand side."""
+        if (on_host := superlu.lower_upper(A)) is None:
+            return None
+        with self.working_on(A.values.device):
+            lu = linalg.SuperLU(on_host)
+            lu.L.sum_duplicates()
+            lu.U.sum_duplicates()
+            cupy.cuda.get_current_stream().synchronize()  # A later solve may be on another stream.
+
+        def solve(b: Tensor, adjoint: bool) -> Tensor:
+            with self.working_on(b.device):
+                return self.to_torch(lu.solve(self.from_torch(b), "NH"[adjoint]))
+
+        return solve
+
+    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
+        return linalg.minres(A, b, tol=0.0, **options)[0]
+
+    def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
+        """CuPy finishes every cycle, and divides by zero if the solution is exact before then, as for A = I. So the
+        cycle is then shortened to the steps that it could take."""
+        restart = task.restart
+        while restart:
+            try:
+                return self._whole_cycles(A, b, M, task, restart)
+            except _Exhausted as exhausted:
+                restart = min(exhausted.dimensions, restart - 1)
+        return None
+
+    def _whole_cycles(self, A: Any, b: Any, M: Any, task: Task, restart: int) -> Any:
+        basis: list[Any] = []
+        calls = 0
+
+        def precondition(v: Any) -> Any:
+            """Each cycle passes x through here, and then its basis. Only the last vector is read, as NaN spreads."""
+            nonlocal calls
+            position, calls = calls % (restart + 1), calls + 1
+            basis[max(position - 1, 0) :] = [v[:1].copy()] if position else []
+            if position == restart and not cupy.isfinite(basis[-1]):
+                raise _Exhausted(int(cupy.isfinite(cupy.concatenate(basis)).sum()))
+            return v if M is None else M.matvec(v)
+
+        limits = {"rtol": task.rtol, "restart": restart, "maxiter": task.max_iterations // restart * restart}
+        x, _ = linalg.gmres(A, b, M=self.operator(precondition, b), **limits)
+        task.report(steps=calls // (restart + 1) * restart)
+        return x

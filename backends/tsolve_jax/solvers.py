@@ -1,0 +1,80 @@
+"""JAX's solvers, each compiled once for a shape and dtype: the tolerance and the limit are arguments.
+
+The functions of `jax.scipy.sparse.linalg` say nothing of how they ended. Each is a private loop inside
+`custom_linear_solve`, which only adds derivatives and lets no counter out, so the loops are called directly.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.scipy.sparse import linalg as loops
+from torch import Tensor
+
+from tsolve.backend import Backend, Matrix, Task
+
+from .arrays import from_torch, own_settings, to_torch
+from .matrix import Csr
+
+# The norm to which GMRES's operator is scaled.
+_SMALL = 1 / 16
+
+
+def _counted(function: Callable[..., Any], counter: Any, amount: int = 1) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        counter[...] += amount
+        return function(*arguments)
+
+    return call
+
+
+@functools.partial(jax.jit, static_argnames="method")
+def _short_recurrence(method: str, A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
+    loop, products_a_step = {"cg": (loops._cg_solve, 1), "bicgstab": (loops._bicgstab_solve, 2)}[method]
+    products = jax.new_ref(-1)  # The first is for the residual of x = 0.
+    preconditioner = {} if diagonal is None else {"M": diagonal.__mul__}
+    x = loop(_counted(A.__matmul__, products), b, jnp.zeros_like(b), maxiter=limit, tol=rtol, **preconditioner)
+    return x, products[...] // products_a_step
+
+
+@functools.partial(jax.jit, static_argnames="restart")
+def _gmres(restart: int, A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
+    """JAX preconditions on the left, yet compares that residual with rtol ‖b‖. So M goes on the right here.
+
+    A cycle that ends early adds its next basis vector to x, times the residual's norm. That would spoil the result
+    if the operator's norm were above 1, so M also makes it small.
+    """
+    diagonal = jnp.ones_like(b) if diagonal is None else diagonal
+    row_norms = dataclasses.replace(A, values=jnp.abs(A.values)) @ jnp.abs(diagonal)
+    diagonal, steps = diagonal * (_SMALL / row_norms.max()), jax.new_ref(-1)
+    operator = _counted(lambda y: A @ (diagonal * y), steps)
+    cycle = _counted(loops._gmres_incremental, steps, -1)  # Its last product is for the residual.
+    y = loops._gmres_solve(operator, b, jnp.zeros_like(b), rtol, rtol, restart, limit // restart, lambda r: r, cycle)
+    return diagonal * y, steps[...]
+
+
+_multiply = jax.jit(Csr.__matmul__)
+
+
+class Jax(Backend):
+    methods = ("cg", "bicgstab", "gmres")
+    devices = ("cpu", "cuda")
+
+    def load(self, A: Matrix) -> Csr:
+        return Csr.around(A)
+
+    def multiply(self, A: Csr, x: Tensor) -> Tensor:
+        with own_settings():
+            return to_torch(_multiply(A, from_torch(x)))
+
+    def iterate(self, A: Csr, task: Task) -> Tensor:
+        assert task.preconditioner is None or isinstance(task.preconditioner, Tensor)
+        with own_settings():
+            diagonal = None if task.preconditioner is None else from_torch(task.preconditioner)
+            solver, variant = (_gmres, task.restart) if task.method == "gmres" else (_short_recurrence, task.method)
+            x, steps = solver(variant, A, from_torch(task.b), diagonal, task.rtol, task.max_iterations)
+            task.report(steps=int(steps))
+            return to_torch(x)

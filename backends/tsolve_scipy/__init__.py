@@ -1,0 +1,47 @@
+"""tsolve's back end on SciPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse import linalg
+from torch import Tensor
+
+from tsolve._methods import superlu
+from tsolve.backend import Matrix, Task
+
+from .interface import SciPyInterface
+
+__all__ = ["backend"]
+
+
+class SciPy(SciPyInterface):
+    methods = ("cg", "cgs", "bicgstab", "minres", "gmres", "direct")
+    xp, linalg = np, linalg
+
+    def from_torch(self, tensor: Tensor) -> np.ndarray:
+        return tensor.numpy()
+
+    def to_torch(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array)
+
+    def load(self, A: Matrix) -> Any:
+        matrix = scipy.sparse.csr_array((A.values.numpy(), A.cols.numpy(), A.crow.numpy()), shape=A.shape)
+        matrix.has_canonical_format = True
+        return matrix
+
+    def factor(self, A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
+        return superlu.factor(A)
+
+    def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
+        # With this kind of callback, maxiter counts steps. With any other it counts cycles.
+        counting = {"callback": lambda _: task.report(), "callback_type": "legacy", "maxiter": task.max_iterations}
+        return linalg.gmres(A, b, rtol=task.rtol, restart=task.restart, M=M, **counting)[0]
+
+    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
+        return linalg.minres(A, b, rtol=0.0, **options)[0]
+
+
+backend = SciPy()
