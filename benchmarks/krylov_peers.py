@@ -15,13 +15,20 @@ from .problems import Problem
 Solve = Callable[[], Tensor]
 
 UNREACHABLE = 1e-30
+RESTART = 30
+
+
+def _cycles(method: str, steps: int, **options: object) -> dict[str, object]:
+    """SciPy and JAX count GMRES in cycles."""
+    return {"restart": RESTART, "maxiter": steps // RESTART, **options} if method == "gmres" else {"maxiter": steps}
 
 
 def scipy(problem: Problem, method: str, steps: int) -> Solve:
     from scipy.sparse import csr_array, linalg
 
     A = csr_array((problem.values.numpy(), problem.cols.numpy(), problem.crow.numpy()), shape=problem.shape)
-    return lambda: torch.from_numpy(getattr(linalg, method)(A, problem.b.numpy(), rtol=UNREACHABLE, maxiter=steps)[0])
+    solver = partial(getattr(linalg, method), rtol=UNREACHABLE, **_cycles(method, steps))
+    return lambda: torch.from_numpy(solver(A, problem.b.numpy())[0])
 
 
 def cupy(problem: Problem, method: str, steps: int) -> Solve:
@@ -29,8 +36,9 @@ def cupy(problem: Problem, method: str, steps: int) -> Solve:
     from cupyx.scipy.sparse import csr_matrix, linalg
 
     A = csr_matrix(tuple(map(from_dlpack, (problem.values, problem.cols, problem.crow))), problem.shape)
-    b, tolerance = from_dlpack(problem.b), {"tol" if method == "minres" else "rtol": UNREACHABLE}
-    return lambda: torch.from_dlpack(getattr(linalg, method)(A, b, maxiter=steps, **tolerance)[0])
+    b, options = from_dlpack(problem.b), {"tol" if method == "minres" else "rtol": UNREACHABLE}
+    options |= {"restart": RESTART} if method == "gmres" else {}
+    return lambda: torch.from_dlpack(getattr(linalg, method)(A, b, maxiter=steps, **options)[0])
 
 
 def jax(problem: Problem, method: str, steps: int, *, cusparse: bool = False) -> Solve:
@@ -41,7 +49,9 @@ def jax(problem: Problem, method: str, steps: int, *, cusparse: bool = False) ->
     jax.config.update("jax_enable_x64", True)
     *arrays, b = (jax.dlpack.from_dlpack(t) for t in (problem.values, problem.cols, problem.crow, problem.b))
     A = BCSR(tuple(arrays), shape=problem.shape, indices_sorted=True, unique_indices=True)
-    solver = partial(getattr(jax.scipy.sparse.linalg, method), tol=0.0, maxiter=steps)
+    solver = partial(
+        getattr(jax.scipy.sparse.linalg, method), tol=0.0, **_cycles(method, steps, solve_method="incremental")
+    )
     jax.config.update("jax_bcoo_cusparse_lowering", cusparse)
     compiled = jax.jit(lambda A, b: solver(lambda x: A @ x, b)[0]).lower(A, b).compile()
     return lambda: torch.from_dlpack(compiled(A, b).block_until_ready())

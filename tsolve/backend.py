@@ -59,11 +59,14 @@ class Backend(ABC):
         methods: the names that `method` may take. With "direct" among them, define `factor`.
         devices: the types of device it works on. If "cpu" is one, tensors on any other are copied to the host.
         takes_functions: whether `iterate` takes a function of torch vectors as A, and as the preconditioner.
+        shows_iterates: whether `iterate` reports x as it goes. If not, a large system is examined beforehand for
+            the faults that would keep the method running to its limit.
     """
 
     methods: tuple[str, ...]
     devices: tuple[str, ...] = ("cpu",)
     takes_functions: bool = False
+    shows_iterates: bool = True
 
     @abstractmethod
     def load(self, A: Matrix) -> Any:

@@ -31,17 +31,34 @@ def _counted(function: Callable[..., Any], counter: Any, amount: int = 1) -> Cal
     return call
 
 
-@functools.partial(jax.jit, static_argnames="method")
-def _short_recurrence(method: str, A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
-    loop, products_a_step = {"cg": (loops._cg_solve, 1), "bicgstab": (loops._bicgstab_solve, 2)}[method]
+def _preconditioner(diagonal: Any) -> dict[str, Any]:
+    return {} if diagonal is None else {"M": diagonal.__mul__}
+
+
+@jax.jit
+def _cg(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
     products = jax.new_ref(-1)  # The first is for the residual of x = 0.
-    preconditioner = {} if diagonal is None else {"M": diagonal.__mul__}
-    x = loop(_counted(A.__matmul__, products), b, jnp.zeros_like(b), maxiter=limit, tol=rtol, **preconditioner)
-    return x, products[...] // products_a_step
+    operator = _counted(A.__matmul__, products)
+    x = loops._cg_solve(operator, b, jnp.zeros_like(b), maxiter=limit, tol=rtol, **_preconditioner(diagonal))
+    return x, products[...]
+
+
+@jax.jit
+def _bicgstab(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
+    """JAX notices only an exact breakdown. After a near one the vectors are huge, and a NaN then ends the loop."""
+    products = jax.new_ref(-1)
+    beyond_recovery = (1 if diagonal is None else jnp.abs(diagonal).max()) / (16 * jnp.finfo(b.dtype).eps)
+
+    def multiply(v: Any) -> Any:
+        return (A @ v).at[0].add(jnp.where(jnp.abs(v).max() < beyond_recovery, 0, jnp.nan).astype(v.dtype))
+
+    operator = _counted(multiply, products)
+    x = loops._bicgstab_solve(operator, b, jnp.zeros_like(b), maxiter=limit, tol=rtol, **_preconditioner(diagonal))
+    return x, products[...] // 2
 
 
 @functools.partial(jax.jit, static_argnames="restart")
-def _gmres(restart: int, A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any, Any]:
+def _gmres(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any, *, restart: int) -> tuple[Any, Any]:
     """JAX preconditions on the left, yet compares that residual with rtol ‖b‖. So M goes on the right here.
 
     A cycle that ends early adds its next basis vector to x, times the residual's norm. That would spoil the result
@@ -62,6 +79,7 @@ _multiply = jax.jit(Csr.__matmul__)
 class Jax(Backend):
     methods = ("cg", "bicgstab", "gmres")
     devices = ("cpu", "cuda")
+    shows_iterates = False
 
     def load(self, A: Matrix) -> Csr:
         return Csr.around(A)
@@ -74,7 +92,7 @@ class Jax(Backend):
         assert task.preconditioner is None or isinstance(task.preconditioner, Tensor)
         with own_settings():
             diagonal = None if task.preconditioner is None else from_torch(task.preconditioner)
-            solver, variant = (_gmres, task.restart) if task.method == "gmres" else (_short_recurrence, task.method)
-            x, steps = solver(variant, A, from_torch(task.b), diagonal, task.rtol, task.max_iterations)
+            solver = {"cg": _cg, "bicgstab": _bicgstab, "gmres": functools.partial(_gmres, restart=task.restart)}
+            x, steps = solver[task.method](A, from_torch(task.b), diagonal, task.rtol, task.max_iterations)
             task.report(steps=int(steps))
             return to_torch(x)

@@ -13,6 +13,7 @@ from tsolve._methods import superlu
 from tsolve.backend import Matrix, Task
 
 from .interface import SciPyInterface
+from .stopping import BestIterate, Finished
 
 __all__ = ["backend"]
 
@@ -34,6 +35,26 @@ class SciPy(SciPyInterface):
 
     def factor(self, A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
         return superlu.factor(A)
+
+    def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any:
+        """SciPy's CGS replaces its residual by b − A x in every step. Near the rounding floor that breaks the
+        recurrence, and it diverges. So the best iterate is kept, which that last product shows at no cost."""
+        best, product = BestIterate(), b
+
+        def multiply(x: Any) -> Any:
+            nonlocal product
+            return (product := A @ x)
+
+        def after_step(x: Any) -> None:
+            task.report(x)
+            best.check(x, float(np.linalg.norm(b - product)))
+
+        try:
+            options = {"rtol": task.rtol, "maxiter": task.max_iterations, "M": M, "callback": after_step}
+            x, _ = linalg.cgs(self.operator(multiply, b), b, **options)
+        except Finished:
+            return best.x
+        return x if best.x is None else best.x
 
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
         # With this kind of callback, maxiter counts steps. With any other it counts cycles.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tsolve.backend import Backend, Matrix, Task
 
-from .stopping import Converged, TrueResidual
+from .stopping import Finished, TrueResidual
 
 # How MINRES says that rᴴ M r was negative.
 _MINRES_BREAKDOWNS = ("indefinite preconditioner", "non-symmetric matrix")
@@ -28,6 +28,9 @@ class SciPyInterface(Backend):
 
     @abstractmethod
     def to_torch(self, array: Any) -> Tensor: ...
+
+    @abstractmethod
+    def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
 
     @abstractmethod
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
@@ -57,14 +60,14 @@ class SciPyInterface(Backend):
         with self.working_on(task.b.device):
             b = self.from_torch(task.b)
             A, M = self._as_operator(A, b), self._as_operator(task.preconditioner, b)
-            if task.method == "gmres":
-                x = self.gmres(A, b, M, task)
-            elif task.method == "minres":
-                x = self._minres(A, b, M, task)
-            else:
-                solver = getattr(self.linalg, task.method)
-                x, _ = solver(A, b, rtol=task.rtol, maxiter=task.max_iterations, M=M, callback=task.report)
+            x = getattr(self, task.method)(A, b, M, task)
             return None if x is None else self.to_torch(x)
+
+    def as_it_is(self, A: Any, b: Any, M: Any, task: Task) -> Any:
+        solver = getattr(self.linalg, task.method)
+        return solver(A, b, rtol=task.rtol, maxiter=task.max_iterations, M=M, callback=task.report)[0]
+
+    cg = bicgstab = as_it_is
 
     def operator(self, matvec: Callable[[Any], Any], like: Any) -> Any:
         return self.linalg.LinearOperator((len(like), len(like)), matvec=matvec, dtype=like.dtype)
@@ -76,7 +79,7 @@ class SciPyInterface(Backend):
             return self.operator(lambda x: self.from_torch(given(self.to_torch(x))), like)
         return given
 
-    def _minres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
+    def minres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
         """MINRES measures its residual against ‖A‖‖x‖, and so stops far too early. Here it is stopped from outside.
 
         It has no complex version in CuPy, nor in SciPy before 1.18. But a Hermitian map is symmetric on the real and
@@ -101,8 +104,8 @@ class SciPyInterface(Backend):
         try:
             options = {"maxiter": task.max_iterations, "M": on_parts(M), "callback": after_step}
             return joined(self.minres_to_the_end(on_parts(A), parts, **options))
-        except Converged as converged:
-            return converged.x
+        except Finished as finished:
+            return finished.x
         except ValueError as error:
             if str(error) not in _MINRES_BREAKDOWNS:
                 raise

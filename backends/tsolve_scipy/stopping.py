@@ -7,8 +7,10 @@ from typing import Any
 # Convergence often speeds up, so the next check comes before the present rate would reach the tolerance.
 _SHARE_OF_THE_WAY = 0.75
 
+_PATIENCE = 8
 
-class Converged(Exception):
+
+class Finished(Exception):
     def __init__(self, x: Any) -> None:
         self.x = x
 
@@ -27,9 +29,24 @@ class TrueResidual:
             return
         residual = self._residual_of(x)
         if residual <= self._rtol:
-            raise Converged(x)
+            raise Finished(x)
         ahead = self._steps
         if residual < self._last_residual:
             rate = math.log(self._last_residual / residual) / (self._steps - self._last_check)
             ahead = min(ahead, math.ceil(_SHARE_OF_THE_WAY * math.log(residual / self._rtol) / rate))
         self._next_check, self._last_check, self._last_residual = self._steps + ahead, self._steps, residual
+
+
+class BestIterate:
+    """Ends a run that once did well and has since gone as many steps again without doing better."""
+
+    def __init__(self) -> None:
+        self.x: Any = None
+        self._steps, self._best_step, self._best_residual = 0, 0, 0.5
+
+    def check(self, x: Any, residual: float) -> None:
+        self._steps += 1
+        if residual < self._best_residual:
+            self.x, self._best_step, self._best_residual = x.copy(), self._steps, residual
+        elif self.x is not None and self._steps >= 2 * self._best_step + _PATIENCE:
+            raise Finished(self.x)

@@ -27,6 +27,9 @@ _HERMITIAN_ONLY = ("cg", "minres")
 _SHADOWED = ("bicgstab", "cgs")
 _DISTURBANCE = 0.25
 
+# Up to this many unknowns, a run to the iteration limit is soon over.
+_SMALL = 2000
+
 
 class Krylov:
     """One operator in a library's hands. Each of its systems is loaded when first needed, and then kept."""
@@ -42,7 +45,11 @@ class Krylov:
     def _run(self, name: str, restart: int, problem: Problem) -> Outcome:
         correction, tolerance = torch.zeros_like(problem.r), np.broadcast_to(problem.tolerance, problem.budget.shape)
         iterations, stop = np.zeros_like(problem.budget), np.full_like(problem.budget, Stop.SPENT)
-        for system, column in np.argwhere(problem.budget > 0).tolist():
+        wanted, is_blind = problem.budget > 0, name != "gmres" and not self._library.backend.shows_iterates
+        if is_blind and problem.is_hopeless is not None and not problem.restarts and correction.shape[-1] > _SMALL:
+            stop[hopeless := wanted & problem.is_hopeless(correction)] = Stop.STALLED
+            wanted &= ~hopeless
+        for system, column in np.argwhere(wanted).tolist():
             at, (A, multiply) = (system, column), self._operator(problem, system)
             run = _Run(multiply, problem.r[at].to(self._device), StallWatch(_one_task(problem, at)))
             if problem.restarts and name in _SHADOWED:

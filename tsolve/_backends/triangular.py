@@ -15,25 +15,25 @@ from .systems import Systems
 def substitute(
     library: Library, canonical: Canonical, values: Tensor, b: Tensor, *, upper: bool, unit: bool
 ) -> tuple[Tensor, bool]:
-    """The (systems, n, columns) solution, and whether it and the triangle are finite and the diagonal has no zero."""
+    """The (systems, n, columns) solution, and whether it is finite. It is NaN in a row that cannot be solved."""
     backend, device = library.backend, library.workplace(b.device)
     triangle, sources, diagonal = _triangle(canonical, upper, unit)
     stand_ins = values.new_zeros(len(values), 2)
     stand_ins[:, UNIT_PIVOT], stand_ins[:, MISSING_PIVOT] = 1, 0
     values = canonical.take(torch.cat((canonical.gather(values), stand_ins), 1), sources)
 
-    pivots = canonical.take(values, diagonal)
-    is_sound = bool(values.sum().isfinite() & (pivots != 0).all()) or bool(values.isfinite().all() & pivots.all())
-    if not is_sound:  # The other systems are still solved, and the caller finds the cause.
-        values[:, diagonal] = pivots.where(pivots != 0, 1)
-        values = values.where(values.isfinite(), 1)
+    unusable = ~values.isfinite()
+    unusable[:, diagonal] |= canonical.take(values, diagonal) == 0
+    if not (is_sound := not unusable.any()):  # The other systems are still solved, and the caller finds the cause.
+        values = values.masked_fill(unusable, 1)
     matrices = Systems(triangle, values, triangle.height, device, split=False)
     x = b.new_empty(b.shape)
     for at, side in enumerate(b.to(device)):
         x[at] = library.checked(backend.substitute(backend.load(matrices[at]), side, upper=upper), side.shape, b)
     if not is_sound:
-        x[(pivots == 0) | ~pivots.isfinite()] = torch.nan
-    return x, is_sound and bool(x.isfinite().all())
+        systems, entries = unusable.nonzero().unbind(1)
+        x[systems, expand_starts(triangle.sorting.csr.starts, values.shape[1])[entries]] = torch.nan
+    return x, bool(x.isfinite().all())
 
 
 def _triangle(canonical: Canonical, upper: bool, unit: bool) -> tuple[Canonical, Tensor, Tensor]:

@@ -86,7 +86,7 @@ class Info:
             fields.append(f"backend={self.backend!r}")
         tally = Counter(Status(code).name.lower() for code in self.status.flatten().tolist())
         if tally:
-            outcomes = (name if self.status.ndim == 0 else f"{count} {name}" for name, count in tally.items())
+            outcomes = (name if len(tally) == 1 else f"{count} × {name}" for name, count in tally.items())
             bound = "=" if self.status.ndim == 0 else "≤"
             fields.append(f"status={' and '.join(outcomes)}")
             fields.append(f"iterations{bound}{int(self.iterations.max())}")
