@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from . import backend, gallery, io
+from . import backend, compat, gallery, io
 from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
 from ._dirichlet import dirichlet
@@ -26,6 +26,7 @@ __all__ = [
     "as_sparse",
     "backend",
     "block_diag",
+    "compat",
     "diags",
     "dirichlet",
     "eye",

@@ -1,0 +1,59 @@
+"""A user's `solve` and `transpose_solve`, as one callable method.
+
+tsolve hands a method the matrix M of the system that it wants solved: A or, for a derivative, Aᴴ.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tsolve
+
+from .lenient import solve_or_warn
+
+Method = Callable[["tsolve.SparseMatrix", Tensor], Tensor]
+
+# The default of most solvers in torchsparsegradutils, SciPy, CuPy and JAX, so one call of those is enough.
+USUAL_TOLERANCE = 1e-5
+
+
+def solve_with(A: Any, B: Tensor, forward: Method, adjoint: Method | None = None) -> Tensor:
+    matrix = tsolve.as_sparse(A)
+    if len(matrix.shape) != 2:
+        raise ValueError(f"a solve or transpose_solve of your own takes no batch, and A is {tuple(matrix.shape)}")
+
+    def method(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
+        # Aᴴ has A's entries in A's order, with rows and columns exchanged.
+        if adjoint is None or torch.equal(M.pattern.rows, matrix.pattern.rows):
+            return forward(M, b)
+        return adjoint(M, b)
+
+    return solve_or_warn(matrix, B, method=method, rtol=USUAL_TOLERANCE).x
+
+
+def transposed(solver: Method) -> Method:
+    """From a solver of Mᵀ x = b to one of M x = b, and the other way round. It hands on Mᴴ, which for M = Aᴴ is A.
+
+    (Mᴴ)ᵀ is the conjugate of M, so b and x are conjugated too.
+    """
+    return lambda M, b: solver(M.mH, b.conj().resolve_conj()).conj().resolve_conj()
+
+
+def either_way(solver: Method) -> Method:
+    """For a `transpose_solve`, which may or may not transpose: on a symmetric matrix its author cannot tell."""
+
+    def method(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
+        x = solver(M, b)
+        solves_transpose = 2 * (b - M.mT @ x).abs().max() < (b - M @ x).abs().max()
+        return transposed(solver)(M, b) if solves_transpose else x
+
+    return method
+
+
+def solution_like(b: Tensor, result: Any) -> Tensor:
+    """A solver may return (x, info), another library's array, a wider dtype, or a vector for a column."""
+    array = result[0] if isinstance(result, tuple) else result
+    x = (array if isinstance(array, Tensor) else torch.from_dlpack(array.copy())).to(b.device, b.dtype)
+    return x.reshape(b.shape) if x.squeeze().shape == b.squeeze().shape else x

@@ -1,0 +1,162 @@
+"""sparse_solve_c4t and sparse_solve_j4t. A solver known by name runs on a back end, and any other as a callable."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tsolve
+
+from .callables import USUAL_TOLERANCE, Method, either_way, solution_like, solve_with, transposed
+from .lenient import refuse, solve_or_warn
+
+_C4T_SOLVERS = ("cg", "cgs", "minres", "gmres", "spsolve")
+_JAX_SOLVERS = ("cg", "bicgstab", "gmres")
+_COMMON_OPTIONS = {"tol", "rtol", "atol", "maxiter", "x0", "restart"}
+_USUAL_RESTART = 20
+
+
+def sparse_solve_c4t(
+    A: Tensor,
+    B: Tensor,
+    solve: str | Callable[..., Any] | None = None,
+    transpose_solve: str | Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Solve A X = B with CuPy for CUDA tensors, and with SciPy for CPU ones.
+
+    Args:
+        solve: "cg", "cgs", "minres", "gmres", "spsolve", or solve(A, b, **kwargs) on that library's matrix and
+            array. By default it is "spsolve".
+        transpose_solve: the same for Aᵀ y = g. A callable gets A itself. By default it is `solve` if that is a
+            name, and "spsolve" otherwise.
+        kwargs: for a name, `tol` or `rtol`, `atol`, `maxiter`, `x0`, `M` and GMRES's `restart`.
+    """
+    matrix = tsolve.as_sparse(A)
+    backend = "cupy" if matrix.device.type == "cuda" else "scipy"
+    for solver in (solve, transpose_solve):
+        if not (solver is None or callable(solver) or solver in _C4T_SOLVERS):
+            raise ValueError(
+                f"unknown solver {solver!r}: choose from {', '.join(map(repr, _C4T_SOLVERS))} or a callable"
+            )
+    if not callable(solve) and transpose_solve in (None, solve or "spsolve"):
+        return _named(solve or "spsolve", backend, kwargs)(matrix, B)
+
+    def method(solver: str | Callable[..., Any] | None) -> Method:
+        if not callable(solver):
+            return _named(solver, backend, kwargs) if solver else _named("spsolve", backend, {})
+        return lambda M, b: solution_like(b, solver(_scipy_like(M, coo=_is_coo(A)), _numpy_like(b), **kwargs))
+
+    if transpose_solve == solve:
+        return solve_with(matrix, B, method(solve))
+    adjoint = either_way(transposed(method(transpose_solve))) if callable(transpose_solve) else method(transpose_solve)
+    return solve_with(matrix, B, method(solve), adjoint)
+
+
+def sparse_solve_j4t(
+    A: Tensor,
+    B: Tensor,
+    solve: Callable[..., Any] | None = None,
+    transpose_solve: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Solve A X = B with JAX, in the tensors' precision whatever JAX's settings are.
+
+    Args:
+        solve: `cg`, `bicgstab` or `gmres` of `jax.scipy.sparse.linalg`, or any solve(A, b, **kwargs) -> (x, info) on
+            JAX's COO or CSR matrix. By default it is `bicgstab`.
+        transpose_solve: the same for the backward pass, where it gets Aᴴ. By default it is `solve`.
+        kwargs: passed to both.
+    """
+    from jax.scipy.sparse import linalg
+
+    # The back end has no place for a preconditioner on JAX's arrays, nor for GMRES's `solve_method`.
+    names = _JAX_SOLVERS if kwargs.keys() <= _COMMON_OPTIONS else ()
+
+    def named(solver: Callable[..., Any]) -> Method | None:
+        return next((_named(name, "jax", kwargs) for name in names if solver is getattr(linalg, name)), None)
+
+    def method(solver: Callable[..., Any]) -> Method:
+        return named(solver) or _on_jax_arrays(solver, kwargs, coo=_is_coo(A))
+
+    solve = solve or linalg.bicgstab
+    if transpose_solve is not None and transpose_solve != solve:
+        return solve_with(A, B, method(solve), either_way(method(transpose_solve)))
+    if on_back_end := named(solve):
+        return on_back_end(tsolve.as_sparse(A), B)
+    return solve_with(A, B, method(solve))
+
+
+def _named(name: str, backend: str, kwargs: dict[str, Any]) -> Method:
+    given = {option: value for option, value in kwargs.items() if value is not None}
+    known = _COMMON_OPTIONS - (set() if name == "gmres" else {"restart"}) | {"M"}
+    refuse(f"tsolve has no such option for {name}", **{option: option not in known for option in given})
+    refuse("it is another name for tol, which is given too", rtol={"tol", "rtol"} <= given.keys())
+
+    method: str | tsolve.GMRES = name
+    rtol = given.get("tol", given.get("rtol", None if name == "spsolve" else USUAL_TOLERANCE))
+    limit = given.get("maxiter")
+    if name == "spsolve":  # It does not iterate, so it is within any limit.
+        method, limit = "direct", None
+    elif name == "gmres":
+        method = tsolve.GMRES(given.get("restart", _USUAL_RESTART))
+        if limit is not None and backend != "cupy":  # SciPy and JAX count restart cycles.
+            limit *= method.restart
+
+    def precondition(r: Tensor) -> Tensor:
+        return solution_like(r, given["M"] @ _numpy_like(r))
+
+    def solve(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
+        return solve_or_warn(
+            M,
+            b,
+            method=method,
+            preconditioner=precondition if "M" in given else None,
+            rtol=rtol,
+            atol=given.get("atol", 0.0),
+            max_iterations=limit,
+            x0=solution_like(b, given["x0"]) if "x0" in given else None,
+            backend=backend,
+        ).x
+
+    return solve
+
+
+def _is_coo(A: Any) -> bool:
+    return isinstance(A, Tensor) and A.layout == torch.sparse_coo
+
+
+def _scipy_like(M: "tsolve.SparseMatrix", *, coo: bool) -> Any:
+    """A `csr_matrix` or a `coo_matrix`, for which `*` is the product, as it is not for SciPy's sparse arrays."""
+    if M.device.type == "cuda":
+        matrix = M.to_cupy()
+    else:
+        from scipy.sparse import csr_matrix
+
+        matrix = csr_matrix(M.to_scipy())
+    return matrix.tocoo() if coo else matrix
+
+
+def _numpy_like(b: Tensor) -> Any:
+    if not b.is_cuda:
+        return b.numpy(force=True)
+    import cupy
+
+    return cupy.from_dlpack(b.detach())
+
+
+def _on_jax_arrays(solver: Callable[..., Any], kwargs: dict[str, Any], *, coo: bool) -> Method:
+    import jax
+    from jax.experimental.sparse import COO, CSR
+
+    def solve(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
+        # JAX's context holds for one thread, and the backward pass may run in another.
+        with jax.enable_x64(True) if b.real.dtype == torch.float64 else contextlib.nullcontext():
+            J = M.to_jax(format="bcoo" if coo else "bcsr")
+            arrays = (J.data, *J.indices.T) if coo else (J.data, J.indices, J.indptr)
+            matrix = (COO if coo else CSR)(arrays, shape=J.shape)
+            return solution_like(b, solver(matrix, jax.numpy.from_dlpack(b.clone()), **kwargs))
+
+    return solve
