@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -45,9 +46,9 @@ def sparse_solve_c4t(
         return _named(solve or "spsolve", backend, kwargs)(matrix, B)
 
     def method(solver: str | Callable[..., Any] | None) -> Method:
-        if not callable(solver):
-            return _named(solver, backend, kwargs) if solver else _named("spsolve", backend, {})
-        return lambda M, b: solution_like(b, solver(_scipy_like(M, coo=_is_coo(A)), _numpy_like(b), **kwargs))
+        if callable(solver):
+            return _on_scipy_arrays(solver, kwargs, coo=_is_coo(A))
+        return _named(solver, backend, kwargs) if solver else _named("spsolve", backend, {})
 
     if transpose_solve == solve:
         return solve_with(matrix, B, method(solve))
@@ -128,23 +129,26 @@ def _is_coo(A: Any) -> bool:
     return isinstance(A, Tensor) and A.layout == torch.sparse_coo
 
 
-def _scipy_like(M: "tsolve.SparseMatrix", *, coo: bool) -> Any:
-    """A `csr_matrix` or a `coo_matrix`, for which `*` is the product, as it is not for SciPy's sparse arrays."""
-    if M.device.type == "cuda":
-        matrix = M.to_cupy()
-    else:
-        from scipy.sparse import csr_matrix
-
-        matrix = csr_matrix(M.to_scipy())
-    return matrix.tocoo() if coo else matrix
+def _stored_arrays(M: "tsolve.SparseMatrix", *, coo: bool) -> tuple[Tensor, ...]:
+    """Coalesced copies, in the order in which all three libraries' constructors take them."""
+    T = M.to_torch(torch.sparse_coo if coo else torch.sparse_csr)
+    return (T.values(), *T.indices()) if coo else (T.values(), T.col_indices(), T.crow_indices())
 
 
-def _numpy_like(b: Tensor) -> Any:
-    if not b.is_cuda:
-        return b.numpy(force=True)
-    import cupy
+def _numpy_like(tensor: Tensor) -> Any:
+    return import_module("cupy").from_dlpack(tensor.detach()) if tensor.is_cuda else tensor.numpy(force=True)
 
-    return cupy.from_dlpack(b.detach())
+
+def _on_scipy_arrays(solver: Callable[..., Any], kwargs: dict[str, Any], *, coo: bool) -> Method:
+    """Or on CuPy's. The solver gets a matrix type, for which `*` is the product, as it is not for a sparse array."""
+
+    def solve(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
+        sparse = import_module("cupyx.scipy.sparse" if b.is_cuda else "scipy.sparse")
+        values, *indices = map(_numpy_like, _stored_arrays(M, coo=coo))
+        kind, arrays = (sparse.coo_matrix, (values, tuple(indices))) if coo else (sparse.csr_matrix, (values, *indices))
+        return solution_like(b, solver(kind(arrays, shape=tuple(M.shape)), _numpy_like(b), **kwargs))
+
+    return solve
 
 
 def _on_jax_arrays(solver: Callable[..., Any], kwargs: dict[str, Any], *, coo: bool) -> Method:
@@ -154,9 +158,8 @@ def _on_jax_arrays(solver: Callable[..., Any], kwargs: dict[str, Any], *, coo: b
     def solve(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
         # JAX's context holds for one thread, and the backward pass may run in another.
         with jax.enable_x64(True) if b.real.dtype == torch.float64 else contextlib.nullcontext():
-            J = M.to_jax(format="bcoo" if coo else "bcsr")
-            arrays = (J.data, *J.indices.T) if coo else (J.data, J.indices, J.indptr)
-            matrix = (COO if coo else CSR)(arrays, shape=J.shape)
-            return solution_like(b, solver(matrix, jax.numpy.from_dlpack(b.clone()), **kwargs))
+            side, *arrays = (jax.numpy.from_dlpack(t.contiguous()) for t in (b, *_stored_arrays(M, coo=coo)))
+            matrix = (COO if coo else CSR)(tuple(arrays), shape=tuple(M.shape))
+            return solution_like(b, solver(matrix, side, **kwargs))
 
     return solve
