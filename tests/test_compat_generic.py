@@ -129,6 +129,17 @@ def test_the_solvers_of_torchsparsegradutils_serve_as_callables(layout, name, co
     assert_as_dense(solve, as_layout(dense, layout), sides(dense, *columns))
 
 
+def test_a_callable_keeps_the_width_of_its_guess_when_the_loss_ignores_columns(device):
+    solver = pytest.importorskip("torchsparsegradutils.utils").linear_cg
+    dense = dense_matrix(hermitian=True, device=device)
+    B = sides(dense, 3)
+
+    def solve(A, B):
+        return sparse_generic_solve(A, B, solver, initial_guess=torch.zeros_like(B))[:, 1:]
+
+    assert_as_dense(solve, dense.to_sparse(), B, lambda A, B: torch.linalg.solve(A, B)[:, 1:])
+
+
 def test_a_loose_callable_is_called_again_on_its_residual():
     dense = dense_matrix()
     solve = partial(sparse_generic_solve, solve=lambda A, b: 0.99 * plain(A, b))

@@ -26,9 +26,11 @@ def solve_with(A: Any, B: Tensor, forward: Method, adjoint: Method | None = None
 
     def method(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
         # Aᴴ has A's entries in A's order, with rows and columns exchanged.
-        if adjoint is None or torch.equal(M.pattern.rows, matrix.pattern.rows):
-            return forward(M, b)
-        return adjoint(M, b)
+        solver = forward if adjoint is None or torch.equal(M.pattern.rows, matrix.pattern.rows) else adjoint
+        if b.ndim == 1 or b.shape[1] >= B.shape[-1]:
+            return solver(M, b)
+        # tsolve leaves out the columns that are done, but a guess among the solver's options has them all.
+        return solver(M, b[:, torch.arange(B.shape[-1], device=b.device) % b.shape[1]])[:, : b.shape[1]]
 
     return solve_or_warn(matrix, B, method=method, rtol=USUAL_TOLERANCE).x
 
