@@ -48,11 +48,13 @@ def substitution(problem: Problem, backend: str) -> None:
         if backend == "scipy":
             from scipy.sparse.linalg import spsolve_triangular
 
-            return lambda T=A.to_scipy(), b=problem.b.numpy(): torch.from_numpy(spsolve_triangular(T, b))
+            T, b = A.to_scipy(), problem.b.numpy()
+            return lambda: torch.from_numpy(spsolve_triangular(T, b))
         from cupy import from_dlpack
         from cupyx.scipy.sparse.linalg import spsolve_triangular
 
-        return lambda T=A.to_cupy(), b=from_dlpack(problem.b): torch.from_dlpack(spsolve_triangular(T, b))
+        T, b = A.to_cupy(), from_dlpack(problem.b)
+        return lambda: torch.from_dlpack(spsolve_triangular(T, b))
 
     ours = partial(tsolve.solve_triangular, A, problem.b, upper=False, backend=backend)
     report(race(f"{backend}, lower triangle", {"through tsolve": lambda: ours, backend: library}))
