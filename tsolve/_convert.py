@@ -10,9 +10,10 @@ def as_sparse(A: Any) -> SparseMatrix:
     """A as a SparseMatrix. Integer and boolean matrices become float64.
 
     Args:
-        A: a SparseMatrix, which is returned as it is; a SciPy sparse array or matrix; a torch COO, CSR, CSC, BSR
-            or BSC tensor, whose gradient comes back in its own layout; or a dense tensor. The entries of a dense
-            tensor are its nonzeros, or all its elements if it is being differentiated. The members of a sparse
-            batch may have different patterns.
+        A: a SparseMatrix, which is returned as it is; a torch COO, CSR, CSC, BSR or BSC tensor, whose gradient comes
+            back in its own layout; a sparse array or matrix of SciPy, CuPy or JAX, or nvmath's Universal Sparse
+            Tensor, which is copied on its own device; or a dense tensor. The entries of a dense tensor are its
+            nonzeros, or all its elements if it is being differentiated. The members of a sparse batch may have
+            different patterns.
     """
     return A if isinstance(A, SparseMatrix) else SparseMatrix(*read_matrix(A))

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from . import _algebra
 from ._autograd.shortcuts import repeat_product
-from ._autograd.torch_sparse import Refill
 from ._backends.library import NATIVE
 from ._dense_products import dense_times, times_dense
-from ._foreign import is_matrix, read_matrix
-from ._operands import accumulator_dtype, check_dense, is_dense
-from ._pattern.members import split_compressed, unravel
+from ._foreign import is_matrix, read_matrix, torch_tensors
+from ._operands import check_dense, is_dense
 from ._sparsity import Pattern
 
 
@@ -140,49 +138,41 @@ class SparseMatrix:
         dense = dense.index_put((rows, cols), values, accumulate=True)
         return dense.movedim((0, 1), (-2, -1)).contiguous().view(self.shape)
 
-    def to_torch(self, layout: torch.layout = torch.sparse_csr) -> Tensor:
-        """A coalesced copy as a torch COO, CSR or CSC tensor, through which gradients flow.
+    def to_torch(self, layout: torch.layout = torch.sparse_csr, blocksize: Sequence[int] | None = None) -> Tensor:
+        """A coalesced copy as a torch COO, CSR, CSC, BSR or BSC tensor, through which gradients flow.
 
-        CSR and CSC keep the index dtype, and need as many entries in each member of a batch. torch's COO has
-        only int64.
+        The compressed layouts keep the index dtype, and need as many entries or blocks in each member of a batch.
+        torch's COO has only int64. BSR and BSC need a `blocksize` of (rows, columns), and fill blocks with zeros.
         """
-        if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
-            raise ValueError(f"layout must be torch.sparse_coo, torch.sparse_csr or torch.sparse_csc, got {layout}")
-        ordered = (self.mT if layout == torch.sparse_csc else self).coalesce()
-        pattern, values = ordered.pattern, ordered.values.clone(memory_format=torch.contiguous_format)
-        blank, outer = values.detach().resolve_conj(), values.shape[:-1]
-        if layout == torch.sparse_coo:
-            *leading, entries = torch.ones_like(blank, dtype=torch.bool).nonzero().mT
-            own = [] if pattern.members is None else unravel(pattern.members, pattern._batch)
-            indices = torch.stack((*leading, *(index[entries] for index in (*own, pattern.rows, pattern.cols))))
-            template = torch.sparse_coo_tensor(
-                indices, blank.flatten(), self.shape, is_coalesced=True, check_invariants=False
-            )
-            return Refill.apply(values.flatten(), template)
-        starts, others = (t.repeat(*outer, *[1] * t.ndim) for t in ordered._compressed_indices())
-        template = torch.sparse_compressed_tensor(
-            starts, others, blank.view(others.shape), self.shape, layout=layout, check_invariants=False
-        )
-        return Refill.apply(values.view(others.shape), template)
+        return torch_tensors.write(self._stored, layout, blocksize)
 
-    def to_scipy(self) -> Any:
-        """A coalesced copy as a `scipy.sparse.csr_array`, on the host and without gradients."""
-        from scipy.sparse import csr_array
+    def to_scipy(self, format: str = "csr") -> Any:
+        """A coalesced copy as a SciPy sparse array, on the host and without gradients.
 
-        if len(self.shape) != 2:
-            raise ValueError(f"SciPy has no batches of CSR matrices, and this one has shape {tuple(self.shape)}")
-        ordered = self.coalesce()
-        starts, cols = (t.cpu().numpy() for t in ordered._compressed_indices())
-        values = ordered.values.to(accumulator_dtype(self.dtype)).numpy(force=True).copy()
-        return csr_array((values, cols, starts), shape=tuple(self.shape))
+        `format` is "csr", "csc", "coo", "bsr", "dia", "lil" or "dok". Only "coo" holds a batch.
+        """
+        from ._foreign import scipy_sparse
 
-    def _compressed_indices(self) -> tuple[Tensor, Tensor]:
-        pattern = self._pattern
-        starts, cols = pattern._structure.by_rows.sorting.csr
-        dtype = torch.promote_types(pattern._index_dtype, starts.dtype)
-        if pattern._batch:
-            starts, cols = split_compressed(starts, cols, pattern.shape)
-        return starts.to(dtype, copy=True), cols.to(dtype, copy=True)
+        return scipy_sparse.write(self._stored, format)
+
+    def to_cupy(self, format: str = "csr") -> Any:
+        """A coalesced copy as a CuPy sparse array, without gradients. The matrix must be on a GPU, where it stays.
+
+        `format` is "csr", "csc" or "coo".
+        """
+        from ._foreign import cupy_sparse
+
+        return cupy_sparse.write(self._stored, format)
+
+    def to_jax(self, format: str = "bcsr") -> Any:
+        """A coalesced copy as a JAX sparse array, on the same device and without gradients.
+
+        `format` is "bcsr" or "bcoo", and both hold any batch. Unless JAX's x64 mode is on, double precision is
+        refused and the indices are int32.
+        """
+        from ._foreign import jax_sparse
+
+        return jax_sparse.write(self._stored, format)
 
     def __add__(self, other: Any) -> "SparseMatrix":
         return _combined(operator.add, self, other)

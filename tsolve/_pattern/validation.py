@@ -66,12 +66,13 @@ def check_range(name: str, indices: Tensor, size: int) -> None:
         raise ValueError(f"{_first(name, indices == offender)[0]} is {offender}, which is {problem}")
 
 
-def check_starts(name: str, starts: Tensor, rows: int, entries: int) -> None:
-    """Row pointers, with any batch dimensions in front."""
+def check_starts(name: str, starts: Tensor, rows: int, entries: int, *, padded: bool = False) -> None:
+    """Row pointers, with any batch dimensions in front. If the entries are padded, the pointers may end early."""
     if starts.shape[-1] != rows + 1:
         raise ValueError(f"{name} must hold {rows + 1} pointers for this shape, got {starts.shape[-1]}")
     falls = starts[..., 1:] < starts[..., :-1]
-    broken = (starts[..., 0] != 0) | falls.any(-1) | (starts[..., -1].long() != entries)
+    ends = starts[..., -1].long()
+    broken = (starts[..., 0] != 0) | falls.any(-1) | (ends > entries if padded else ends != entries)
     if not broken.any():
         return
     name, member = _first(name, broken)
@@ -81,4 +82,6 @@ def check_starts(name: str, starts: Tensor, rows: int, entries: int) -> None:
     if falls.any():
         at = int(falls.nonzero()[0])
         raise ValueError(f"{name} falls from {int(starts[at])} to {int(starts[at + 1])} at {name}[{at + 1}]")
-    raise ValueError(f"{name} must end at the number of entries, {entries}, got {int(starts[-1])}")
+    raise ValueError(
+        f"{name} must end {'within' if padded else 'at'} the number of entries, {entries}, got {int(starts[-1])}"
+    )
