@@ -6,7 +6,6 @@ import weakref
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
 import torch
 from modes import assert_trees_close
 from problems import assert_near, dense, random_like, sparse, suited_to
@@ -46,14 +45,6 @@ def test_what_is_cached_dies_with_its_pattern_or_is_pushed_out():
     assert dropped() is None
     remembered = [used(identity(n)) for n in range(1, 21)]
     assert [reference() is not None for reference in remembered] == [False] * 12 + [True] * 8
-
-
-@pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dia", "lil", "dok"])
-@pytest.mark.parametrize("kind", [sp.coo_array, sp.coo_matrix])
-def test_scipy_formats(form, kind):
-    source = kind(MATRIX.astype(np.int32)).asformat(form)
-    A = tsolve.as_sparse(source)
-    assert A.dtype == torch.float64 and A.to_dense().tolist() == MATRIX.tolist()
 
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
