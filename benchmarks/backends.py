@@ -18,6 +18,7 @@ from .harness import race, start
 from .problems import Problem, laplacian
 
 STEPS = {"cpu": 120, "cuda": 300}
+ROUNDS = {"cpu": 11, "cuda": 5}
 METHODS = {
     "scipy": ["cg", "cgs", "bicgstab", "minres", "gmres"],
     "cupy": ["cg", "cgs", "minres", "gmres"],
@@ -38,10 +39,10 @@ def iterations(problem: Problem, backend: str, device: str) -> None:
         options = {"method": method, "preconditioner": None, "rtol": 0, "max_iterations": steps, "backend": backend}
         ours = {"through tsolve": lambda options=options: partial(tsolve.solve, A, problem.b, **options)}
         theirs = {name: partial(peer, problem, method, steps) for name, peer in directly(backend, device).items()}
-        report(race(f"{backend}, {method}, {steps} steps", ours | theirs))
+        report(race(f"{backend}, {method}, {steps} steps", ours | theirs, ROUNDS[device]))
 
 
-def substitution(problem: Problem, backend: str) -> None:
+def substitution(problem: Problem, backend: str, device: str) -> None:
     A = problem.matrix().tril()
 
     def library() -> Callable[[], Tensor]:
@@ -57,7 +58,7 @@ def substitution(problem: Problem, backend: str) -> None:
         return lambda: torch.from_dlpack(spsolve_triangular(T, b))
 
     ours = partial(tsolve.solve_triangular, A, problem.b, upper=False, backend=backend)
-    report(race(f"{backend}, lower triangle", {"through tsolve": lambda: ours, backend: library}))
+    report(race(f"{backend}, lower triangle", {"through tsolve": lambda: ours, backend: library}, ROUNDS[device]))
 
 
 def report(times: dict[str, float]) -> None:
@@ -72,7 +73,7 @@ def main() -> None:
         if backend != {"cpu": "cupy", "cuda": "scipy"}[args.device]:
             iterations(problem, backend, args.device)
             if backend != "jax":
-                substitution(problem, backend)
+                substitution(problem, backend, args.device)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,12 @@ def test_a_huge_shape_allocates_nothing(path, arrays):
         ({**CSR, "format": "csc", "indices": [0, 2]}, "out of range"),
         ({**CSR, "shape": [10**15, 2]}, "index pointer size"),
         ({**COO, "row": [0, 2**32]}, "exceeds"),
-        ({**BSR, "indices": [0, 2]}, "exceeds|< 2"),
-        ({**BSR, "indptr": [0, 10**9, 2]}, "non-decreasing"),
-        ({**BSR, "data": np.ones((2, 4, 4)), "shape": [8, 8], "indices": np.int32([0, 2**30])}, "< 2"),
+        ({**BSR, "indices": [0, 2]}, "is 2, which is out of range"),
+        ({**BSR, "indptr": [0, 10**9, 2]}, "crow falls"),
+        (
+            {**BSR, "data": np.ones((2, 4, 4)), "shape": [8, 8], "indices": np.int32([0, 2**30])},
+            "is 1073741824, which is out of range",
+        ),
     ],
 )
 def test_arrays_that_make_no_matrix_are_refused(path, arrays, cause):

@@ -1,5 +1,6 @@
 """CuPy's solvers."""
 
+import cmath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,9 +19,6 @@ from . import arrays
 
 class _Exhausted(Exception):
     """The Krylov space had fewer dimensions than the cycle has steps."""
-
-    def __init__(self, dimensions: int) -> None:
-        self.dimensions = dimensions
 
 
 class CuPy(SciPyInterface):
@@ -66,27 +64,26 @@ class CuPy(SciPyInterface):
         return linalg.minres(A, b, tol=0.0, **options)[0]
 
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
-        """CuPy finishes every cycle, and divides by zero if the solution is exact before then, as for A = I. So the
-        cycle is then shortened to the steps that it could take."""
-        restart = task.restart
+        """CuPy finishes every cycle, and divides by zero if the solution is exact before then, as for A = I. The NaN
+        spreads, so it is enough to test a cycle's last vector. If that fails, all are tested, and the cycle is
+        shortened to the steps that it could take."""
+        restart, first_tested = task.restart, task.restart
         while restart:
             try:
-                return self._whole_cycles(A, b, M, task, restart)
+                return self._whole_cycles(A, b, M, task, restart, first_tested)
             except _Exhausted as exhausted:
-                restart = min(exhausted.dimensions, restart - 1)
+                restart, first_tested = exhausted.args[0] - 1 if first_tested == 1 else restart, 1
         return None
 
-    def _whole_cycles(self, A: Any, b: Any, M: Any, task: Task, restart: int) -> Any:
-        basis: list[Any] = []
+    def _whole_cycles(self, A: Any, b: Any, M: Any, task: Task, restart: int, first_tested: int) -> Any:
         calls = 0
 
         def precondition(v: Any) -> Any:
-            """Each cycle passes x through here, and then its basis. Only the last vector is read, as NaN spreads."""
+            """Each cycle passes x through here, and then each vector of its basis."""
             nonlocal calls
             position, calls = calls % (restart + 1), calls + 1
-            basis[max(position - 1, 0) :] = [v[:1].copy()] if position else []
-            if position == restart and not cupy.isfinite(basis[-1]):
-                raise _Exhausted(int(cupy.isfinite(cupy.concatenate(basis)).sum()))
+            if position >= first_tested and not cmath.isfinite(v[0].item()):
+                raise _Exhausted(position)
             return v if M is None else M.matvec(v)
 
         limits = {"rtol": task.rtol, "restart": restart, "maxiter": task.max_iterations // restart * restart}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 # Convergence often speeds up, so the next check comes before the present rate would reach the tolerance.
-_SHARE_OF_THE_WAY = 0.75
+_SHARE_OF_THE_WAY = 0.6
 
 _PATIENCE = 8
 
@@ -16,7 +16,7 @@ class Finished(Exception):
 
 
 class TrueResidual:
-    """A check costs a product, so there are few: at doubling steps, and closer together as the tolerance nears."""
+    """A check costs a product, so there are few: at steps 4, 16, 64 and so on, and more as the tolerance nears."""
 
     def __init__(self, residual_of: Callable[[Any], float], rtol: float) -> None:
         """`residual_of` is relative to ‖b‖."""
@@ -30,7 +30,7 @@ class TrueResidual:
         residual = self._residual_of(x)
         if residual <= self._rtol:
             raise Finished(x)
-        ahead = self._steps
+        ahead = 3 * self._steps
         if residual < self._last_residual:
             rate = math.log(self._last_residual / residual) / (self._steps - self._last_check)
             ahead = min(ahead, math.ceil(_SHARE_OF_THE_WAY * math.log(residual / self._rtol) / rate))

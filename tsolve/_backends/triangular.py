@@ -18,27 +18,30 @@ def substitute(
     """The (systems, n, columns) solution, and whether it is finite. It is NaN in a row that cannot be solved."""
     backend, device = library.backend, library.workplace(b.device)
     triangle, sources, diagonal = _triangle(canonical, upper, unit)
-    stand_ins = values.new_zeros(len(values), 2)
-    stand_ins[:, UNIT_PIVOT], stand_ins[:, MISSING_PIVOT] = 1, 0
-    values = canonical.take(torch.cat((canonical.gather(values), stand_ins), 1), sources)
+    values = canonical.gather(values)
+    if sources is not None:
+        stand_ins = values.new_zeros(len(values), 2)
+        stand_ins[:, UNIT_PIVOT], stand_ins[:, MISSING_PIVOT] = 1, 0
+        values = canonical.take(torch.cat((values, stand_ins), 1), sources)
 
-    unusable = ~values.isfinite()
-    unusable[:, diagonal] |= canonical.take(values, diagonal) == 0
-    if not (is_sound := not unusable.any()):  # The other systems are still solved, and the caller finds the cause.
-        values = values.masked_fill(unusable, 1)
+    # A bad entry off the diagonal shows in x. A bad pivot would not, or the library would raise for the whole batch.
+    pivots = canonical.take(values, diagonal)
+    unusable = ~pivots.isfinite() | (pivots == 0)
+    if has_unusable := bool(unusable.any()):
+        values = values.index_copy(1, diagonal.long(), pivots.masked_fill(unusable, 1))
     matrices = Systems(triangle, values, triangle.height, device, split=False)
-    x = b.new_empty(b.shape)
-    for at, side in enumerate(b.to(device)):
-        x[at] = library.checked(backend.substitute(backend.load(matrices[at]), side, upper=upper), side.shape, b)
-    if not is_sound:
-        systems, entries = unusable.nonzero().unbind(1)
-        x[systems, expand_starts(triangle.sorting.csr.starts, values.shape[1])[entries]] = torch.nan
+    results = (
+        backend.substitute(backend.load(matrices[at]), side, upper=upper) for at, side in enumerate(b.to(device))
+    )
+    x = torch.stack([library.checked(result, b.shape[1:], b) for result in results])
+    if has_unusable:
+        x[unusable] = torch.nan
     return x, bool(x.isfinite().all())
 
 
-def _triangle(canonical: Canonical, upper: bool, unit: bool) -> tuple[Canonical, Tensor, Tensor]:
+def _triangle(canonical: Canonical, upper: bool, unit: bool) -> tuple[Canonical, Tensor | None, Tensor]:
     """The triangle's pattern; the source of each of its entries, among the distinct values followed by the two
-    stand-ins for a diagonal entry; and where its diagonal entries are."""
+    stand-ins for a diagonal entry, or None if it is the whole matrix; and where its diagonal entries are."""
     if (key := (_triangle, upper, unit)) not in canonical.kept:
         starts, cols = csr = canonical.sorting.csr
         with untracked(cols.device):
@@ -49,6 +52,7 @@ def _triangle(canonical: Canonical, upper: bool, unit: bool) -> tuple[Canonical,
             triangle = Canonical(rows, torch.cat((strict.cols, every_row)).to(dtype), canonical.height, 1)
             sources = triangle.gather(torch.cat((strict.sources, strict.pivots))) % (len(cols) + 2)
             bounds = triangle.sorting.csr.starts
-            found = triangle, sources, bounds[:-1] if upper else bounds[1:] - 1
+            is_whole = len(sources) == len(cols) and bool((sources < len(cols)).all())
+            found = triangle, None if is_whole else sources, bounds[:-1] if upper else bounds[1:] - 1
         canonical.kept[key] = found
     return canonical.kept[key]
