@@ -17,8 +17,7 @@ from . import krylov_peers
 from .harness import race, start
 from .problems import Problem, laplacian
 
-STEPS = {"cpu": 120, "cuda": 300}
-ROUNDS = {"cpu": 11, "cuda": 5}
+STEPS = 300
 METHODS = {
     "scipy": ["cg", "cgs", "bicgstab", "minres", "gmres"],
     "cupy": ["cg", "cgs", "minres", "gmres"],
@@ -34,15 +33,15 @@ def directly(backend: str, device: str) -> dict[str, Callable[[Problem, str, int
 
 
 def iterations(problem: Problem, backend: str, device: str) -> None:
-    A, steps = problem.matrix(), STEPS[device]
+    A, steps = problem.matrix(), STEPS
     for method in METHODS[backend]:
         options = {"method": method, "preconditioner": None, "rtol": 0, "max_iterations": steps, "backend": backend}
         ours = {"through tsolve": lambda options=options: partial(tsolve.solve, A, problem.b, **options)}
         theirs = {name: partial(peer, problem, method, steps) for name, peer in directly(backend, device).items()}
-        report(race(f"{backend}, {method}, {steps} steps", ours | theirs, ROUNDS[device]))
+        report(race(f"{backend}, {method}, {steps} steps", ours | theirs))
 
 
-def substitution(problem: Problem, backend: str, device: str) -> None:
+def substitution(problem: Problem, backend: str) -> None:
     A = problem.matrix().tril()
 
     def library() -> Callable[[], Tensor]:
@@ -58,7 +57,7 @@ def substitution(problem: Problem, backend: str, device: str) -> None:
         return lambda: torch.from_dlpack(spsolve_triangular(T, b))
 
     ours = partial(tsolve.solve_triangular, A, problem.b, upper=False, backend=backend)
-    report(race(f"{backend}, lower triangle", {"through tsolve": lambda: ours, backend: library}, ROUNDS[device]))
+    report(race(f"{backend}, lower triangle", {"through tsolve": lambda: ours, backend: library}))
 
 
 def report(times: dict[str, float]) -> None:
@@ -73,7 +72,7 @@ def main() -> None:
         if backend != {"cpu": "cupy", "cuda": "scipy"}[args.device]:
             iterations(problem, backend, args.device)
             if backend != "jax":
-                substitution(problem, backend, args.device)
+                substitution(problem, backend)
 
 
 if __name__ == "__main__":

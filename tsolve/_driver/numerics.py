@@ -9,8 +9,6 @@ from torch import Tensor
 from .._backends.krylov import Krylov
 from .._backends.library import Library
 from .._backends.systems import Systems
-from .._kernels.portable import widen
-from .._methods import superlu
 from .._methods.bicgstab import BICGSTAB
 from .._methods.cg import CG
 from .._methods.direct import Factors
@@ -20,6 +18,7 @@ from .._methods.minres import MINRES
 from .._methods.user import user_method
 from .._pattern.structure import Structure
 from .._preconditioners.jacobi import Jacobi
+from .factors import factors_of
 from .matrix_free import MatrixFree, checked, normalised, on_each_task, transpose_of
 from .operators import FreeOperator, Operator, StoredOperator
 from .options import GMRES, METHODS, Options
@@ -75,12 +74,9 @@ class Numerics:
     def factors(self, library: Library | None) -> Factors:
         assert isinstance(self.form, Structure)
         if library not in self._factors:
-            canonical, values = self.form.by_rows, self.params[0]
-            device = torch.device("cpu") if library is None else library.workplace(values.device)
-            systems = Systems(canonical, widen(canonical.gather(values)), self.form.shape[1], device, split=True)
-            factor = superlu.factor if library is None else library.backend.factor
             # A Krylov method solves a singular system whose b is in the range, so what stands in for one must too.
-            self._factors[library] = Factors(systems, factor, device, admit_singular=self.options.method != "direct")
+            standing_in = self.options.method != "direct"
+            self._factors[library] = factors_of(self.form, self.params[0], library, admit_singular=standing_in)
         return self._factors[library]
 
     def _in_library(self, library: Library, like: Tensor, *, adjoint: bool) -> Krylov:
