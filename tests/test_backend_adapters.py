@@ -178,6 +178,25 @@ def test_jax_compiles_once_for_a_shape(backend, device, method, caplog):
     assert compilations(1, rtol=1e-6, max_iterations=90) == 0
 
 
+@every_route(["cg", "bicgstab"], without=["scipy", "cupy"])
+def test_ctrl_c_ends_jaxs_loop(backend, device, method):
+    """If the loop ran on, the second solve and the exit would wait for hours."""
+    code = f"""
+import faulthandler, signal, threading
+A = tsolve.gallery.poisson((10**6,), dtype=torch.float64, device={device!r})
+b, options = A.diagonal(), dict(method={method!r}, backend="jax", rtol=0)
+tsolve.solve(A, b, max_iterations=2, **options)
+faulthandler.dump_traceback_later(60, exit=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    tsolve.solve(A, b, max_iterations=10**9, **options)
+except KeyboardInterrupt:
+    print(int(tsolve.solve_ex(A, b, max_iterations=2, **options)[1].iterations))
+"""
+    assert run_python(code) == "2"
+
+
 @every_backend()
 def test_a_library_works_on_torchs_own_memory(backend, device):
     A = sparse(poisson(30), device=device)

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax._src.scipy.sparse import linalg as loops
 from torch import Tensor
 
@@ -58,7 +59,7 @@ def _bicgstab(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any) -> tuple[Any
 
 
 @functools.partial(jax.jit, static_argnames="restart")
-def _gmres(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any, *, restart: int) -> tuple[Any, Any]:
+def _gmres(A: Csr, b: Any, diagonal: Any, rtol: Any, cycles: Any, *, restart: int) -> tuple[Any, Any]:
     """JAX preconditions on the left, yet compares that residual with rtol ‖b‖. So M goes on the right here.
 
     A cycle that ends early adds its next basis vector to x, times the residual's norm. That would spoil the result
@@ -69,7 +70,7 @@ def _gmres(A: Csr, b: Any, diagonal: Any, rtol: Any, limit: Any, *, restart: int
     diagonal, steps = diagonal * (_SMALL / row_norms.max()), jax.new_ref(-1)
     operator = _counted(lambda y: A @ (diagonal * y), steps)
     cycle = _counted(loops._gmres_incremental, steps, -1)  # Its last product is for the residual.
-    y = loops._gmres_solve(operator, b, jnp.zeros_like(b), rtol, rtol, restart, limit // restart, lambda r: r, cycle)
+    y = loops._gmres_solve(operator, b, jnp.zeros_like(b), rtol, rtol, restart, cycles, lambda r: r, cycle)
     return diagonal * y, steps[...]
 
 
@@ -90,9 +91,17 @@ class Jax(Backend):
 
     def iterate(self, A: Csr, task: Task) -> Tensor:
         assert task.preconditioner is None or isinstance(task.preconditioner, Tensor)
+        count = task.max_iterations // task.restart if task.method == "gmres" else task.max_iterations
+        limit = torch.full((), count, dtype=torch.int64, device=task.b.device)
         with own_settings():
             diagonal = None if task.preconditioner is None else from_torch(task.preconditioner)
             solver = {"cg": _cg, "bicgstab": _bicgstab, "gmres": functools.partial(_gmres, restart=task.restart)}
-            x, steps = solver[task.method](A, from_torch(task.b), diagonal, task.rtol, task.max_iterations)
-            task.report(steps=int(steps))
+            try:
+                x, steps = solver[task.method](A, from_torch(task.b), diagonal, task.rtol, from_torch(limit))
+                task.report(steps=int(steps.block_until_ready()))
+            except BaseException:
+                # Ctrl-C ends only the wait. The loop would run on, and hold up every later call and the exit. But it
+                # reads its limit from this memory in each step.
+                limit.zero_()
+                raise
             return to_torch(x)
