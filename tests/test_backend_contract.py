@@ -37,6 +37,15 @@ def test_minres_does_not_stop_early(backend, device, method, scaled):
     assert relative_residual(A, x, ones(A)) <= 1e-5 and info.iterations <= 256
 
 
+@every_route(["minres"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_minres_is_not_stopped_by_tiny_pivots(backend, device, method, dtype):
+    weights = sp.diags_array(np.logspace(0, -6, 100))
+    A = sparse(weights @ (tridiagonal(100) + sp.eye_array(100)) @ weights, dtype, device)
+    _, info = tsolve.solve_ex(A, random_like(A, 100), method=method, backend=backend)
+    assert info.converged and info.iterations <= 25
+
+
 @every_route(ITERATIVE)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_iterations_mean_what_they_do_natively(backend, device, method, dtype):

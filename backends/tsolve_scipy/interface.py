@@ -1,5 +1,6 @@
 """What every library with the interface of `scipy.sparse.linalg` has in common. CuPy's adapter builds on it too."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,6 +17,9 @@ from .stopping import Finished, TrueResidual
 
 # How MINRES says that rᴴ M r was negative.
 _MINRES_BREAKDOWNS = ("indefinite preconditioner", "non-symmetric matrix")
+
+# A preconditioner that enlarges b by less than this leaves MINRES's own tests harmless.
+_MODEST_GAIN = 2.0**8
 
 
 class SciPyInterface(Backend):
@@ -84,26 +88,33 @@ class SciPyInterface(Backend):
 
         It has no complex version in CuPy, nor in SciPy before 1.18. But a Hermitian map is symmetric on the real and
         imaginary parts, and the method's coefficients are real, so on those parts it takes the very same steps.
+
+        Even with no tolerance it stops once ‖x‖ is about 1/ε, as it is from the first step if A has tiny pivots and
+        is preconditioned. So M's gain is moved over to A, which makes x that much smaller and changes nothing else.
         """
-        parts = b.view(b.real.dtype)
+        parts, gain = b.view(b.real.dtype), 1.0 if M is None else float(abs(M @ b).max())
+        gain = 2.0 ** math.floor(math.log2(gain)) if _MODEST_GAIN < gain < math.inf else 1.0
 
         def joined(x: Any) -> Any:
             return x.astype(parts.dtype, copy=False).view(b.dtype)
 
-        def on_parts(operator: Any) -> Any:
-            if operator is None or b.dtype == parts.dtype:
+        def times(factor: float, x: Any) -> Any:
+            return x if factor == 1 else factor * x
+
+        def on_parts(operator: Any, factor: float) -> Any:
+            if operator is None or (b.dtype == parts.dtype and factor == 1):
                 return operator
-            return self.operator(lambda x: (operator @ joined(x)).view(parts.dtype), parts)
+            return self.operator(lambda x: times(factor, operator @ joined(x)).view(parts.dtype), parts)
 
         stop = TrueResidual(lambda x: float(self.xp.linalg.norm(b - A @ x)), task.rtol)
 
         def after_step(x: Any) -> None:
-            task.report(x := joined(x))
+            task.report(x := times(gain, joined(x)))
             stop.check(x)
 
         try:
-            options = {"maxiter": task.max_iterations, "M": on_parts(M), "callback": after_step}
-            return joined(self.minres_to_the_end(on_parts(A), parts, **options))
+            options = {"maxiter": task.max_iterations, "M": on_parts(M, 1 / gain), "callback": after_step}
+            return times(gain, joined(self.minres_to_the_end(on_parts(A, gain), parts, **options)))
         except Finished as finished:
             return finished.x
         except ValueError as error:
