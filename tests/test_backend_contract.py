@@ -274,6 +274,13 @@ def test_a_triangle_that_cannot_be_solved_is_named(backend, device):
         tsolve.solve_triangular(A, ones(A) * torch.nan, upper=False, backend=backend)
 
 
+@every_backend(without=["jax"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_triangle_whose_rows_differ_widely_in_scale(backend, device, dtype):
+    A = sparse([[1e25, 0], [1e-25, 1e-25]], dtype, device)
+    assert_near(tsolve.solve_triangular(A, A @ ones(A), upper=False, backend=backend), ones(A), 1e-6)
+
+
 @every_route(["cg", "direct"])
 def test_a_solver_notices_new_values(backend, device, method):
     A = suited_to("cg", N, device=device)

@@ -36,6 +36,11 @@ class SciPy(SciPyInterface):
     def factor(self, A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
         return superlu.factor(A)
 
+    def substitute(self, T: Any, b: Tensor, *, upper: bool) -> Tensor:
+        """SciPy first divides each column by its pivot. In single precision an entry can underflow there, unnoticed."""
+        wide = torch.promote_types(b.dtype, torch.float64)
+        return super().substitute(T.astype(np.promote_types(T.dtype, np.float64), copy=False), b.to(wide), upper=upper)
+
     def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any:
         """SciPy's CGS replaces its residual by b − A x in every step. Near the rounding floor that breaks the
         recurrence, and it diverges. So the best iterate is kept, which that last product shows at no cost."""
