@@ -169,3 +169,14 @@ def test_a_callable_takes_one_sparse_matrix():
         sparse_generic_solve(dense, sides(dense), plain)
     with pytest.raises(ValueError, match="takes no batch"):
         sparse_generic_solve(torch.stack([dense, dense]).to_sparse(), sides(dense), plain)
+
+
+@layouts
+def test_solvers_with_their_own_factors_of_a_complex_diagonal(layout, device):
+    dense = torch.tensor([1 + 2j, 3 - 1j, 2j], dtype=torch.complex128, device=device).diag()
+
+    def divide(_, b):
+        return b / dense.diagonal()
+
+    solve = partial(sparse_generic_solve, solve=divide, transpose_solve=partial(divide))
+    assert_as_dense(solve, as_layout(dense, layout, torch.int32), sides(dense))

@@ -24,9 +24,14 @@ def solve_with(A: Any, B: Tensor, forward: Method, adjoint: Method | None = None
     if len(matrix.shape) != 2:
         raise ValueError(f"a solve or transpose_solve of your own takes no batch, and A is {tuple(matrix.shape)}")
 
+    def is_the_matrix(M: tsolve.SparseMatrix) -> bool:
+        """Aᴴ has A's entries in A's order, with rows and columns exchanged. On a diagonal, only the values tell."""
+        if not torch.equal(M.pattern.rows, matrix.pattern.rows):
+            return False
+        return not torch.equal(M.pattern.rows, M.pattern.cols) or torch.equal(M.values, matrix.values.to(M.dtype))
+
     def method(M: tsolve.SparseMatrix, b: Tensor) -> Tensor:
-        # Aᴴ has A's entries in A's order, with rows and columns exchanged.
-        solver = forward if adjoint is None or torch.equal(M.pattern.rows, matrix.pattern.rows) else adjoint
+        solver = forward if adjoint is None or is_the_matrix(M) else adjoint
         if b.ndim == 1 or b.shape[1] >= B.shape[-1]:
             return solver(M, b)
         # tsolve leaves out the columns that are done, but a guess among the solver's options has them all.
