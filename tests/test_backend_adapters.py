@@ -50,6 +50,32 @@ except ImportError as error:
     assert f"pip install 'tsolve[{backend}]'" in run_python(code)
 
 
+def test_sparse_solve_j4t_without_jax_gives_the_install_command():
+    code = """
+sys.modules["jax"] = None
+from tsolve.compat import sparse_solve_j4t
+try:
+    sparse_solve_j4t(torch.eye(2).to_sparse(), torch.ones(2))
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install 'tsolve[jax]'" in run_python(code)
+
+
+@every_backend(without=["scipy", "cupy"])
+def test_a_jax_solver_of_the_users_leaves_the_gpu_to_torch(backend, device):
+    code = f"""
+from tsolve.compat import sparse_solve_j4t
+from tsolve_jax import arrays
+import jax
+A = torch.eye(2, device={device!r})
+sparse_solve_j4t(A.to_sparse(), A[0], lambda A, b: (b, None))
+is_modest = all((d.memory_stats() or {{}}).get("pool_bytes", 0) < 2**30 for d in jax.devices())
+print(arrays.start.cache_info().misses, is_modest)
+"""
+    assert run_python(code) == "1 True"
+
+
 @every_backend()
 def test_a_missing_method_lists_those_there_are(backend, device):
     A = sparse(poisson(3), device=device)

@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 @functools.cache
-def _start() -> None:
+def start() -> None:
     """JAX reserves three quarters of every GPU when it starts, even for work on the CPU, and torch needs that memory.
     This has no effect if JAX is running already, or if the user has set the variable."""
     with _starting:
@@ -50,7 +50,7 @@ def own_settings() -> Iterator[None]:
 
 def from_torch(tensor: Tensor) -> Any:
     """JAX's stream waits for torch's current one."""
-    _start()
+    start()
     tensor = tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
     with jax.enable_x64(True):
         if not tensor.is_cuda:

@@ -71,6 +71,8 @@ def sparse_solve_j4t(
         transpose_solve: the same for the backward pass, where it gets Aᴴ. By default it is `solve`.
         kwargs: passed to both.
     """
+    # If JAX is missing, this says how to install it. A solver of the user's would otherwise start it on its own terms.
+    import_module("tsolve_jax.arrays").start()
     from jax.scipy.sparse import linalg
 
     # The back end has no place for a preconditioner on JAX's arrays, nor for GMRES's `solve_method`.
