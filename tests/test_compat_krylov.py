@@ -224,3 +224,10 @@ def test_a_solve_is_reported_only_on_request(capsys, caplog):
 def test_an_option_that_cannot_take_effect_is_refused_by_name(solver, name, options):
     with pytest.raises(ValueError, match=f"^{name} "):
         solver(*hard(), **options)
+
+
+@hermitian_solvers
+def test_an_empty_batch_with_closures(solver, device):
+    rhs = torch.zeros(0, 4, 2, device=device)
+    assert solver(lambda x: 2 * x, rhs).shape == rhs.shape
+    assert solver(torch.eye(4, device=device), rhs, preconditioner=lambda r: r).shape == rhs.shape

@@ -199,6 +199,8 @@ def _solve_hermitian(
     if guess is not None and _as_columns(guess).shape != _as_columns(rhs).shape:
         raise ValueError(f"initial_guess has shape {tuple(guess.shape)}, but rhs has {tuple(rhs.shape)}")
     batch = rhs.shape[:-2] if callable(A) or preconditioner is not None else torch.Size()
+    if 0 in batch:  # There is no member to call a closure on, and any matrix gives the empty result.
+        return solve_or_warn(tsolve.eye(n, dtype=rhs.dtype, device=rhs.device) if callable(A) else A, rhs, **options)
 
     def solve_member(member: tuple[int, ...]) -> Outcome:
         def restricted(closure: Callable[..., Tensor]) -> Callable[..., Tensor]:
