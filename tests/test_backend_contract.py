@@ -39,10 +39,11 @@ def test_minres_does_not_stop_early(backend, device, method, scaled):
 
 @every_route(["minres"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_minres_is_not_stopped_by_tiny_pivots(backend, device, method, dtype):
-    weights = sp.diags_array(np.logspace(0, -6, 100))
-    A = sparse(weights @ (tridiagonal(100) + sp.eye_array(100)) @ weights, dtype, device)
-    _, info = tsolve.solve_ex(A, random_like(A, 100), method=method, backend=backend)
+@pytest.mark.parametrize("scale", [1e-8, 1e-12, 1e-16])
+def test_minres_is_not_stopped_by_tiny_pivots(backend, device, method, dtype, scale):
+    block = tridiagonal(100) + sp.eye_array(100)
+    A = sparse(sp.block_diag([block, scale * block]), dtype, device)
+    _, info = tsolve.solve_ex(A, random_like(A, 200), method=method, backend=backend)
     assert info.converged and info.iterations <= 25
 
 
