@@ -111,3 +111,9 @@ def test_a_damaged_byte_is_harmless_or_noticed(path, save):
             assert read(path).to_dense().tolist() == [[1, 0], [0, 2]]
         except ValueError as error:
             assert str(error).startswith(str(path))
+
+
+def test_diagonals_keep_the_order_of_the_file(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.dia_array(([[1.0, 2, 3], [4, 5, 6]], [1, 0]), shape=(3, 3)))
+    A = read(tmp_path / "a.npz")
+    assert A.values.tolist() == [2, 3, 4, 5, 6] and A.pattern.rows.dtype == torch.int64

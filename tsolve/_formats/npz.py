@@ -31,7 +31,7 @@ def read(file: io.BufferedReader) -> SparseMatrix:
         A = load_npz(file)
         if A.data.size != sizes["data"]:  # SciPy has dropped the rest.
             raise ValueError(f"indptr accounts for {A.data.size:,} of the {sizes['data']:,} values")
-        return as_sparse(A)
+        return _from_diagonals(A) if A.format == "dia" else as_sparse(A)
     except (BadZipFile, EOFError, zlib.error) as error:
         raise ValueError(f"the zip archive is truncated or corrupt: {error}") from None
     except (LookupError, TypeError, AttributeError, ArithmeticError, NotImplementedError) as error:
@@ -76,3 +76,13 @@ def _checked_size(archive: ZipFile, member: ZipInfo, file_size: int) -> int:
     if name.removesuffix(".npy") in _INTEGER_ARRAYS and dtype.kind not in "iu":  # SciPy would round them down.
         raise ValueError(f"{name} must hold integers, not {dtype}")
     return math.prod(shape)
+
+
+def _from_diagonals(A: Any) -> SparseMatrix:
+    """The entries keep the file's order, diagonal by diagonal, on which values that were stored apart depend."""
+    from scipy.sparse import coo_array
+
+    diagonals, cols = A.data.nonzero()
+    rows = cols - A.offsets[diagonals]
+    inside = (rows >= 0) & (rows < A.shape[0]) & (cols < A.shape[1])
+    return as_sparse(coo_array((A.data[diagonals, cols][inside], (rows[inside], cols[inside])), shape=A.shape))
