@@ -189,14 +189,12 @@ print(bool(info.converged), changed, "XLA_PYTHON_CLIENT_PREALLOCATE" in os.envir
 
 @every_route(["cg", "bicgstab", "gmres"], without=["scipy", "cupy"])
 def test_jax_compiles_once_for_a_shape(backend, device, method, caplog):
-    import jax
-
     def compilations(seed, **options):
         order = torch.randperm(41, generator=torch.Generator().manual_seed(seed))
         A = tsolve.as_sparse(suited_to(method, 41, device=device).to_dense()[order][:, order])
         b = random_like(A, 41, 1 + seed).requires_grad_()
         caplog.clear()
-        with jax.log_compiles():
+        with caplog.at_level("DEBUG", logger="jax"):
             tsolve.solve(A, b, method=method, backend=backend, **options).sum().backward()
         return sum("Compiling" in record.message for record in caplog.records)
 

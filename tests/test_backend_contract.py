@@ -61,8 +61,10 @@ def test_iterations_mean_what_they_do_natively(backend, device, method, dtype):
 
 
 @every_route(ITERATIVE)
-@pytest.mark.parametrize("steps", [5, 37])
-def test_a_fixed_budget_takes_exactly_that_many_steps(backend, device, method, steps):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_fixed_budget_takes_exactly_that_many_steps(backend, device, method, is_long):
+    """A long one ends within a GMRES cycle. By then BiCGSTAB has amplified rounding errors too far to compare."""
+    steps = (15 if method == "bicgstab" else 37) if is_long else 5
     A = sparse(poisson(20), device=device)
     b, options = random_like(A, 400).requires_grad_(), {"rtol": 0, "max_iterations": steps, "preconditioner": None}
     x, info = tsolve.solve_ex(A, b, method=method, backend=backend, **options)

@@ -7,6 +7,7 @@ The functions of `jax.scipy.sparse.linalg` say nothing of how they ended. Each i
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -77,6 +78,12 @@ def _gmres(A: Csr, b: Any, diagonal: Any, rtol: Any, cycles: Any, *, restart: in
 _multiply = jax.jit(Csr.__matmul__)
 
 
+def _run_to_the_end(solver: Callable[..., tuple[Any, Any]], *arguments: Any) -> tuple[Any, int]:
+    with own_settings():
+        x, steps = solver(*arguments)
+        return x, int(steps)
+
+
 class Jax(Backend):
     methods = ("cg", "bicgstab", "gmres")
     devices = ("cpu", "cuda")
@@ -93,15 +100,15 @@ class Jax(Backend):
         assert task.preconditioner is None or isinstance(task.preconditioner, Tensor)
         count = task.max_iterations // task.restart if task.method == "gmres" else task.max_iterations
         limit = torch.full((), count, dtype=torch.int64, device=task.b.device)
-        with own_settings():
-            diagonal = None if task.preconditioner is None else from_torch(task.preconditioner)
-            solver = {"cg": _cg, "bicgstab": _bicgstab, "gmres": functools.partial(_gmres, restart=task.restart)}
+        solver = {"cg": _cg, "bicgstab": _bicgstab, "gmres": functools.partial(_gmres, restart=task.restart)}
+        diagonal = None if task.preconditioner is None else from_torch(task.preconditioner)
+        arguments = A, from_torch(task.b), diagonal, task.rtol, from_torch(limit)
+        # On a GPU, the thread that calls a loop drives it, and is deaf to Ctrl-C until it ends.
+        with ThreadPoolExecutor(1) as worker:
             try:
-                x, steps = solver[task.method](A, from_torch(task.b), diagonal, task.rtol, from_torch(limit))
-                task.report(steps=int(steps.block_until_ready()))
+                x, steps = worker.submit(_run_to_the_end, solver[task.method], *arguments).result()
             except BaseException:
-                # Ctrl-C ends only the wait. The loop would run on, and hold up every later call and the exit. But it
-                # reads its limit from this memory in each step.
-                limit.zero_()
+                limit.zero_()  # The loop reads its limit from this memory in each step.
                 raise
-            return to_torch(x)
+        task.report(steps=steps)
+        return to_torch(x)
