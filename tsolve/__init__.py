@@ -7,7 +7,7 @@ from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
 from ._dirichlet import dirichlet
 from ._driver.errors import PrecisionWarning, SolveError
-from ._driver.options import GMRES
+from ._driver.options import AMG, GMRES, BlockJacobi
 from ._matrix import SparseMatrix
 from ._operator import LinearOperator
 from ._products import matmul, sampled_matmul
@@ -16,7 +16,9 @@ from ._sparsity import Pattern
 from ._triangular import solve_triangular
 
 __all__ = [
+    "AMG",
     "GMRES",
+    "BlockJacobi",
     "LinearOperator",
     "Pattern",
     "PrecisionWarning",
@@ -40,7 +42,7 @@ __all__ = [
 ]
 
 # Stored files and tracebacks then name the public place, which stays when private modules move.
-for _public in (GMRES, LinearOperator, Pattern, PrecisionWarning, SolveError, Solver, SparseMatrix):
+for _public in (AMG, GMRES, BlockJacobi, LinearOperator, Pattern, PrecisionWarning, SolveError, Solver, SparseMatrix):
     _public.__module__ = __name__
 
 # Both are loaded through constructors that check their arguments, so `weights_only=True` may admit them.

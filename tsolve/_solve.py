@@ -12,7 +12,7 @@ from ._driver.handles import handle_for, resolve
 from ._driver.info import Info, Record
 from ._driver.matrix_free import MatrixFree
 from ._driver.numerics import Form
-from ._driver.options import GMRES, Options
+from ._driver.options import AMG, GMRES, Options, Preconditioner
 from ._driver.request import Request
 from ._driver.system import System
 from ._matrix import SparseMatrix
@@ -22,7 +22,6 @@ from ._sides import check_square, fold_for, folded_values, square_matrix, stacke
 from ._systems import make_system
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
-PreconditionerOption = str | Callable[[Tensor], Tensor] | None
 
 
 def solve(
@@ -30,7 +29,7 @@ def solve(
     b: Tensor,
     *,
     method: MethodOption = "auto",
-    preconditioner: PreconditionerOption = "auto",
+    preconditioner: Preconditioner = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
@@ -44,7 +43,8 @@ def solve(
         b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
         method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "direct", or a callable
             (A, b) -> x that solves one system.
-        preconditioner: "auto", None, "jacobi", or a callable r -> z written for one vector.
+        preconditioner: "auto", None, "jacobi", "ic0", "ilu0", "amg", AMG(...), BlockJacobi(...), or a callable r -> z
+            written for one vector.
         rtol: by default 1e-8 in double and 1e-5 in single precision.
         atol: in the units of b. It does not apply to the solves for derivatives.
         max_iterations: by default max(1000, 10 n). With rtol=0 it is a fixed budget: that many steps, no error.
@@ -66,7 +66,7 @@ def solve_ex(
     b: Tensor,
     *,
     method: MethodOption = "auto",
-    preconditioner: PreconditionerOption = "auto",
+    preconditioner: Preconditioner = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
@@ -92,7 +92,7 @@ class Solver:
         A: Any,
         *,
         method: MethodOption = "auto",
-        preconditioner: PreconditionerOption = "auto",
+        preconditioner: Preconditioner = "auto",
         rtol: float | None = None,
         atol: float = 0.0,
         max_iterations: int | None = None,
@@ -136,7 +136,10 @@ def _checked(A: Any, options: Options) -> tuple[SparseMatrix | LinearOperator, O
     if isinstance(A, LinearOperator):
         check_square(A.shape)
         return A, options
-    return square_matrix(A), options
+    A = square_matrix(A)
+    if isinstance(options.preconditioner, AMG):
+        options.preconditioner._check_fit(A.values, A.shape[-1])
+    return A, options
 
 
 def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> System | Tensor:

@@ -16,7 +16,7 @@ from ._autograd.traced import Description, TracedStructure, as_if_eager, bare, f
 from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
 from ._driver.matrix_free import MatrixFree
-from ._driver.options import GMRES, Options
+from ._driver.options import AMG, GMRES, BlockJacobi, Options, Preconditioner
 from ._driver.request import Request
 from ._driver.triangular import Substitution
 from ._operator import LinearOperator
@@ -28,6 +28,7 @@ from ._traced_functions import function_for, key_for
 @torch.library.custom_op("tsolve::system", mutates_args=())
 def _system(
     pattern: Tensor | None,
+    near_nullspace: Tensor | None,
     transposed: bool,
     index_dtype: torch.dtype,
     size: int,
@@ -36,6 +37,7 @@ def _system(
     method: str,
     restart: int | None,
     preconditioner: str | None,
+    block_size: int | None,
     rtol: float | None,
     atol: float,
     max_iterations: int | None,
@@ -46,7 +48,10 @@ def _system(
     """`identity` is not read. It keeps the compiler from merging the systems of different matrices."""
     matvec, rmatvec, user_method, user_preconditioner = map(function_for, keys)
     chosen = user_method or (method if restart is None else GMRES(restart))
-    options = Options(chosen, user_preconditioner or preconditioner, rtol, atol, max_iterations, backend)
+    built_in: Preconditioner = preconditioner
+    if block_size is not None:
+        built_in = AMG(near_nullspace, block_size) if preconditioner == "amg" else BlockJacobi(block_size)
+    options = Options(chosen, user_preconditioner or built_in, rtol, atol, max_iterations, backend)
     if pattern is not None:
         return handle_for(
             make_system(structure_behind(pattern, transposed), options, index_dtype, reusable=reusable, guarded=False)
@@ -143,8 +148,11 @@ def _identity(*tensors: Tensor) -> list[Tensor]:
 
 
 @torch.compiler.allow_in_graph
-def _make_system(pattern: Tensor | None, settings: tuple[Any, ...], params: tuple[Tensor, ...]) -> Tensor:
-    return bare(_system(None if pattern is None else bare(pattern), *settings, _identity(*params)))
+def _make_system(
+    pattern: Tensor | None, nullspace: Tensor | None, settings: tuple[Any, ...], params: tuple[Tensor, ...]
+) -> Tensor:
+    tensors = None if pattern is None else bare(pattern), None if nullspace is None else _identity(nullspace)[0]
+    return bare(_system(*tensors, *settings, _identity(*params)))
 
 
 def system_handle(
@@ -161,14 +169,16 @@ def system_handle(
         [*functions, key_for(method), key_for(preconditioner)],
         method if isinstance(method, str) else "",
         method.restart if isinstance(method, GMRES) else None,
-        preconditioner if isinstance(preconditioner, str) else None,
+        "amg" if isinstance(preconditioner, AMG) else preconditioner if isinstance(preconditioner, str) else None,
+        preconditioner.block_size if isinstance(preconditioner, (AMG, BlockJacobi)) else None,
         options.rtol,
         options.atol,
         options.max_iterations,
         options.backend,
         reusable,
     )
-    return _make_system(handle, settings, tuple(params))
+    nullspace = preconditioner.near_nullspace if isinstance(preconditioner, AMG) else None
+    return _make_system(handle, nullspace, settings, tuple(params))
 
 
 @torch.compiler.allow_in_graph

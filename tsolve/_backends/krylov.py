@@ -15,6 +15,7 @@ from .._methods.interface import LinearMap, Method, Outcome, Problem
 from .._methods.probes import probe
 from .._methods.stalls import StallWatch
 from .._preconditioners.jacobi import Jacobi
+from .._preconditioners.swept import Swept
 from ..backend import Task
 from .library import Library
 from .systems import Systems
@@ -76,7 +77,13 @@ class Krylov:
         M = problem.preconditioner
         if isinstance(M, Jacobi):
             return M.inverse_pivots[system].to(self._device, problem.r.dtype)
+        if isinstance(M, Swept) and len(problem.r) > 1:
+            return _on_one_vector(functools.partial(_for_one_system, M, system, len(problem.r)), problem.r)
         return None if M is None else _on_one_vector(M, problem.r)
+
+
+def _for_one_system(M: LinearMap, system: int, systems: int, r: Tensor) -> Tensor:
+    return M(r.expand(systems, -1, -1))[system, None]
 
 
 def _on_one_vector(apply: LinearMap, like: Tensor) -> VectorMap:

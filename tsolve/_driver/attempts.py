@@ -10,12 +10,15 @@ from torch import Tensor
 from .._kernels.interface import Counts, Mask, Reals, Residual
 from .._methods.cg import CG
 from .._methods.interface import LinearMap, Method, Outcome, Problem
+from .._methods.renewal import renewing
+from .._preconditioners.multigrid.hierarchy import Hierarchy
+from .._preconditioners.swept import Swept
 from .diagnose import has_no_solution, proven_cause, screen
 from .info import Record
 from .matrix_free import MODERATE_EXPONENT
 from .numerics import Numerics
 from .operators import StoredOperator
-from .plan import default_iteration_limit
+from .plan import Attempt, default_iteration_limit
 from .refine import Goal, Result, aim, is_at_floor, refine, select
 from .status import FIRST_FAILURE, PENDING, Status, everywhere
 
@@ -69,7 +72,7 @@ class Attempts:
         numerics, operator, b = self._numerics, self.operator, self._b
         first = numerics.plan(operator)[0]
         method = numerics.method(first.method, b, adjoint=self._adjoint, vectors=vectors)
-        if not self._can_start_at_once(method):
+        if not self._can_start_at_once(method, first):
             return self._work_through_plan(None, vectors)
 
         check, budget, fixed = (
@@ -77,7 +80,7 @@ class Attempts:
             self._budget(method, first.trial, 0),
             self._options.is_fixed_budget,
         )
-        preconditioner, name = numerics.preconditioner(method, b, adjoint=self._adjoint)
+        method, preconditioner, name = self._preconditioned(method, first)
         problem = Problem(
             operator=operator,
             packed=operator.packed,
@@ -102,14 +105,21 @@ class Attempts:
         unit = torch.from_numpy(reached.unit[..., None]).to(b)
         return self._work_through_plan(Outcome(run.correction * unit, run.iterations, run.stop), vectors)
 
-    def _can_start_at_once(self, method: Method) -> bool:
+    def _preconditioned(self, method: Method, attempt: Attempt) -> tuple[Method, LinearMap | None, str | None]:
+        M, name = self._numerics.preconditioner(attempt.preconditioner, method, self._b, adjoint=self._adjoint)
+        if isinstance(M, Swept) and isinstance(M.set_up, Hierarchy):
+            method = renewing(method, M.set_up)
+        return method, M, name
+
+    def _can_start_at_once(self, method: Method, first: Attempt) -> bool:
         """A compiled loop ends by itself on any b, so long as the matrix is sound and needs no scaling."""
         return (
             method.compiled
-            and self.operator.packed is not None
+            and isinstance(self.operator, StoredOperator)
             and self.operator.scale is None
             and self.operator.has_sound_rows
             and not callable(self._options.preconditioner)
+            and (self.operator.structure.members == 1 or first.preconditioner in (None, "jacobi"))
             and self._x0 is None
             and self._atol == 0
             and self._options.max_iterations != 0
@@ -129,7 +139,7 @@ class Attempts:
             if record.method and (given_up := status[wanted & tried]).size:
                 record.fallbacks += (f"{record.title}: {Status(given_up[0]).name.lower().replace('_', ' ')}",)
             method = numerics.method(attempt.method, self._b, adjoint=self._adjoint, vectors=vectors)
-            preconditioner, record.preconditioner = numerics.preconditioner(method, self._b, adjoint=self._adjoint)
+            method, preconditioner, record.preconditioner = self._preconditioned(method, attempt)
             record.method = method.name
 
             budget = self._budget(method, attempt.trial, iterations) * wanted
@@ -201,7 +211,7 @@ class Attempts:
     def _ask_native_cg(self, status: Counts, unexplained: Mask, iterations: Counts) -> Counts:
         """Other libraries' CG goes on past a change of sign in the curvature, and never says that it met one."""
         unexplained = unexplained & np.isin(status, (Status.ITERATION_LIMIT, Status.STAGNATED, Status.BREAKDOWN))
-        preconditioner, _ = self._numerics.preconditioner(CG, self._b, adjoint=self._adjoint)
+        _, preconditioner, _ = self._preconditioned(CG, self._numerics.plan(self.operator)[0])
         verdict = self._try(CG, preconditioner, (iterations + 1) * unexplained).status
         return np.where(unexplained & (verdict == Status.NOT_POSITIVE_DEFINITE), verdict, status)
 

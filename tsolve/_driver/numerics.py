@@ -13,16 +13,16 @@ from .._methods.bicgstab import BICGSTAB
 from .._methods.cg import CG
 from .._methods.direct import Factors
 from .._methods.gmres import restarted_gmres
-from .._methods.interface import LinearMap, Method
+from .._methods.interface import Method
 from .._methods.minres import MINRES
 from .._methods.user import user_method
 from .._pattern.structure import Structure
-from .._preconditioners.jacobi import Jacobi
 from .factors import factors_of
-from .matrix_free import MatrixFree, checked, normalised, on_each_task, transpose_of
+from .matrix_free import MatrixFree, checked
 from .operators import FreeOperator, Operator, StoredOperator
-from .options import GMRES, METHODS, Options
-from .plan import Attempt, automatic_plan
+from .options import GMRES, METHODS, Options, Preconditioner
+from .plan import Attempt, automatic_plan, plain_preconditioner
+from .preconditioning import Named, Preconditioners
 
 Form = Structure | MatrixFree
 """A linear map without its numbers. Those are its params: for a Structure, one (systems, entries) tensor."""
@@ -38,7 +38,7 @@ class Numerics:
         self.first_attempt = np.zeros((systems, 1), np.int64)
         """For each system, the attempt that last worked. The adjoint and later solves start there."""
         self._operators: dict[bool, Operator] = {}
-        self._preconditioners: dict[tuple[bool, bool], tuple[LinearMap | None, str | None]] = {}
+        self._preconditioners = Preconditioners()
         self._plan: list[Attempt] | None = None
         self._factors: dict[Library | None, Factors] = {}
         self._loaded: dict[bool, Krylov] = {}
@@ -56,8 +56,7 @@ class Numerics:
     def forget_operator(self, *, adjoint: bool) -> None:
         self._operators.pop(adjoint, None)
         self._loaded.pop(adjoint, None)
-        self._preconditioners.pop((adjoint, False), None)
-        self._preconditioners.pop((adjoint, True), None)
+        self._preconditioners.forget(adjoint=adjoint)
 
     def plan(self, operator: Operator) -> list[Attempt]:
         if self._plan is None:
@@ -68,7 +67,7 @@ class Numerics:
                 self._plan = automatic_plan(operator, self.options, offered, declared_hermitian=declared)
             else:
                 name = "gmres" if isinstance(method, GMRES) else "callable" if callable(method) else method
-                self._plan = [Attempt(name)]
+                self._plan = [Attempt(name, None, plain_preconditioner(operator, self.options))]
         return self._plan
 
     def factors(self, library: Library | None) -> Factors:
@@ -117,25 +116,8 @@ class Numerics:
         member, entries = self.form.member(system % self.form.members)
         return member, [self.params[0][system // self.form.members, entries]]
 
-    def preconditioner(self, method: Method, like: Tensor, *, adjoint: bool) -> tuple[LinearMap | None, str | None]:
-        """The preconditioner and its name."""
-        if not method.iterative or self.options.preconditioner is None:
+    def preconditioner(self, chosen: Preconditioner, method: Method, like: Tensor, *, adjoint: bool) -> Named:
+        if not method.iterative:
             return None, None
-        key = adjoint, method.needs_hermitian
-        if (kept := self._preconditioners.get(key)) is None:
-            kept = self._preconditioners[key] = self._set_up(like, adjoint=adjoint, hermitian=method.needs_hermitian)
-        return kept
-
-    def _set_up(self, like: Tensor, *, adjoint: bool, hermitian: bool) -> tuple[LinearMap | None, str | None]:
-        chosen, operator = self.options.preconditioner, self.operator(like, adjoint=adjoint)
-        if callable(chosen):
-            # Mᴴ suits Aᴴ as well as M suits A. Where autograd cannot give it, M itself is still a valid
-            # preconditioner: the residual check makes a poor one slow, never wrong.
-            transposed = transpose_of(chosen, like) if adjoint and not hermitian else None
-            apply, _ = normalised(on_each_task(transposed or chosen, "preconditioner"), like)
-            return apply, "callable" if transposed is None else "adjoint of callable"
-        if isinstance(operator, StoredOperator) and (
-            chosen == "jacobi" or not np.count_nonzero(operator.survey.zero_pivots)
-        ):
-            return Jacobi(operator.packed, positive=hermitian), "jacobi"
-        return None, None
+        operator = self.operator(like, adjoint=adjoint)
+        return self._preconditioners.get(chosen, operator, like, adjoint=adjoint, hermitian=method.needs_hermitian)

@@ -74,9 +74,10 @@ class StoredOperator:
     def row_major(self) -> Tensor:
         """The scaled values, in the order of the structure's CSR."""
         values = self.structure.by_rows.gather(self.values)
-        return values if self.scale is None else _times(values, self._of_entries(self.scale))
+        return values if self.scale is None else _times(values, self.of_entries(self.scale))
 
-    def _of_entries(self, scale: Tensor) -> Tensor:
+    def of_entries(self, scale: Tensor) -> Tensor:
+        """From a number for each system to one that broadcasts to its values."""
         if self.structure.members == 1:
             return scale[:, None]
         starts, cols = self.structure.by_rows.sorting.csr  # Every device keeps such a batch in row-major order.
@@ -88,7 +89,7 @@ class StoredOperator:
         # An empty row's stand-in pivot is 1, which scaling could carry out of range.
         pivots = _times(matrix.pivots, scale[:, None])
         pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
-        return Packed(matrix.layout, _times(matrix.values, self._of_entries(scale)), pivots, scale)
+        return Packed(matrix.layout, _times(matrix.values, self.of_entries(scale)), pivots, scale)
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._backends.library import NATIVE, Library, check_name, library_named
 
 METHODS = ("cg", "bicgstab", "minres", "gmres", "direct")
-PRECONDITIONERS = ("auto", "jacobi")
+PRECONDITIONERS = ("auto", "jacobi", "ic0", "ilu0", "amg")
 
 
 def is_single(dtype: torch.dtype) -> bool:
@@ -49,10 +49,58 @@ class GMRES:
         _check_count("restart", self.restart, 1)
 
 
+@dataclass(frozen=True, eq=False)
+class AMG:
+    """`preconditioner=AMG(...)` is "amg" for a system of equations, such as elasticity.
+
+    Attributes:
+        near_nullspace: (n,) or (n, m), the vectors that A nearly annihilates, such as the rigid motions. By default
+            a constant in each of a node's unknowns. It gets no gradient, since it does not change the solution.
+        block_size: the unknowns of a node, which are numbered one after another.
+    """
+
+    near_nullspace: Tensor | None = None
+    block_size: int = 1
+
+    def __post_init__(self) -> None:
+        _check_count("block_size", self.block_size, 1)
+        if (vectors := self.near_nullspace) is None:
+            return
+        if not isinstance(vectors, Tensor) or vectors.layout != torch.strided:
+            raise TypeError(f"near_nullspace must be a dense torch tensor, got {type(vectors).__name__}")
+        if vectors.ndim not in (1, 2) or 0 in vectors.shape[1:]:
+            raise ValueError(f"near_nullspace must have shape (n,) or (n, m), got {tuple(vectors.shape)}")
+
+    def _check_fit(self, values: Tensor, n: int) -> None:
+        if n % self.block_size:
+            raise ValueError(f"block_size={self.block_size} does not divide the {n} unknowns")
+        if (vectors := self.near_nullspace) is None:
+            return
+        if len(vectors) != n:
+            raise ValueError(f"near_nullspace of shape {tuple(vectors.shape)} does not fit the {n} unknowns")
+        if vectors.device != values.device:
+            raise ValueError(f"near_nullspace is on {vectors.device} but A is on {values.device}")
+        if vectors.is_complex() and not values.is_complex():
+            raise TypeError(f"near_nullspace is {vectors.dtype} but A is real")
+
+
+@dataclass(frozen=True)
+class BlockJacobi:
+    """`preconditioner=BlockJacobi(k)` inverts the k × k blocks along the diagonal. The last may be smaller."""
+
+    block_size: int
+
+    def __post_init__(self) -> None:
+        _check_count("block_size", self.block_size, 1)
+
+
+Preconditioner = str | AMG | BlockJacobi | Callable[[Tensor], Tensor] | None
+
+
 @dataclass(frozen=True)
 class Options:
     method: str | GMRES | Callable[..., Tensor]
-    preconditioner: str | Callable[[Tensor], Tensor] | None
+    preconditioner: Preconditioner
     rtol: float | None
     atol: float
     max_iterations: int | None
@@ -66,8 +114,11 @@ class Options:
             raise TypeError(f"method must be an instance, such as GMRES(restart=50), not the class {method.__name__}")
         if not (isinstance(method, GMRES) or callable(method) or (isinstance(method, str) and self.backend != NATIVE)):
             _check_name("method", method, ("auto", *METHODS), ", GMRES(restart=...) or a callable (A, b) -> x")
-        if preconditioner is not None and not callable(preconditioner):
-            _check_name("preconditioner", preconditioner, PRECONDITIONERS, ", None or a callable r -> z")
+        if isinstance(preconditioner, type):
+            raise TypeError(f"preconditioner must be an instance, not the class {preconditioner.__name__}")
+        if not (preconditioner is None or callable(preconditioner) or isinstance(preconditioner, (AMG, BlockJacobi))):
+            others = ", None, AMG(...), BlockJacobi(...) or a callable r -> z"
+            _check_name("preconditioner", preconditioner, PRECONDITIONERS, others)
         if self.rtol is not None:
             _check_tolerance("rtol", self.rtol)
         _check_tolerance("atol", self.atol)
@@ -80,8 +131,8 @@ class Options:
                 raise ValueError(f"{name} takes no preconditioner")
             if self.max_iterations is not None:
                 raise ValueError(f"{name} takes no max_iterations")
-        if matrix_free and (method == "direct" or preconditioner == "jacobi"):
-            name = "method='direct'" if method == "direct" else "preconditioner='jacobi'"
+        if matrix_free and (method == "direct" or (self.has_preconditioner and not callable(preconditioner))):
+            name = "method='direct'" if method == "direct" else self._preconditioner_in_words
             raise ValueError(f"{name} needs the matrix's entries, and a LinearOperator has none")
 
     def library(self, *, matrix_free: bool) -> Library | None:
@@ -97,14 +148,22 @@ class Options:
         if not library.backend.takes_functions:
             if matrix_free:
                 raise ValueError(f"{library} cannot call a torch function, so it takes no LinearOperator")
-            if callable(self.preconditioner):
-                raise ValueError(f"{library} takes no callable preconditioner: choose from 'auto', 'jacobi' or None")
+            if self.has_preconditioner and self.preconditioner != "jacobi":
+                name = self._preconditioner_in_words
+                raise ValueError(f"{library} takes no {name}: choose from 'auto', 'jacobi' or None")
         return library
 
     @property
     def has_preconditioner(self) -> bool:
         """Whether the user asked for one."""
-        return callable(self.preconditioner) or self.preconditioner == "jacobi"
+        return self.preconditioner is not None and self.preconditioner != "auto"
+
+    @property
+    def _preconditioner_in_words(self) -> str:
+        chosen = self.preconditioner
+        if callable(chosen):
+            return "callable preconditioner"
+        return f"preconditioner={chosen!r}" if isinstance(chosen, str) else f"{type(chosen).__name__} preconditioner"
 
     @property
     def is_fixed_budget(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .operators import Operator, StoredOperator
-from .options import Options
+from .options import Options, Preconditioner
 
 # Up to this many entries a factorisation takes seconds on a 2D problem, and is the second resort.
 _CHEAP_TO_FACTOR = 2**22
@@ -17,6 +17,13 @@ class Attempt(NamedTuple):
     method: str
     trial: int | None = None
     """The steps after which to move on to the next attempt, if that is sooner than the iteration limit."""
+    preconditioner: Preconditioner = None
+
+
+def plain_preconditioner(operator: Operator, options: Options) -> Preconditioner:
+    if options.preconditioner != "auto":
+        return options.preconditioner
+    return "jacobi" if isinstance(operator, StoredOperator) and not operator.survey.zero_pivots.any() else None
 
 
 def default_iteration_limit(n: int) -> int:
@@ -59,7 +66,7 @@ def automatic_plan(
         )
     if not methods:
         return [Attempt("direct")]
-    iterative = [Attempt(method) for method in methods]
+    iterative = [Attempt(method, None, plain_preconditioner(operator, options)) for method in methods]
     if options.is_fixed_budget:
         return iterative[:1]
     if not (isinstance(operator, StoredOperator) and may_factor):
@@ -68,7 +75,7 @@ def automatic_plan(
     if entries > _CHEAP_TO_FACTOR:
         return iterative if entries > _TOO_LARGE_TO_FACTOR else [*iterative, Attempt("direct")]
 
-    plan = [Attempt(methods[0], _trial_length(operator.n)), Attempt("direct")]
+    plan = [iterative[0]._replace(trial=_trial_length(operator.n)), Attempt("direct")]
     # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
     unpromising = suited[0] == "bicgstab" and operator.survey.zero_pivots.any()
     return plan[1:] if unpromising and not asked_to_iterate else plan

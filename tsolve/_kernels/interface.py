@@ -8,7 +8,7 @@ A batch with different patterns is one block-diagonal matrix to products and sub
 each of its members is a system, so that a row of values serves that many systems in turn.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -106,8 +106,43 @@ class Stop(IntEnum):
 TOLERANCE, BUDGET, ITERATIONS, STOP, ESTIMATE, FIRST_SQUARES, CARRIED = range(7)
 STATE_WIDTH = 16
 
-# Work vectors that each compiled loop needs for each task.
-WORK_VECTORS = {"cg": 3, "bicgstab": 6, "minres": 6}
+# A GMRES cycle that leaves more than this share of the residual would be repeated to no effect.
+STAGNATION = 1 - 1e-6
+
+# The vectors of a sweep that are not in its scratch space.
+ABSENT, GIVEN, RESULT = -1, -2, -3
+
+
+class Sweeps(NamedTuple):
+    """A preconditioner, as `arrange_sweeps` returns it."""
+
+    table: Tensor
+    scratch: int
+    """The numbers that a task needs beside its residual and its result."""
+    work: int
+    steps: tuple[Any, ...]
+    """What the table was made from. It holds the addresses of their tensors."""
+
+
+class Recurrence(NamedTuple):
+    """A method, as its compiled loop needs it."""
+
+    name: str
+    shadow: Tensor | None = None
+    """BiCGSTAB's, if it is not the residual."""
+    restart: int = 0
+    """GMRES's."""
+
+    def work_vectors(self, sweeps: Sweeps | None) -> int:
+        """For each task. With sweeps, CG stores its residual, and MINRES a second preconditioned vector."""
+        more = sweeps is not None
+        return {"cg": 3 + more, "bicgstab": 6, "minres": 6 + more, "gmres": self.restart + 3}[self.name]
+
+    def projections(self, r: Tensor) -> Tensor:
+        """For each task of GMRES: the columns of a triangle, then cosines, sines and a right-hand side."""
+        shape = len(r) * r.shape[1], self.restart + 3, self.restart + 1
+        return r.new_empty(shape, dtype=torch.promote_types(r.dtype, torch.float64))
+
 
 # `unit` stays within 2^±1000, so that it and its reciprocal are normal doubles.
 MAX_EXPONENT = 1000
@@ -128,14 +163,15 @@ class Loop(NamedTuple):
 
     x: Tensor
     advance: Callable[[Reals, int, Meanwhile], None]
-    """advance(state, steps, meanwhile) takes up to that many further steps, and updates each task's state."""
+    """advance(state, steps, meanwhile) takes up to that many further steps, and updates each task's state. GMRES
+    goes on to the end of its cycle."""
 
 
 class Loops(NamedTuple):
     """A device's compiled Krylov loops."""
 
-    prepare: Callable[[str, Packed, Tensor | None, Tensor, Tensor], Loop]
-    """prepare(method, matrix, inverse_pivots, r, shadow). Only BiCGSTAB reads `shadow`."""
+    prepare: Callable[[Recurrence, Packed, Tensor | None, Sweeps | None, Tensor], Loop]
+    """prepare(method, matrix, inverse_pivots, sweeps, r), with at most one of the two preconditioners."""
     steps_per_launch: Callable[[Packed, int], int]
     """How many steps on that many tasks return within a fraction of a second."""
 
@@ -195,3 +231,16 @@ class Kernels(Protocol):
 
     def substitute(self, schedule: Any, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
         """The (systems, n, columns) solution, and whether it and the diagonal are finite."""
+
+    def arrange_sweeps(self, sweeps: Sequence[Any], scratch: int) -> Sweeps:
+        """From the list that `sweeps.py` describes."""
+
+    def apply_sweeps(self, sweeps: Sweeps, r: Tensor) -> Tensor:
+        """M r for each task."""
+
+    def multiply_sparse(self, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+        """The values of C = A B, whose pattern holds all that the product can have. Indices are int32."""
+
+    def factor_incompletely(self, csr: Csr, diagonal: Tensor, lower: Any, values: Tensor) -> Tensor:
+        """ILU(0): U, and L without its ones, in A's places. `diagonal` is where each row's pivot is, and `lower` is
+        the schedule of that triangle. What follows a zero pivot is undefined."""

@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Stop
+from .._kernels.interface import Recurrence, Stop
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
 from .monitor import Monitor, dot, norm, run_recurrence
@@ -45,7 +45,7 @@ def _run(problem: Problem) -> Outcome:
     r = problem.r
     shadow = probe(r, problem.restarts).expand_as(r).contiguous() if problem.restarts else r
     if has_compiled_loop(problem):
-        return run_compiled_loop("bicgstab", problem, shadow)
+        return run_compiled_loop(Recurrence("bicgstab", shadow), problem)
     return run_recurrence(functools.partial(bicgstab, shadow=shadow), problem)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Stop
+from .._kernels.interface import Recurrence, Stop
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
 from .monitor import Monitor, dot, norm, run_recurrence
@@ -32,7 +32,7 @@ def cg(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
 
 
 def _run(problem: Problem) -> Outcome:
-    return run_compiled_loop("cg", problem) if has_compiled_loop(problem) else run_recurrence(cg, problem)
+    return run_compiled_loop(Recurrence("cg"), problem) if has_compiled_loop(problem) else run_recurrence(cg, problem)
 
 
 CG = Method("cg", _run, needs_hermitian=True, compiled=True)

@@ -1,27 +1,34 @@
 """Run a method's compiled loop, in launches short enough for Ctrl-C to be heard between them."""
 
 import numpy as np
-from torch import Tensor
 
 from .._kernels import interface as slots
 from .._kernels import kernels_for
-from .._kernels.interface import Stop
+from .._kernels.interface import Recurrence, Stop
 from .._preconditioners.jacobi import Jacobi
+from .._preconditioners.swept import Swept
 from .interface import Outcome, Problem
 from .stalls import StallWatch
 
 
+def is_compiled(preconditioner: object) -> bool:
+    if isinstance(preconditioner, Swept):
+        return preconditioner.is_by_system
+    return preconditioner is None or isinstance(preconditioner, Jacobi)
+
+
 def has_compiled_loop(problem: Problem) -> bool:
-    plain_or_jacobi = problem.preconditioner is None or isinstance(problem.preconditioner, Jacobi)
-    return problem.packed is not None and plain_or_jacobi and kernels_for(problem.r.device).LOOPS is not None
+    has_loops = kernels_for(problem.r.device).LOOPS is not None
+    return problem.packed is not None and is_compiled(problem.preconditioner) and has_loops
 
 
-def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = None) -> Outcome:
-    r, matrix, loops = problem.r, problem.packed, kernels_for(problem.r.device).LOOPS
+def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
+    r, matrix, M, loops = problem.r, problem.packed, problem.preconditioner, kernels_for(problem.r.device).LOOPS
     assert matrix is not None and loops is not None
-    inverse_pivots = problem.preconditioner.inverse_pivots if isinstance(problem.preconditioner, Jacobi) else None
+    sweeps = M.sweeps if isinstance(M, Swept) else None
+    loop = loops.prepare(method, matrix, M.inverse_pivots if isinstance(M, Jacobi) else None, sweeps, r)
+    passes = 1 + method.restart // 4 + (0 if sweeps is None else sweeps.work // matrix.layout.work)
 
-    loop = loops.prepare(method, matrix, inverse_pivots, r, r if shadow is None else shadow)
     state = np.zeros((*problem.budget.shape, slots.STATE_WIDTH))
     state[..., slots.TOLERANCE], state[..., slots.BUDGET] = problem.tolerance**2, problem.budget
     stop = state[..., slots.STOP]
@@ -35,7 +42,7 @@ def run_compiled_loop(method: str, problem: Problem, shadow: Tensor | None = Non
             checks.append(problem.check(loop.x))
 
     while running:
-        steps = min(loops.steps_per_launch(matrix, running), watch.next_check - taken)
+        steps = min(max(1, loops.steps_per_launch(matrix, running) // passes), watch.next_check - taken)
         checks.clear()
         # The first launch on a problem of modest size is likely to be the last.
         loop.advance(state, steps, check_early if steps == watch.next_check else None)

@@ -5,12 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Stop
-from .interface import LinearMap, Method
+from .._kernels.interface import STAGNATION, Recurrence, Stop
+from .compiled import has_compiled_loop, run_compiled_loop
+from .interface import LinearMap, Method, Outcome, Problem
 from .monitor import Monitor, norm, run_recurrence
-
-# A cycle that leaves more than this share of the residual would be repeated to no effect.
-STAGNATION = 1 - 1e-6
 
 
 def _orthogonalise(w: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,5 +62,12 @@ def gmres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor, *, restart: i
     return x
 
 
+def _run(restart: int, problem: Problem) -> Outcome:
+    if not has_compiled_loop(problem):
+        return run_recurrence(functools.partial(gmres, restart=restart), problem)
+    length = max(1, min(restart, problem.r.shape[2], int(problem.budget.max())))
+    return run_compiled_loop(Recurrence("gmres", restart=length), problem)
+
+
 def restarted_gmres(restart: int) -> Method:
-    return Method("gmres", functools.partial(run_recurrence, functools.partial(gmres, restart=restart)))
+    return Method("gmres", functools.partial(_run, restart), compiled=True)

@@ -50,4 +50,4 @@ class Method(NamedTuple):
     iterative: bool = True
     needs_hermitian: bool = False
     compiled: bool = False
-    """Whether it has a compiled loop for stored matrices, plain or with Jacobi."""
+    """Whether it has a compiled loop for stored matrices, plain or with a built-in preconditioner."""

@@ -15,7 +15,7 @@ carried along: rₖ = s² rₖ₋₁ − (c φ̄ / γ) uₖ₊₁, with φ̄ fro
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Stop
+from .._kernels.interface import Recurrence, Stop
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
 from .monitor import Monitor, dot, norm, run_recurrence
@@ -52,7 +52,11 @@ def minres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
 
 
 def _run(problem: Problem) -> Outcome:
-    return run_compiled_loop("minres", problem) if has_compiled_loop(problem) else run_recurrence(minres, problem)
+    return (
+        run_compiled_loop(Recurrence("minres"), problem)
+        if has_compiled_loop(problem)
+        else run_recurrence(minres, problem)
+    )
 
 
 MINRES = Method("minres", _run, needs_hermitian=True, compiled=True)

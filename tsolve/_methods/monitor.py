@@ -79,11 +79,11 @@ def _to_host(per_task: Tensor) -> np.ndarray:
     return per_task.squeeze(-1).cpu().numpy()
 
 
-Recurrence = Callable[[LinearMap, LinearMap, Tensor, Monitor], Tensor]
+TorchRecurrence = Callable[[LinearMap, LinearMap, Tensor, Monitor], Tensor]
 """(A, M, r, monitor) -> x. May overwrite r."""
 
 
-def run_recurrence(recurrence: Recurrence, problem: Problem) -> Outcome:
+def run_recurrence(recurrence: TorchRecurrence, problem: Problem) -> Outcome:
     monitor = Monitor(problem)
     precondition = problem.preconditioner or (lambda r: r)
     return monitor.outcome(recurrence(problem.operator, precondition, monitor.first_residual, monitor))

@@ -1,6 +1,6 @@
 """The CPU's kernels: Numba loops, given torch's memory as NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..indexing import Csr, as_systems, product_shape
-from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Residual, Survey, Triangle
+from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Residual, Survey, Sweeps, Triangle
 from ..profile import Profile
+from ..sweeps import Sweep, tabulate
 from . import matrix as matrix_kernels
-from . import products, triangular
+from . import products, set_up, triangular
+from . import sweeps as sweep_kernels
 from .layout import OffsetCsr, as_tasks
 from .loops import prepare, steps_per_launch
 from .memory import new_result
@@ -137,3 +139,28 @@ def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Te
     work = (values.shape[1] + n) * columns
     triangular.substitute(systems, work, *schedule, values.numpy(), b.numpy(), x.numpy(), failed)
     return x, not failed[0]
+
+
+def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
+    return tabulate(sweeps, scratch, lambda schedule: (*(array.ctypes.data for array in schedule[:-1]), schedule[-1]))
+
+
+def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
+    z, given = torch.empty_like(r), as_tasks(r)
+    scratch = np.empty((len(given), sweeps.scratch), given.dtype)
+    sweep_kernels.apply(len(given), sweeps.work, sweeps.table.numpy(), r.shape[1], given, as_tasks(z), scratch)
+    return z
+
+
+def multiply_sparse(c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+    result = new_result(a_values, (len(a_values), len(c.cols)))
+    operands = [tuple(t.numpy() for t in (*csr, values)) for csr, values in ((c, result), (a, a_values), (b, b_values))]
+    accumulators = np.zeros((available_threads(), 1 + int(b.cols.max())), result.numpy().dtype)
+    set_up.multiply_sparse(len(result), len(a.cols) * (1 + len(b.cols) // len(b.starts)), *operands, accumulators)
+    return result
+
+
+def factor_incompletely(csr: Csr, diagonal: Tensor, lower: object, values: Tensor) -> Tensor:
+    factors = values.clone()
+    set_up.factor_incompletely(len(values), len(csr.cols), *(t.numpy() for t in (*csr, diagonal, factors)))
+    return factors

@@ -7,6 +7,7 @@ from .bundle import anywhere, as_bundles, load, store, where
 from .progress import BREAKDOWN, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
+from .sweeps import precondition
 from .team import Array, Crew, join, kernel, share_rows, total, wait
 
 # Each has room for a complex number.
@@ -19,14 +20,16 @@ def bicgstab(
     pattern: Rows,
     values: Array,
     inverse_pivots: Array,
+    sweeps: Array | None,
     rhs: Array,
     shadows: Array,
     solutions: Array,
     work: Array,
+    scratches: Array,
     states: Array,
     steps: int,
 ) -> None:
-    """The half-step residual s overwrites r. y = M p and z = M s are p and r themselves without Jacobi."""
+    """The half-step residual s overwrites r. y = M p and z = M s are p and r themselves if there is no M."""
     team, tasks = join(crew)
     jacobi = inverse_pivots.size > 0
     for task in tasks:
@@ -37,7 +40,7 @@ def bicgstab(
         system, shadow = task // (crew.tasks // len(inverse_pivots)), as_bundles(shadows)[task]
         (A, a), m = matrix_of(pattern, as_bundles(values), x.size, system), as_bundles(inverse_pivots)[system]
         rows, r, p, v, t = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2], vectors[3]
-        y, z = (vectors[4], vectors[5]) if jacobi else (p, r)
+        y, z = (vectors[4], vectors[5]) if jacobi or sweeps is not None else (p, r)
         zero, real_zero = wide(narrow(x, 0)), wide(narrow_real(x, 0))
         rho, beta, omega = load(state, RHO, zero), load(state, BETA, x[0]), load(state, OMEGA, x[0])
         if not anywhere(iterations > 0.0):
@@ -52,6 +55,7 @@ def bicgstab(
                 p[i] = r[i] + beta * (p[i] - omega * v[i])
                 if jacobi:
                     y[i] = m[i] * p[i]
+            precondition(team, sweeps, system, p, y, scratches[task])
             wait(team)
 
             pivot = zero
@@ -69,6 +73,7 @@ def bicgstab(
                 r[i] -= alpha * v[i]
                 if jacobi:
                     z[i] = m[i] * r[i]
+            precondition(team, sweeps, system, r, z, scratches[task])
             wait(team)
 
             overlap, t_squares = zero, real_zero

@@ -7,6 +7,7 @@ from .bundle import anywhere, as_bundles, where
 from .progress import BREAKDOWN, INDEFINITE, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow, narrow_real, real_dot, wide
+from .sweeps import precondition
 from .team import Array, Crew, join, kernel, share_rows, total
 
 
@@ -16,15 +17,17 @@ def cg(
     pattern: Rows,
     values: Array,
     inverse_pivots: Array,
+    sweeps: Array | None,
     rhs: Array,
     shadows: Array,
     solutions: Array,
     work: Array,
+    scratches: Array,
     states: Array,
     steps: int,
 ) -> None:
     """s = A p follows from s ← A z + β s, so the product need not wait for the new p. The step in x is
-    put off until p is read anyway, and r = z / m is never stored.
+    put off until p is read anyway, and r = z / m is stored only for sweeps.
 
     Traffic for each row: its entries, six vector reads and four writes.
     """
@@ -43,9 +46,14 @@ def cg(
         )
         rows, z, p, s = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2]
         rho, beta, last_curvature = state[CARRIED], state[CARRIED + 1], state[CARRIED + 2]
+        r = vectors[-1]
         if not anywhere(iterations > 0.0):
+            precondition(team, sweeps, system, b, z, scratches[task])
             for i in rows:
-                z[i] = m[i] * b[i] if jacobi else b[i]
+                if sweeps is not None:
+                    r[i] = b[i]
+                else:
+                    z[i] = m[i] * b[i] if jacobi else b[i]
                 p[i] = s[i] = 0
                 rho += real_dot(b[i], z[i])
                 first_squares += real_dot(b[i], b[i])
@@ -70,7 +78,11 @@ def cg(
             alpha = narrow_real(x, where(owed, alpha, 0.0))
 
             next_rho = squares = zero
-            if jacobi:
+            if sweeps is not None:
+                for i in rows:
+                    r[i] -= alpha * s[i]
+                    squares += real_dot(r[i], r[i])
+            elif jacobi:
                 for i in rows:
                     z_i = z[i] - alpha * m[i] * s[i]
                     z[i], r_i = z_i, z_i * (narrow(m, 1) / m[i])
@@ -82,10 +94,15 @@ def cg(
                     squares += real_dot(z[i], z[i])
                 next_rho = squares
             next_rho, squares, _unused = total(team, next_rho, squares, zero)
-            rho, beta, last_curvature = next_rho, next_rho / rho, curvature
             iterations, estimate, stop = count_step(state, x, iterations, estimate, stop, squares / first_squares)
             if not anywhere(stop == RUNNING):
                 break
+            if sweeps is not None:
+                precondition(team, sweeps, system, r, z, scratches[task])
+                for i in rows:
+                    next_rho += real_dot(r[i], z[i])
+                next_rho = total(team, next_rho, zero, zero)[0]
+            rho, beta, last_curvature = next_rho, next_rho / rho, curvature
 
         if anywhere(owed):
             for i in rows:

@@ -7,6 +7,7 @@ from .bundle import anywhere, as_bundles, where
 from .progress import BREAKDOWN, RUNNING, arrays_of, count_step, resume, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow_real, real_dot, wide
+from .sweeps import precondition
 from .team import Array, Crew, join, kernel, share_rows, total
 
 
@@ -16,17 +17,20 @@ def minres(
     pattern: Rows,
     values: Array,
     inverse_pivots: Array,
+    sweeps: Array | None,
     rhs: Array,
     shadows: Array,
     solutions: Array,
     work: Array,
+    scratches: Array,
     states: Array,
     steps: int,
 ) -> None:
-    """Each new Lanczos vector u and direction w overwrites the one from two steps before. Without Jacobi,
-    z is u and the residual's norm is φ̄, so neither z nor r is stored."""
+    """Each new Lanczos vector u and direction w overwrites the one from two steps before. Without a preconditioner,
+    z is u and the residual's norm is φ̄, so neither z nor r is stored. Sweeps write each new z beside the last."""
     team, tasks = join(crew)
     jacobi = inverse_pivots.size > 0
+    preconditioned, other_z = jacobi or sweeps is not None, 4 if sweeps is None else 6
     for task in tasks:
         state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
@@ -44,8 +48,9 @@ def minres(
         delta_bar, epsilon = state[CARRIED + 5], state[CARRIED + 6]
         if not anywhere(iterations > 0.0):
             squares = zero
+            precondition(team, sweeps, system, b, vectors[4], scratches[task])
             for i in rows:
-                z_i = m[i] * b[i] if jacobi else b[i]
+                z_i = vectors[4, i] if sweeps is not None else m[i] * b[i] if jacobi else b[i]
                 vectors[0, i], vectors[4, i], r[i] = b[i], z_i, b[i]
                 vectors[1, i] = vectors[2, i] = vectors[3, i] = 0
                 squares += real_dot(b[i], z_i)
@@ -57,7 +62,8 @@ def minres(
         parity = int(anywhere((stop == RUNNING) & (iterations % 2.0 == 1.0)))  # The same in all that still run.
         for _ in range(steps):
             u, next_u, w, next_w = vectors[parity], vectors[1 - parity], vectors[2 + parity], vectors[3 - parity]
-            z, parity = vectors[4] if jacobi else u, 1 - parity
+            z, next_z = (vectors[other_z], vectors[4]) if parity else (vectors[4], vectors[other_z])
+            z, parity = z if preconditioned else u, 1 - parity
 
             alpha, normalise, back = zero, narrow_real(x, 1.0 / beta), narrow_real(x, beta / last_beta)
             for i in rows:
@@ -72,6 +78,11 @@ def minres(
                 if jacobi:
                     z[i] = z_i = m[i] * u_i
                 squares += real_dot(u_i, z_i)
+            if sweeps is not None:
+                precondition(team, sweeps, system, next_u, next_z, scratches[task])
+                squares = zero
+                for i in rows:
+                    squares += real_dot(next_u[i], next_z[i])
             next_beta = math.sqrt(total(team, squares, zero, zero)[0])
 
             delta, gamma_bar = cosine * delta_bar + sine * alpha, sine * delta_bar - cosine * alpha
@@ -91,13 +102,13 @@ def minres(
 
             squares = zero
             for i in rows:
-                z_i = m[i] * u[i] if jacobi else u[i]
+                z_i = m[i] * u[i] if jacobi else z[i]
                 next_w[i] = of_v * z_i - of_w * w[i] - of_older_w * next_w[i]
                 x[i] = where(running, x[i] + phi * next_w[i], x[i])
-                if jacobi:
+                if preconditioned:
                     r[i] = shrink * r[i] - turn * next_u[i]
                     squares += real_dot(r[i], r[i])
-            squares = total(team, squares, zero, zero)[0] if jacobi else phi_bar * phi_bar
+            squares = total(team, squares, zero, zero)[0] if preconditioned else phi_bar * phi_bar
             iterations, estimate, stop = count_step(state, x, iterations, estimate, stop, squares / first_squares)
             if not anywhere(stop == RUNNING):
                 break

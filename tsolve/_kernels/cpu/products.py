@@ -113,7 +113,7 @@ def sampled_rows(crew: Crew, rows: Rows, left: Array, right: Array, result: Arra
 
 
 @inline
-def _first_not_below(cols: Array, at: np.uint64, end: np.uint64, wanted: int) -> np.uint64:
+def first_not_below(cols: Array, at: np.uint64, end: np.uint64, wanted: int) -> np.uint64:
     """Strides that double, then halve: a short row costs a long one only a logarithm for each of its entries."""
     stride = ONE
     while at + stride < end and cols[at + stride] < wanted:
@@ -147,9 +147,9 @@ def sampled_sparse_product(
             j, j_end = np.uint64(v_starts[col]), np.uint64(v_starts[col + ONE])
             while i < i_end and j < j_end:
                 if u_cols[i] < v_cols[j]:
-                    i = _first_not_below(u_cols, i, i_end, v_cols[j])
+                    i = first_not_below(u_cols, i, i_end, v_cols[j])
                 elif v_cols[j] < u_cols[i]:
-                    j = _first_not_below(v_cols, j, j_end, u_cols[i])
+                    j = first_not_below(v_cols, j, j_end, u_cols[i])
                 else:
                     running += u[i] * v[j].conjugate()
                     i, j = i + ONE, j + ONE

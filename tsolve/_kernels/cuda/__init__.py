@@ -4,17 +4,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import ASYMMETRY_IN_EPSILONS, WORK_VECTORS, Loop, Loops, Meanwhile, Packed, Reals, Residual, Survey
+from ..interface import (
+    ASYMMETRY_IN_EPSILONS,
+    Loop,
+    Loops,
+    Meanwhile,
+    Packed,
+    Reals,
+    Recurrence,
+    Residual,
+    Survey,
+    Sweeps,
+)
 from ..profile import Profile
 from .balanced_csr import BalancedCsr
 from .entries import sampled_product, sampled_sparse_product, sum_runs
 from .launcher import in_use
+from .preconditioners import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse, sweeps_argument
 from .products import Multiplier, suits_blocks
 from .sliced_ell import SlicedEll, suits_slices
 from .teams import Storage
 from .triangular import Schedule
 
-__all__ = ["in_use", "sampled_product", "sampled_sparse_product", "sum_runs"]
+__all__ = [
+    "apply_sweeps",
+    "arrange_sweeps",
+    "factor_incompletely",
+    "in_use",
+    "multiply_sparse",
+    "sampled_product",
+    "sampled_sparse_product",
+    "sum_runs",
+]
 
 # Entries swept in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
 # drives a display ends a kernel after a few seconds.
@@ -59,17 +80,22 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
     return Residual(moved, r, *norms)
 
 
-def _prepare(method: str, matrix: Packed, inverse_pivots: Tensor | None, r: Tensor, shadow: Tensor) -> Loop:
-    (systems, columns, n), vectors = r.shape, WORK_VECTORS[method]
-    whole_bundles = columns + -columns % matrix.layout.bundle_for(r.dtype, columns)
+def _prepare(
+    method: Recurrence, matrix: Packed, inverse_pivots: Tensor | None, sweeps: Sweeps | None, r: Tensor
+) -> Loop:
+    (systems, columns, n), vectors, name = r.shape, method.work_vectors(sweeps), method.name
+    kind = {"jacobi": inverse_pivots is not None, "sweeps": sweeps is not None}
+    whole_bundles = columns + -columns % matrix.layout.bundle_for(name, r.dtype, columns, sweeps=kind["sweeps"])
     x, work = torch.empty_like(r), r.new_empty(systems * whole_bundles * vectors * n)
+    shadow, projections = (
+        r if method.shadow is None else method.shadow,
+        method.projections(r) if method.restart else None,
+    )
+    M = sweeps_argument(sweeps, r)
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        arrays = matrix.values, inverse_pivots, r, shadow, x, work, columns, vectors, steps
-        jacobi = inverse_pivots is not None
-        matrix.layout.launch(
-            method, method, r.dtype, systems, columns, arrays, jacobi=jacobi, table=state, meanwhile=meanwhile
-        )
+        arrays = matrix.values, inverse_pivots, r, shadow, x, work, projections, columns, vectors, steps
+        matrix.layout.launch(name, name, r.dtype, systems, columns, arrays, M, table=state, meanwhile=meanwhile, **kind)
 
     return Loop(x, advance)
 

@@ -1,6 +1,6 @@
 // BiCGSTAB, preconditioned on the right, with five barriers an iteration.
 //
-// The half-step residual s overwrites r. Without Jacobi, y = M p and z = M s are p and r themselves.
+// The half-step residual s overwrites r. Without a preconditioner, y = M p and z = M s are p and r themselves.
 //
 // Traffic for each row: its entries twice, 14 vector reads and 6 writes.
 #include "krylov.cuh"
@@ -12,14 +12,14 @@ struct Scalars {
 
 using Sums = Pair<Each<Wide>, Each<double>>;
 
-TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, double* states) {
+TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* states) {
   Team team(crew);
   A.select(crew);
   Task<Value> task(crew, team, A, all, states);
   if (!task.running()) return;
   const auto x = task.x;
   const Work r = task.vector(0), p = task.vector(1), v = task.vector(2), t = task.vector(3);
-  const Work y = JACOBI ? task.vector(4) : p, z = JACOBI ? task.vector(5) : r;
+  const Work y = JACOBI || SWEEPS ? task.vector(4) : p, z = JACOBI || SWEEPS ? task.vector(5) : r;
   const auto shadow = task.shadow;
   Scalars c = task.carried<Scalars>();
   if (task.is_new()) {
@@ -39,7 +39,8 @@ TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, double* states) {
       if (JACOBI) y.put(i, task.precondition(i, p_i));
       p.put(i, p_i);
     });
-    team.wait();
+    if constexpr (SWEEPS) M.apply(crew, team, p.data, y.data);
+    else team.wait();
 
     Each<Wide> pivots{};
     multiply(
@@ -56,7 +57,8 @@ TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, double* states) {
       if (JACOBI) z.put(i, task.precondition(i, s_i));
       r.put(i, s_i);
     });
-    team.wait();
+    if constexpr (SWEEPS) M.apply(crew, team, r.data, z.data);
+    else team.wait();
 
     Sums sums{};
     multiply(

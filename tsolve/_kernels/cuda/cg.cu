@@ -1,7 +1,7 @@
 // Conjugate gradients with two barriers an iteration.
 //
 // s = A p follows from s <- A z + beta s, so the product need not wait for the new p. The step in x is put off
-// until p is read anyway, and r = z / m is never stored.
+// until p is read anyway, and r = z / m is stored only for sweeps.
 //
 // Traffic for each row: its entries, six vector reads and four writes. Jacobi adds one read.
 #include "krylov.cuh"
@@ -14,23 +14,25 @@ struct Row {
   Values z, p, s, x;
 };
 
-struct Update {
+struct Pending {
   Values z, s;
   Real m;
 };
 
-TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, double* states) {
+TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
   Team team(crew);
   A.select(crew);
   Task<Real> task(crew, team, A, all, states);
   if (!task.running()) return;
   const auto x = task.x;
-  const Work z = task.vector(0), p = task.vector(1), s = task.vector(2);
+  const Work z = task.vector(0), p = task.vector(1), s = task.vector(2), r = task.vector(3);
   Scalars c = task.carried<Scalars>();
   if (task.is_new()) {
     Each<double> rho{}, squares{};
+    if constexpr (SWEEPS) M.apply(crew, team, task.b.data, z.data);
     team.for_each(A.n, [&](Index i) {
-      const Values r_i = task.b[i], z_i = task.precondition(i, r_i);
+      const Values r_i = task.b[i], z_i = SWEEPS ? z[i] : task.precondition(i, r_i);
+      if (SWEEPS) r.put(i, r_i);
       z.put(i, z_i), p.put(i, {}), s.put(i, {});
       rho = rho + real_dot(r_i, z_i), squares = squares + real_dot(r_i, r_i);
     });
@@ -57,9 +59,27 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, double* states) {
     if (!owed) break;
 
     Each<double> rhos{}, squares{};
+    if constexpr (SWEEPS) {
+      using Two = Pair<Values, Values>;
+      team.for_each<2>(
+          A.n, [&](Index i) { return Two{r[i], s[i]}; },
+          [&](Index i, Two old) {
+            const Values r_i = old.first - alpha * old.second;
+            r.put(i, r_i), squares = squares + real_dot(r_i, r_i);
+          });
+      task.count_step(team.sum(squares));
+      if (!task.running()) break;
+      M.apply(crew, team, r.data, z.data);
+      team.for_each<2>(
+          A.n, [&](Index i) { return Two{r[i], z[i]}; },
+          [&](Index, Two own) { rhos = rhos + real_dot(own.first, own.second); });
+      const double rho = team.sum(rhos);
+      c = {rho, rho / c.rho, curvature};
+      continue;
+    }
     team.for_each<sizeof(Value) <= 8 ? 4 : 2>(
-        A.n, [&](Index i) { return Update{z[i], s[i], JACOBI ? task.inverse_pivots[i] : Real(1)}; },
-        [&](Index i, Update old) {
+        A.n, [&](Index i) { return Pending{z[i], s[i], JACOBI ? task.inverse_pivots[i] : Real(1)}; },
+        [&](Index i, Pending old) {
           const Values z_i = old.z - old.m * alpha * old.s, r_i = 1 / old.m * z_i;
           z.put(i, z_i);
           rhos = rhos + real_dot(r_i, z_i), squares = squares + real_dot(r_i, r_i);

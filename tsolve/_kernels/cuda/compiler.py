@@ -35,8 +35,9 @@ MAX_SUM_BYTES = 32
 ENTRIES_AT_ONCE = 4
 
 _STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "FIRST_SQUARES", "CARRIED", "STATE_WIDTH"
+_OF_LOOPS = "STAGNATION", "ABSENT", "GIVEN", "RESULT"
 _CONSTANTS = (
-    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT")}
+    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS)}
     | {stop.name: int(stop) for stop in interface.Stop}
     | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
 )
@@ -58,6 +59,7 @@ class Program(NamedTuple):
     group: int = 8
     """The lanes that share a row in a product with many columns."""
     jacobi: bool = False
+    sweeps: bool = False
     streaming: bool = False
     one_block: bool = False
     threads: int = MAX_THREADS

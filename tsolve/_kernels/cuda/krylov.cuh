@@ -4,6 +4,7 @@
 // fill with NaN, but its x and its state no longer change.
 #pragma once
 #include "storage.cuh"
+#include "sweeps.cuh"
 
 template <class Pivot>
 struct Arrays {
@@ -11,6 +12,7 @@ struct Arrays {
   const Pivot* inverse_pivots;
   const Value *rhs, *shadows;
   Value *solutions, *work;
+  Wide* projections;
   int64 columns, work_vectors, steps;
 };
 

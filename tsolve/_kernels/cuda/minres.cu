@@ -1,16 +1,18 @@
 // MINRES with three barriers an iteration. _methods/minres.py derives the recurrence and its names.
 //
-// Each new Lanczos vector u and direction w overwrites the one from two steps before. Without Jacobi, z is u and
-// the residual's norm is phi_bar, so neither z nor r is stored.
+// Each new Lanczos vector u and direction w overwrites the one from two steps before. Without a preconditioner, z is
+// u and the residual's norm is phi_bar, so neither z nor r is stored. Sweeps write each new z beside the last.
 //
 // Traffic for each row: its entries, eight vector reads and four writes. Jacobi adds four reads and two writes.
 #include "krylov.cuh"
+
+constexpr bool PRECONDITIONED = JACOBI || SWEEPS;
 
 struct Scalars {
   double beta, last_beta, phi_bar, cosine, sine, delta_bar, epsilon;
 };
 
-TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, double* states) {
+TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
   Team team(crew);
   A.select(crew);
   Task<Real> task(crew, team, A, all, states);
@@ -20,11 +22,12 @@ TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, double* states) {
   Scalars c = task.carried<Scalars>();
   if (task.is_new()) {
     Each<double> products{}, squares{};
+    if constexpr (SWEEPS) M.apply(crew, team, task.b.data, task.vector(4).data);
     team.for_each(A.n, [&](Index i) {
-      const Values u_i = task.b[i], z_i = task.precondition(i, u_i);
+      const Values u_i = task.b[i], z_i = SWEEPS ? task.vector(4)[i] : task.precondition(i, u_i);
       task.vector(0).put(i, u_i);
       for (int number = 1; number < 4; ++number) task.vector(number).put(i, {});
-      if (JACOBI) task.vector(4).put(i, z_i), r.put(i, u_i);
+      if (PRECONDITIONED) task.vector(4).put(i, z_i), r.put(i, u_i);
       products = products + real_dot(u_i, z_i), squares = squares + real_dot(u_i, u_i);
     });
     c.beta = c.last_beta = c.phi_bar = sqrt(task.begin(team, products, squares));
@@ -35,7 +38,7 @@ TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, double* states) {
     const int parity = task.parity();
     const Work u = task.vector(parity), next_u = task.vector(1 - parity);
     const Work w = task.vector(2 + parity), next_w = task.vector(3 - parity);
-    const Work z = JACOBI ? task.vector(4) : u;
+    const Work z = PRECONDITIONED ? task.vector(4 + 2 * SWEEPS * parity) : u, next_z = task.vector(6 - 2 * parity);
 
     Each<double> products{};
     const auto normalise = spread<Real>(1 / c.beta), back = spread<Real>(c.beta / c.last_beta);
@@ -54,6 +57,11 @@ TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, double* states) {
       next_u.put(i, u_i), squares = squares + real_dot(u_i, z_i);
       if (JACOBI) z.put(i, z_i);
     });
+    if constexpr (SWEEPS) {
+      M.apply(crew, team, next_u.data, next_z.data);
+      squares = {};
+      team.for_each(A.n, [&](Index i) { squares = squares + real_dot(next_u[i], next_z[i]); });
+    }
     const double next_beta = sqrt(team.sum(squares));
 
     const double delta = c.cosine * c.delta_bar + c.sine * alpha, gamma_bar = c.sine * c.delta_bar - c.cosine * alpha;
@@ -69,15 +77,15 @@ TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, double* states) {
 
     squares = {};
     team.for_each(A.n, [&](Index i) {
-      const Values w_i = of_v * task.precondition(i, u[i]) - of_w * w[i] - of_older_w * next_w[i];
+      const Values w_i = of_v * (SWEEPS ? z[i] : task.precondition(i, u[i])) - of_w * w[i] - of_older_w * next_w[i];
       const Values x_i = x[i] + phi * w_i;
-      if (JACOBI) {
+      if (PRECONDITIONED) {
         const Values r_i = shrink * r[i] - turn * next_u[i];
         r.put(i, r_i), squares = squares + real_dot(r_i, r_i);
       }
       next_w.put(i, w_i), x.put(i, x_i, running);
     });
-    if constexpr (JACOBI) {
+    if constexpr (PRECONDITIONED) {
       task.count_step(team.sum(squares));
     } else {
       team.wait();

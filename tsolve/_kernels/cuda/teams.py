@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import WORK_VECTORS, Meanwhile, Reals
+from ..interface import Meanwhile, Reals
 from ..profile import Profile
-from .compiler import MAX_SUM_BYTES, Program
+from .compiler import MAX_SUM_BYTES, MAX_THREADS, Program
 from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
 
 # Up to this much work, one block finishes a sweep in less time than several take to meet at a barrier.
@@ -24,6 +24,24 @@ _THREADS_FOR_BUNDLES = 512
 _MIN_UNITS_PER_BLOCK = 4
 
 _CACHE_LINE = 128
+
+_LOOPS = ("cg", "bicgstab", "minres", "gmres")
+
+
+def _mailbox_bytes(blocks: int, bundle: int) -> int:
+    return _CACHE_LINE * (1 + -(-2 * blocks * bundle * MAX_SUM_BYTES // _CACHE_LINE))
+
+
+def launch_teams(
+    program: Program, name: str, like: Tensor, systems: int, columns: int, warps: int, *arguments: Argument
+) -> None:
+    """Launch name(crew, *arguments) with about that many warps for each task, as far as all can be resident."""
+    function, tasks = kernel(program, name, like.device), systems * columns
+    blocks = max(1, min(function.resident_blocks // tasks, warps // _MIN_UNITS_PER_BLOCK))
+    threads, mailbox_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _mailbox_bytes(blocks, 1)
+    mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
+    crew = tasks, columns, blocks, mailboxes, mailbox_bytes, None
+    function.launch(tasks * blocks, threads, crew, *arguments, cooperative=blocks > 1)
 
 
 class _Teams(NamedTuple):
@@ -50,9 +68,9 @@ class Storage:
         self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
         self._teams = Plans[_Teams]()
 
-    def bundle_for(self, dtype: torch.dtype, columns: int) -> int:
+    def bundle_for(self, source: str, dtype: torch.dtype, columns: int, *, sweeps: bool) -> int:
         """How many right-hand sides share a pass. A small matrix stays in the L1 cache, and needs no sharing."""
-        if columns == 1 or self.work <= _WORK_FOR_ONE_BLOCK:
+        if columns == 1 or self.work <= _WORK_FOR_ONE_BLOCK or sweeps or source == "gmres":
             return 1
         return 4 if columns > 2 and dtype.itemsize == 4 else 2  # More than 16 bytes would spill registers.
 
@@ -65,13 +83,14 @@ class Storage:
         columns: int,
         *arguments: Argument,
         jacobi: bool = False,
+        sweeps: bool = False,
         table: Reals | None = None,
         meanwhile: Meanwhile = None,
     ) -> None:
         """Launch name(crew, matrix, *arguments) with one team for each bundle. With a table, see `exchange`."""
-        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi))) is None:
-            program = self.program._replace(source=source, stored=dtype, jacobi=jacobi)
-            if source in WORK_VECTORS:
+        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is None:
+            program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
+            if source in _LOOPS:
                 program = self._tuned_for_iterating(program, systems, columns)
             teams = self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
         function, bundle, blocks, threads, mailbox_bytes = teams
@@ -93,7 +112,7 @@ class Storage:
         if self.work <= _WORK_FOR_ONE_BLOCK:
             threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _IN_A_CROWD
             return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
-        if (bundle := self.bundle_for(program.stored, columns)) > 1:
+        if (bundle := self.bundle_for(program.source, program.stored, columns, sweeps=program.sweeps)) > 1:
             return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
         # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
         # bundles, whose teams find in the cache what the others have just read of the matrix.)
@@ -110,5 +129,5 @@ class Storage:
         # The fewest warps that need no further round over the units, so that the last round is a full one.
         rounds = -(-self._units // (blocks * (program.threads // WARP)))
         warps = -(-self._units // (blocks * rounds))
-        lines = 1 + -(-2 * blocks * program.bundle * MAX_SUM_BYTES // _CACHE_LINE)
-        return _Teams(function, program.bundle, blocks, warps * WARP, lines * _CACHE_LINE)
+        warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
+        return _Teams(function, program.bundle, blocks, warps * WARP, _mailbox_bytes(blocks, program.bundle))

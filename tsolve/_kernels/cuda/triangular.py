@@ -1,5 +1,6 @@
 """The host's side of triangular.cu: put the rows in order of their levels, and choose the teams."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class Schedule:
         begins, ends, self._cols, self._sources, pivots, _ = triangle
         levels, rows = _levels(triangle, lane_bits(mean)).sort(stable=True)
         sizes = torch.bincount(levels)
-        self._helpers, self._level_size = len(rows) - self._n, len(rows) / len(sizes)
+        self.helpers, self._level_size = len(rows) - self._n, len(rows) / len(sizes)
         self._part_bits, self._teams = lane_bits(mean / ENTRIES_AT_ONCE), Plans[_Teams]()
 
         # Each level is padded to whole warps. A warp takes at most a mean level, so that at most doubles the steps.
@@ -69,11 +70,27 @@ class Schedule:
         places = torch.arange(len(rows), device=rows.device) + (padding.cumsum(0) - padding)[levels]
         self._steps = begins.new_full((len(rows) + int(padding.sum()), 4), -1)
         self._steps[places] = torch.stack((rows.to(begins.dtype), begins[rows], ends[rows], pivots[rows]), 1)
+        self.rows_under_way = min(int(_LEVELS_UNDER_WAY * self._level_size), len(self._steps))
+        self._struct = self._n, self.helpers, len(self._steps), *(t.data_ptr() for t in self.arrays)
+
+    @property
+    def arrays(self) -> tuple[Tensor, ...]:
+        return self._steps, self._cols, self._sources
+
+    @cached_property
+    def rows_by_level(self) -> Tensor:
+        rows = self._steps[:, 0]
+        return rows[(rows >= 0) & (rows < self._n)]
+
+    def for_one_column(self) -> tuple[int, ...]:
+        """The fields of a Substitution in sweeps.cuh, but for the last."""
+        step_bits = max(self._part_bits, self._fewest_lane_bits)
+        return *self._struct, step_bits, self._part_bits, self.rows_under_way << step_bits
 
     def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
         teams = self._teams.get((b.dtype, b.shape)) or self._form_teams(b, values.shape[1])
         x, failed = torch.empty_like(b), np.zeros(1)
-        helpers = b.new_empty(len(b), self._helpers, b.shape[2]) if self._helpers else None
+        helpers = b.new_empty(len(b), self.helpers, b.shape[2]) if self.helpers else None
         for unsolved in (x,) if helpers is None else (x, helpers):
             teams.kernel.set_all_bits(unsolved)
         arguments = *teams.arguments, values, b, x, helpers
@@ -87,10 +104,7 @@ class Schedule:
         across_bits = lane_bits(columns, WARP >> self._part_bits)
         step_bits = max(self._part_bits + across_bits, self._fewest_lane_bits)
         per_system = -(-columns // (1 << across_bits))
-        tasks, wanted = (
-            systems * per_system,
-            min(int(_LEVELS_UNDER_WAY * self._level_size), len(self._steps)) << step_bits,
-        )
+        tasks, wanted = systems * per_system, self.rows_under_way << step_bits
 
         program, blocks = Program("triangular", b.dtype, self._cols.dtype, threads=_THREADS_OF_LARGE_TEAMS), 1
         if wanted > MAX_THREADS:
@@ -103,12 +117,7 @@ class Schedule:
 
         arguments = (
             (tasks, per_system, blocks, 0, 0, 0),
-            (
-                self._n,
-                self._helpers,
-                len(self._steps),
-                *(t.data_ptr() for t in (self._steps, self._cols, self._sources)),
-            ),
+            self._struct,
             (entries, columns, step_bits, across_bits, self._part_bits),
         )
         teams = _Teams(kernel(program, "substitute", b.device), tasks * blocks, program.threads, blocks > 1, arguments)

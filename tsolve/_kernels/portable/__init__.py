@@ -8,9 +8,10 @@ from torch import Tensor
 from ..indexing import Csr, as_systems, expand_starts, product_shape
 from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Loops, Packed, Product, Residual, Survey
 from ..profile import Profile
+from .sweeps import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse
 from .triangular import schedule, substitute
 
-__all__ = ["schedule", "substitute"]
+__all__ = ["apply_sweeps", "arrange_sweeps", "factor_incompletely", "multiply_sparse", "schedule", "substitute"]
 
 LOOPS: Loops | None = None
 

@@ -1,0 +1,35 @@
+"""Notice that multigrid's aggregates, which were chosen for earlier values, have begun to hurt."""
+
+import functools
+
+import numpy as np
+
+from .._kernels.interface import Stop
+from .._preconditioners.multigrid.hierarchy import Hierarchy
+from .interface import Method, Outcome, Problem
+
+# A run on old aggregates may take this many times the steps that it took when they were new, and a few more.
+_SLOWDOWN, _SPARE_STEPS = 1.5, 4
+
+# Steps for a tenfold reduction, if the method never ran on them when they were new.
+_USUAL_PACE = 3.0
+
+
+def renewing(method: Method, hierarchy: Hierarchy) -> Method:
+    """A run that overstays is cut short, and the hierarchy is rebuilt. The driver then carries on from its result."""
+    return method._replace(run=functools.partial(_run, method, hierarchy))
+
+
+def _run(method: Method, hierarchy: Hierarchy, problem: Problem) -> Outcome:
+    if problem.is_hopeless is None:  # A fixed budget.
+        return method.run(problem)
+    decades = np.maximum(-np.log10(problem.tolerance), 1)
+    if not hierarchy.is_inherited:
+        outcome = method.run(problem)
+        hierarchy.paces.setdefault(method.name, float((outcome.iterations / decades).max()))
+        return outcome
+    allowed = (_SLOWDOWN * hierarchy.paces.get(method.name, _USUAL_PACE) * decades).astype(np.int64) + _SPARE_STEPS
+    outcome = method.run(problem._replace(budget=np.minimum(problem.budget, allowed)))
+    if np.any((outcome.stop != Stop.MET) & (outcome.iterations < problem.budget)):
+        hierarchy.rebuild()
+    return outcome
