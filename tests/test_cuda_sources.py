@@ -28,9 +28,17 @@ def test_it_compiles(source, value):
     narrow = compiler.Program(
         source, value, torch.int32, torch.int16, block=3, bundle=bundle, jacobi=True, streaming=True
     )
-    wide = compiler.Program(source, value, torch.int64, torch.int64, balanced=True, one_block=True, threads=512)
+    index = torch.int32 if source == "preconditioners" else torch.int64
+    wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
     assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
     assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["cg", "bicgstab", "minres", "gmres"])
+@pytest.mark.parametrize("value", [torch.float32, torch.complex128])
+def test_the_loops_compile_with_sweeps(source, value):
+    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True)
+    assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", ["products", "wide_products", "entries"])

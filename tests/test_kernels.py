@@ -211,7 +211,7 @@ def both_loops(A, b, method, jacobi, **options):
     return [tsolve.solve_ex(A, b, method=method, preconditioner=choice, **options) for choice in choices]
 
 
-every_loop = pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
+every_loop = pytest.mark.parametrize("method", ["cg", "bicgstab", "minres", "gmres"])
 plain_and_jacobi = pytest.mark.parametrize("jacobi", [False, True], ids=["plain", "jacobi"])
 
 

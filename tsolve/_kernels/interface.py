@@ -238,8 +238,9 @@ class Kernels(Protocol):
     def apply_sweeps(self, sweeps: Sweeps, r: Tensor) -> Tensor:
         """M r for each task."""
 
-    def multiply_sparse(self, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-        """The values of C = A B, whose pattern holds all that the product can have. Indices are int32."""
+    def multiply_sparse(self, rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+        """The values of C = A B, whose pattern holds all that the product can have, with each entry's row.
+        Indices are int32."""
 
     def factor_incompletely(self, csr: Csr, diagonal: Tensor, lower: Any, values: Tensor) -> Tensor:
         """ILU(0): U, and L without its ones, in A's places. `diagonal` is where each row's pivot is, and `lower` is

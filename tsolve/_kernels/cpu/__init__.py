@@ -148,11 +148,11 @@ def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
 def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
     z, given = torch.empty_like(r), as_tasks(r)
     scratch = np.empty((len(given), sweeps.scratch), given.dtype)
-    sweep_kernels.apply(len(given), sweeps.work, sweeps.table.numpy(), r.shape[1], given, as_tasks(z), scratch)
+    sweep_kernels.apply_sweeps(len(given), sweeps.work, sweeps.table.numpy(), r.shape[1], given, as_tasks(z), scratch)
     return z
 
 
-def multiply_sparse(c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
     result = new_result(a_values, (len(a_values), len(c.cols)))
     operands = [tuple(t.numpy() for t in (*csr, values)) for csr, values in ((c, result), (a, a_values), (b, b_values))]
     accumulators = np.zeros((available_threads(), 1 + int(b.cols.max())), result.numpy().dtype)

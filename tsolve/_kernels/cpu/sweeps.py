@@ -28,7 +28,10 @@ def _as_array(typing_context: Any, pointer: Any, count: Any) -> Any:
     result = types.Array(pointer.dtype, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, size = context.make_array(result)(context, builder), context.get_constant(types.intp, pointer.dtype.bitwidth // 8)
+        array, size = (
+            context.make_array(result)(context, builder),
+            context.get_constant(types.intp, pointer.dtype.bitwidth // 8),
+        )
         return populate_array(array, values[0], [values[1]], [size], size, meminfo=None)._getvalue()
 
     return result(pointer, types.intp), generate
@@ -125,7 +128,7 @@ def _precondition(team: Any, table: Any, system: Any, r: Any, z: Any, scratch: A
 
 
 @kernel
-def apply(crew: Crew, table: Array, columns: int, given: Array, results: Array, scratch: Array) -> None:
+def apply_sweeps(crew: Crew, table: Array, columns: int, given: Array, results: Array, scratch: Array) -> None:
     team, tasks = join(crew)
     for task in tasks:
         _run(team, table, task // columns, given[task], results[task], scratch[task])

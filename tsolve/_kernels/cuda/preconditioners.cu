@@ -23,23 +23,21 @@ inline int first_not_below(const int* __restrict__ cols, int at, int end, int co
   return at;
 }
 
-// C = A B. A group of 2^lane_bits lanes has a row of C, and each lane sums its own entries, so no two write to one.
-FLAT_KERNEL multiply_sparse(Flat flat, Sparse a, Sparse b, int64 lane_bits, Sparse c) {
-  const int64 row = flat.thread() >> lane_bits;
-  if (row >= c.rows) return;
-  const Value* __restrict__ left = a.values + flat.system() * a.entries;
-  const Value* __restrict__ right = b.values + flat.system() * b.entries;
-  const int lanes = 1 << lane_bits, begin = a.starts[row], end = a.starts[row + 1];
-  for (int entry = c.starts[row] + (threadIdx.x & (lanes - 1)); entry < c.starts[row + 1]; entry += lanes) {
-    const int col = c.cols[entry];
-    Value sum(0);
-    for (int at = begin; at < end; ++at) {
-      const int inner = a.cols[at], last = b.starts[inner + 1];
-      const int theirs = first_not_below(b.cols, b.starts[inner], last, col);
-      if (theirs < last && b.cols[theirs] == col) sum = sum + left[at] * right[theirs];
-    }
-    c.values[flat.system() * c.entries + entry] = sum;
+// A B at the given entries. A group of 2^lane_bits lanes shares out the entry's row of A.
+FLAT_KERNEL multiply_sparse(Flat flat, Sparse a, Sparse b, int64 entries, const int* __restrict__ rows,
+                            const int* __restrict__ cols, int64 lane_bits, Value* __restrict__ result) {
+  const int lanes = 1 << lane_bits, own_lane = threadIdx.x & (lanes - 1);
+  const int64 group = flat.thread() >> lane_bits, entry = min(group, entries - 1);
+  const Value *left = a.values + flat.system() * a.entries, *right = b.values + flat.system() * b.entries;
+  const int row = rows[entry], col = cols[entry], end = a.starts[row + 1];
+  Value sum(0);
+  for (int at = a.starts[row] + own_lane; at < end; at += lanes) {
+    const int inner = a.cols[at], last = b.starts[inner + 1];
+    const int theirs = first_not_below(b.cols, b.starts[inner], last, col);
+    if (theirs < last && b.cols[theirs] == col) sum = sum + left[at] * right[theirs];
   }
+  sum = warp_sum(sum, lanes);
+  if (own_lane == 0 && group == entry) result[flat.system() * entries + entry] = sum;
 }
 
 // Gaussian elimination in place, dropping whatever falls outside the pattern. A warp has a row, and waits for each

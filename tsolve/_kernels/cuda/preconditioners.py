@@ -16,6 +16,9 @@ from .triangular import Schedule
 # A warp's share of the sweeps' entries, below which another block would cost more than it saves.
 _WORK_FOR_A_WARP = 1024
 
+# The entries of a row of A that one lane looks up, for one entry of A B.
+_LOOKUPS_PER_LANE = 16
+
 
 def _program(like: Tensor) -> Program:
     return Program("preconditioners", like.dtype, torch.int32)
@@ -45,12 +48,13 @@ def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
     return z
 
 
-def multiply_sparse(c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    result, rows = a_values.new_empty(len(a_values), len(c.cols)), len(c.starts) - 1
-    function, bits = kernel(_program(result), "multiply_sparse", result.device), lane_bits(len(c.cols) / rows)
-    launch = FlatLaunch(function, len(result), rows << bits, _sparse(a, a_values), _sparse(b, b_values), bits)
-    launch(rows, len(c.cols), c.starts.data_ptr(), c.cols.data_ptr(), result.data_ptr())
-    in_use(*a, *b, *c)
+def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+    result, entries = a_values.new_empty(len(a_values), len(rows)), len(rows)
+    bits = lane_bits(len(a.cols) / len(a.starts) / _LOOKUPS_PER_LANE)
+    function = kernel(_program(result), "multiply_sparse", result.device)
+    operands = _sparse(a, a_values), _sparse(b, b_values), entries, rows, c.cols, bits
+    FlatLaunch(function, len(result), entries << bits, *operands)(result.data_ptr())
+    in_use(*a, *b, rows, c.cols)
     return result
 
 

@@ -31,14 +31,14 @@ def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
     return vectors[RESULT].contiguous()
 
 
-def multiply_sparse(c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
     result, width = a_values.new_zeros(len(a_values), len(c.cols)), 1 + int(c.cols.max())
-    places, rows = expand_starts(c.starts, len(c.cols)).long() * width + c.cols, expand_starts(a.starts, len(a.cols))
+    places, a_rows = rows.long() * width + c.cols, expand_starts(a.starts, len(a.cols))
     lengths = b.starts.diff()[a.cols]
     for k in range(int(lengths.max())):
         live = (lengths > k).nonzero().squeeze(1)
         at = b.starts[a.cols[live]] + k
-        place = torch.searchsorted(places, rows[live].long() * width + b.cols[at])
+        place = torch.searchsorted(places, a_rows[live].long() * width + b.cols[at])
         result.index_add_(1, place, a_values[:, live] * b_values[:, at])
     return result
 

@@ -31,7 +31,7 @@ class Level(NamedTuple):
 
 def _multiply(c: Structure, a: Structure, a_values: Tensor, b: Structure, b_values: Tensor) -> Tensor:
     at_c, at_a, at_b = (structure.by_rows.sorting.csr for structure in (c, a, b))
-    return c.by_rows.kernels.multiply_sparse(at_c, at_a, a_values, at_b, b_values)
+    return c.by_rows.kernels.multiply_sparse(c.rows, at_c, at_a, a_values, at_b, b_values)
 
 
 def _descend(fine: Completion, values: Tensor, way: Coarsening) -> tuple[Level, Tensor]:
