@@ -8,6 +8,7 @@ from ._convert import as_sparse
 from ._dirichlet import dirichlet
 from ._driver.errors import PrecisionWarning, SolveError
 from ._driver.options import AMG, GMRES, BlockJacobi
+from ._lstsq import lstsq
 from ._matrix import SparseMatrix
 from ._operator import LinearOperator
 from ._products import matmul, sampled_matmul
@@ -34,6 +35,7 @@ __all__ = [
     "eye",
     "gallery",
     "io",
+    "lstsq",
     "matmul",
     "sampled_matmul",
     "solve",

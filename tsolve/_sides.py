@@ -26,7 +26,7 @@ def square_matrix(A: Any) -> SparseMatrix:
 
 def fold_for(shape: Sequence[int], b: Tensor) -> Fold:
     is_vector = b.ndim == 1 or tuple(b.shape) == tuple(shape[:-1])
-    if b.shape[-1 if is_vector else -2] != shape[-1]:
+    if b.shape[-1 if is_vector else -2] != shape[-2]:
         raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(shape)}")
     batch = broadcast_batches(shape[:-2], b.shape[: -1 if is_vector else -2], "A and b")
     return Fold(shape[:-2], batch, None if is_vector else b.shape[-1])

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .._driver.lstsq_request import FOR_MATRIX
 from . import forms, transforms
 
 
@@ -36,6 +37,11 @@ def _derivative_solve(request: Solves, role: str, adjoint: bool, b: Tensor, para
     return _Solve.apply(request, role, adjoint, b, None, *params)[0]
 
 
+def _role(name: str, request: Solves, *, varies_params: bool) -> str:
+    """A least-squares solution always has a derivative for b, but not always for A. So its request must know which."""
+    return name + FOR_MATRIX if varies_params and isinstance(request.form, forms.Composite) else name
+
+
 class _Solve(transforms.Primitive):
     @staticmethod
     def forward(
@@ -56,7 +62,8 @@ class _Solve(transforms.Primitive):
         if x_bar is None:
             return (None,) * len(ctx.needs_input_grad)
         (x, *params), wanted = ctx.saved_tensors, ctx.needs_input_grad[5:]
-        b_bar = _derivative_solve(ctx.request, "adjoint", not ctx.adjoint, x_bar, params)
+        role = _role("adjoint", ctx.request, varies_params=any(wanted))
+        b_bar = _derivative_solve(ctx.request, role, not ctx.adjoint, x_bar, params)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.request.release()  # Or the factors would live as long as anything computed from x.
         params_bar: Sequence[Tensor | None] = [None] * len(params)
@@ -70,9 +77,10 @@ class _Solve(transforms.Primitive):
         b_dot, params_dot = dots[3], dots[5:]
         with transforms.primals(ctx.saved_tensors) as (x, *params):
             change = torch.zeros_like(x) if b_dot is None else b_dot
-            if any(dot is not None for dot in params_dot):
+            if varies_params := any(dot is not None for dot in params_dot):
                 change = change - forms.tangent(ctx.request.form, params, params_dot, x, adjoint=ctx.adjoint)
-            return _derivative_solve(ctx.request, "tangent", ctx.adjoint, change, params), None
+            role = _role("tangent", ctx.request, varies_params=varies_params)
+            return _derivative_solve(ctx.request, role, ctx.adjoint, change, params), None
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
