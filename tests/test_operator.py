@@ -5,7 +5,7 @@ import torch
 from modes import assert_trees_close
 from problems import HERMITIAN_ONLY, KRYLOV, assert_near
 from torch import func
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import functional, gradcheck, gradgradcheck
 
 import tsolve
 
@@ -52,8 +52,9 @@ def test_finite_differences_to_second_order(method, dtype, device):
         lambda f, *x: func.hessian(lambda *y: f(*y).square().sum(), (0, 1, 2))(*x),
         lambda f, *x: func.jacfwd(func.jacfwd(f, 1), 0)(*x),
         lambda f, d, c, b: func.vmap(func.grad(lambda *y: f(*y).sum()), (0, None, None))(torch.stack((d, 2 * d)), c, b),
+        lambda f, *x: functional.hessian(lambda *y: f(*y).square().sum(), x, vectorize=True),
     ],
-    ids=["hessian", "forward over forward", "vmap of grad"],
+    ids=["hessian", "forward over forward", "vmap of grad", "vectorised hessian"],
 )
 def test_transforms(method, mode, device):
     ours, theirs, inputs = twins(method, torch.float64, device)
