@@ -16,8 +16,10 @@ import tsolve
 
 from ._compat.callables import Method, either_way, solution_like, solve_with, transposed
 from ._compat.krylov import BICGSTABSettings, CGInfo, LinearCGSettings, MINRESSettings, bicgstab, linear_cg, minres
+from ._compat.least_squares import lstsq_with
 from ._compat.lenient import solve_or_warn
 from ._compat.libraries import sparse_solve_c4t, sparse_solve_j4t
+from ._lstsq import lstsq_or_warn
 
 __all__ = [
     "BICGSTABSettings",
@@ -29,6 +31,7 @@ __all__ = [
     "minres",
     "sparse_block_diag",
     "sparse_block_diag_split",
+    "sparse_generic_lstsq",
     "sparse_generic_solve",
     "sparse_mm",
     "sparse_solve_c4t",
@@ -93,6 +96,30 @@ def sparse_generic_solve(
     if transpose_solve is None or transpose_solve == solve:
         return solve_with(A, B, method(solve))
     return solve_with(A, B, method(solve), either_way(transposed(method(transpose_solve))))
+
+
+def sparse_generic_lstsq(
+    A: Tensor,
+    B: Tensor,
+    lstsq: Callable[[Tensor, Tensor], Tensor] | None = None,
+    transpose_lstsq: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The X that minimises ‖A X − B‖, with B of shape (m,) or (m, k). For a wide A, the shortest such X.
+
+    Args:
+        lstsq: lstsq(A, b) on torch's sparse tensors. By default it is `tsolve.lstsq`.
+        transpose_lstsq: transpose_lstsq(A, g) gets A itself and does the same for Aᵀ y = g, with the same default.
+    """
+    if lstsq is None and transpose_lstsq is None:
+        return lstsq_or_warn(A, B)
+    layout = _layout_of(A)
+
+    def method(function: Callable[[Tensor, Tensor], Tensor], axis: int) -> Method:
+        return lambda M, b: solution_like(b.new_empty(M.shape[axis], *b.shape[1:]), function(M.to_torch(layout), b))
+
+    forward = lstsq_or_warn if lstsq is None else method(lstsq, 1)
+    adjoint = lstsq_or_warn if transpose_lstsq is None else transposed(method(transpose_lstsq, 0))
+    return lstsq_with(A, B, forward, adjoint)
 
 
 def sparse_block_diag(*sparse_tensors: Tensor) -> Tensor:
