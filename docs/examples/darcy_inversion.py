@@ -7,11 +7,8 @@ costs one more solve, however many cells k has.
     python docs/examples/darcy_inversion.py
 """
 
-import argparse
-import itertools
-from pathlib import Path
-
 import torch
+from command_line import at_least, parser_for, save
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -44,35 +41,45 @@ def simulate(log_k: Tensor, wells: Tensor, sensors: Tensor) -> Tensor:
     return tsolve.solve(A, sources)[sensors]
 
 
-def invert(truth: Tensor, wells: Tensor, sensors: Tensor, steps: int) -> tuple[Tensor, list[float]]:
-    """Measure the truth, then fit the readings. Returns the recovered log k and the misfit at each step."""
+def measure(truth: Tensor, wells: Tensor, sensors: Tensor) -> Tensor:
     readings = simulate(truth, wells, sensors)
-    readings *= 1 + NOISE * torch.randn_like(readings)
+    return readings * (1 + NOISE * torch.randn_like(readings))
 
-    # Readings alone leave k undetermined. Our prior is that log k is blurred white noise z.
-    along = torch.linspace(0, 1, len(truth)).to(truth)
+
+def blurred(z: Tensor) -> Tensor:
+    """Readings alone leave k undetermined. Our prior is that log k is blurred white noise z."""
+    along = torch.linspace(0, 1, len(z)).to(z)
     blur = torch.exp(-(((along[:, None] - along) / 0.07) ** 2))
     blur /= blur.norm(dim=1, keepdim=True)
-    z = torch.zeros_like(truth, requires_grad=True)
+    return blur @ z @ blur.mT
 
+
+def objective(z: Tensor, readings: Tensor, wells: Tensor, sensors: Tensor) -> tuple[Tensor, float]:
+    """The loss, and the relative misfit of the readings."""
+    mismatch = (simulate(blurred(z), wells, sensors) / readings).log()
+    return (mismatch / NOISE).square().sum() + z.square().sum(), mismatch.square().mean().sqrt().item()
+
+
+def invert(truth: Tensor, wells: Tensor, sensors: Tensor, steps: int) -> tuple[Tensor, list[float]]:
+    """Measure the truth, then fit the readings. Returns the recovered log k and the misfit at each step."""
+    readings, z = measure(truth, wells, sensors), torch.zeros_like(truth, requires_grad=True)
     optimiser = torch.optim.Adam([z], lr=3 / len(truth), betas=(0.85, 0.96))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     misfits = []
     for step in range(1, steps + 1):
-        log_k = blur @ z @ blur.mT
-        mismatch = (simulate(log_k, wells, sensors) / readings).log()
-        loss = (mismatch / NOISE).square().sum() + z.square().sum()
+        log_k = blurred(z.detach())
+        loss, misfit = objective(z, readings, wells, sensors)
 
         optimiser.zero_grad()
         loss.backward()  # The adjoint solve.
         optimiser.step()
         schedule.step()
 
-        misfits.append(mismatch.square().mean().sqrt().item())
+        misfits.append(misfit)
         if step in (1, steps) or step % 20 == 0:
             error = (log_k - truth).norm() / truth.norm()
-            print(f"step {step:4d}/{steps}   misfit {misfits[-1]:6.1%}   error in log k {error:6.1%}", flush=True)
-    return log_k.detach(), misfits
+            print(f"step {step:4d}/{steps}   misfit {misfit:6.1%}   error in log k {error:6.1%}", flush=True)
+    return log_k, misfits
 
 
 def draw(truth: Tensor, recovered: Tensor, wells: Tensor, sensors: Tensor, misfits: list[float]) -> Figure:
@@ -98,33 +105,18 @@ def draw(truth: Tensor, recovered: Tensor, wells: Tensor, sensors: Tensor, misfi
     return figure
 
 
-def free_name(path: Path) -> Path:
-    """The path itself or, if that is taken, the first free one of name-2.png, name-3.png, ..."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], numbered) if not name.exists())
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default="darcy_inversion.png", help="the PNG; never overwritten")
-    parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
-    parser.add_argument("--size", type=int, default=64, help="cells along each side")
-    parser.add_argument("--steps", type=int, default=160, help="steps of gradient descent")
+    parser = parser_for(__doc__, "darcy_inversion.png")
+    parser.add_argument("--size", type=at_least(SENSORS), default=64, help="cells along each side")
+    parser.add_argument("--steps", type=at_least(1), default=160, help="steps of gradient descent")
     args = parser.parse_args()
-    if args.size < SENSORS or args.steps < 1:
-        parser.error(f"--size must be at least {SENSORS} and --steps at least 1")
-    if args.output.suffix.lower() != ".png" or not args.output.parent.is_dir():
-        parser.error(f"--output must name a .png file in a folder that exists, got {args.output}")
 
     torch.manual_seed(0)
     truth, wells, sensors = buried_river(args.size), lattice(WELLS, args.size), lattice(SENSORS, args.size)
     print(f"{truth.numel()} unknowns, {len(wells)} wells, {len(sensors)} sensors with {NOISE:.0%} noise")
     print("The first solve on a machine also compiles the kernels, which takes about 10 s.", flush=True)
     recovered, misfits = invert(truth.to(args.device), wells.to(args.device), sensors.to(args.device), args.steps)
-
-    output = free_name(args.output)
-    draw(truth, recovered.cpu(), wells, sensors, misfits).savefig(output)
-    print(f"Saved the picture to {output.resolve()}")
+    save(draw(truth, recovered.cpu(), wells, sensors, misfits), args.output)
 
 
 if __name__ == "__main__":
