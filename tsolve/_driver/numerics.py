@@ -78,6 +78,11 @@ class Numerics:
             self._factors[library] = factors_of(self.form, self.params[0], library, admit_singular=standing_in)
         return self._factors[library]
 
+    @property
+    def has_factors(self) -> bool:
+        """Whether the native factors of every system are at hand, so that a direct solve is only their sweeps."""
+        return None in self._factors and self._factors[None].are_complete
+
     def _in_library(self, library: Library, like: Tensor, *, adjoint: bool) -> Krylov:
         if (loaded := self._loaded.get(adjoint)) is None:
             operator, device, systems = self.operator(like, adjoint=adjoint), library.workplace(like.device), None

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,18 +11,18 @@ from torch import Tensor
 from .._kernels.interface import Mask, Stop
 from .._kernels.portable import widen
 from ..backend import Matrix
+from .definite import Definite, Matrices
 from .interface import Method, Outcome, Problem
-from .keeper import Keeper
+from .keeper import Keeper, stop_if
 
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _NUDGE = 1e-13
 
-Factor = Callable[[Matrix], Callable[[Tensor, bool], Tensor] | None]
+Solve = Callable[[Tensor, bool], Tensor]
+"""solve(b, adjoint), for (n, columns)."""
+
+Factor = Callable[[Matrix], Solve | None]
 """As `Backend.factor`."""
-
-
-class Matrices(Protocol):
-    def __getitem__(self, system: int) -> Matrix: ...
 
 
 def _nudged(A: Matrix) -> Matrix | None:
@@ -43,10 +42,30 @@ def _nudged(A: Matrix) -> Matrix | None:
 class Factors:
     """The factors of each system of a batch, made when first needed. They serve A and Aᴴ alike."""
 
-    def __init__(self, matrices: Matrices, factor: Factor, device: torch.device, *, admit_singular: bool) -> None:
+    def __init__(
+        self,
+        matrices: Matrices,
+        factor: Factor,
+        device: torch.device,
+        *,
+        admit_singular: bool,
+        definite: Definite | None = None,
+    ) -> None:
+        """
+        Args:
+            factor: for every system that `definite` does not take.
+            device: where the factors are solved with.
+        """
         self._matrices, self._factor, self._device, self._admit_singular = matrices, factor, device, admit_singular
+        self.definite = definite
         self._keeper = Keeper()
         self._factors = self._keeper.kept
+
+    @property
+    def are_complete(self) -> bool:
+        """Whether every system has been factored, with success."""
+        choleskys = {} if self.definite is None else self.definite.factors
+        return all(choleskys.get(system) or self._factors.get(system) for system in range(len(self._matrices)))
 
     def _singular(self, wanted: Mask) -> Mask:
         """Factor the wanted systems, and say which of them have a zero pivot."""
@@ -75,11 +94,19 @@ class Factors:
     def _factor_systems(self, systems: list[int], stream: torch.cuda.Stream | None, cancelled: threading.Event) -> None:
         if stream is not None:  # The caller's, since this runs on the keeper's thread.
             torch.cuda.set_stream(stream)
+        if self.definite is not None and self.definite.is_worth_compiling:
+            self.definite.factor(systems, cancelled)
         for system in systems:
-            if cancelled.is_set():
-                return
-            A = self._matrices[system]
-            factors = self._factor(A) if len(A.cols) else None
-            if factors is None and self._admit_singular and (nearby := _nudged(A)) is not None:
-                factors = self._factor(nearby)
-            self._factors.setdefault(system, factors)
+            stop_if(cancelled)
+            if system not in self._factors:  # Another thread may have asked first.
+                self._factors[system] = self._cholesky(system) or self._general(self._matrices[system])
+
+    def _cholesky(self, system: int) -> Solve | None:
+        factor = None if self.definite is None else self.definite.factors.get(system)
+        return factor if factor is None or self._device.type == "cpu" else factor.on(self._device)
+
+    def _general(self, A: Matrix) -> Solve | None:
+        factors = self._factor(A) if len(A.cols) else None
+        if factors is None and self._admit_singular and (nearby := _nudged(A)) is not None:
+            return self._factor(nearby)
+        return factors

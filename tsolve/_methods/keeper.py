@@ -1,7 +1,7 @@
-"""A thread that makes SuperLU's factors and later drops them.
+"""A thread that makes factors and later drops them.
 
-SuperLU cannot be interrupted, so the caller only waits for this thread, and hears Ctrl-C. And SciPy leaks factors
-that one thread made and another frees, which autograd's worker threads would otherwise do.
+SuperLU and the ordering cannot be interrupted, so the caller only waits for this thread, and hears Ctrl-C. And SciPy
+leaks factors that one thread made and another frees, which autograd's worker threads would otherwise do.
 """
 
 import atexit
@@ -11,7 +11,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -67,6 +69,19 @@ class Keeper:
             job.cancelled.set()
         if job.errors:
             raise job.errors.pop()
+
+
+def interruptibly(work: Callable[[threading.Event], T]) -> T:
+    """work(cancelled), in a thread of its own."""
+    results: list[T] = []
+    Keeper().run(lambda cancelled: results.append(work(cancelled)))
+    return results[0]
+
+
+def stop_if(cancelled: threading.Event) -> None:
+    """End a job that nobody waits for."""
+    if cancelled.is_set():
+        raise InterruptedError
 
 
 @atexit.register

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Matrix
+from .sweeps import Sweeps
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
@@ -60,3 +61,7 @@ def _solve(lu: Any, b: Tensor, adjoint: bool) -> Tensor:
 
 def factor(A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
     return None if (lu := lower_upper(A)) is None else functools.partial(_solve, lu)
+
+
+def factor_for(device: torch.device, A: Matrix) -> Sweeps | None:
+    return None if (lu := lower_upper(A)) is None else Sweeps.of_superlu(lu, device)

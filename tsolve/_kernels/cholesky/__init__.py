@@ -1,0 +1,6 @@
+"""Supernodal Cholesky on the host, whatever device the matrix is on. Everything here takes NumPy arrays.
+
+`ordering` and `tree` find what a factorisation would cost, `panels` lays out the factor, and `numeric` fills it, solves
+with it and inverts it. Only the last reads the matrix's values. Unknowns are numbered in int32 and offsets are int64,
+whatever the pattern's index dtype, so each kernel is compiled once, or once for real and once for complex values.
+"""

@@ -1,0 +1,65 @@
+"""How much of the host's memory this process can still take."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# For each version of Linux's control groups: the folder, the files of the limit and of the usage, and the field of
+# memory.stat that counts the cache which the kernel would drop first.
+_UNIFIED = "sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"
+_LEGACY = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+
+# Less than this is not worth the time that asking takes.
+_NEGLIGIBLE = 2**26
+
+
+def _lines(path: Path) -> list[str]:
+    """None if this system lacks the file or hides it."""
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []
+
+
+def _number(path: Path, label: str = "") -> int | None:
+    """The first word after a label that starts a line, unless that is a word for "no limit"."""
+    words = next((line[len(label) :].split() for line in _lines(path) if line.startswith(label)), None)
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _room_in_groups(root: Path) -> Iterator[int]:
+    """The limits of all enclosing groups apply. A container sees its own group as the outermost."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, cache_field = _LEGACY if controllers else _UNIFIED
+        group = Path(name.lstrip("/"))
+        for folder in (root / mount / enclosing for enclosing in (group, *group.parents)):
+            if (limit := _number(folder / limit_file)) is not None:
+                yield limit - (_number(folder / usage_file) or 0) + (_number(folder / "memory.stat", cache_field) or 0)
+
+
+def _room(root: Path) -> Iterator[int]:
+    if (kilobytes := _number(root / "proc/meminfo", "MemAvailable:")) is not None:
+        yield 1024 * kilobytes
+    elif hasattr(os, "sysconf"):  # Only the total is known.
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    if (limit := _number(root / "proc/self/limits", "Max address space")) is not None:
+        yield limit - 1024 * (_number(root / "proc/self/status", "VmSize:") or 0)
+    yield from _room_in_groups(root)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """In bytes, without swapping, and within the limits of control groups and `ulimit -v`."""
+    return max(0, min(_room(root), default=sys.maxsize))
+
+
+def require_memory(needed: int, purpose: str, remedy: str) -> None:
+    """Linux grants any allocation, and kills the process when the pages are touched. So ask first."""
+    if needed > _NEGLIGIBLE and needed > (available := available_memory()):
+        raise MemoryError(
+            f"{purpose} would take {needed / 1e9:,.2f} GB of the host's memory, and {available / 1e9:,.2f} GB are "
+            f"available. {remedy}."
+        )
