@@ -12,7 +12,7 @@ from ._lstsq import lstsq
 from ._matrix import SparseMatrix
 from ._operator import LinearOperator
 from ._products import matmul, sampled_matmul
-from ._solve import Solver, solve, solve_ex
+from ._solve import Solver, logdet, solve, solve_ex
 from ._sparsity import Pattern
 from ._triangular import solve_triangular
 
@@ -36,6 +36,7 @@ __all__ = [
     "gallery",
     "io",
     "lstsq",
+    "logdet",
     "matmul",
     "sampled_matmul",
     "solve",

@@ -1,4 +1,4 @@
-"""The public solves: check the arguments, broadcast, and call the primitive."""
+"""The public solves and log-determinants: check the arguments, broadcast, and call the primitive."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import logdet as logdet_primitive
 from ._autograd import solve as primitive
+from ._backends.library import NATIVE
 from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
 from ._driver.info import Info, Record
+from ._driver.logdet import LogDeterminant
 from ._driver.matrix_free import MatrixFree
 from ._driver.numerics import Form
 from ._driver.options import AMG, GMRES, Options, Preconditioner
@@ -81,6 +84,24 @@ def solve_ex(
     return _with_info(*_solve(A, _system_for(A, options, reusable=False), b, x0, strict=False))
 
 
+def logdet(A: Any) -> Tensor:
+    """log det A, exactly and without overflow, in A's dtype and with the shape of its batch.
+
+    Its gradient is A⁻ᴴ at A's entries, found without forming the inverse. A second derivative raises
+    NotImplementedError. To solve with A as well, use `Solver.logdet`, which factors only once.
+
+    Args:
+        A: a matrix that is Hermitian positive definite or triangular, or a batch of them, as anything that
+            `as_sparse` takes.
+
+    Raises:
+        SolveError: if A is neither, is singular or not finite, or is real with a negative determinant.
+        MemoryError: if its Cholesky factor would not fit in the host's memory.
+    """
+    A = square_matrix(_with_entries(A))
+    return _logdet(A, _system_for(A, Options("direct", "auto", None, 0.0, None, NATIVE), reusable=False))
+
+
 class Solver:
     """Solves with one matrix many times, and keeps its factors or its preconditioner in between.
 
@@ -110,6 +131,13 @@ class Solver:
     def solve_ex(self, b: Tensor, x0: Tensor | None = None) -> tuple[Tensor, Info]:
         """As `tsolve.solve_ex`."""
         return _with_info(*_solve(*self._current(), b, x0, strict=False))
+
+    def logdet(self) -> Tensor:
+        """As `tsolve.logdet`. One factorisation serves it, the direct solves and the derivatives of both."""
+        if self._options.backend != NATIVE:
+            raise ValueError(f"backend={self._options.backend!r} has no logdet: use tsolve.logdet(A)")
+        A, system = self._current()
+        return _logdet(_with_entries(A), system)
 
     def _current(self) -> tuple[SparseMatrix | LinearOperator, System | Tensor]:
         if isinstance(self._source, (SparseMatrix, LinearOperator)):
@@ -208,6 +236,25 @@ def _solve(
     if members is not None:
         x, report = unstacked(x, fold, A.shape[-1]), unstacked(report, fold, 3)
     return fold.unfold(x), report, fold, record
+
+
+def _with_entries(A: Any) -> Any:
+    if isinstance(A, LinearOperator):
+        raise TypeError("logdet needs the matrix's entries, and a LinearOperator has none")
+    return A
+
+
+def _logdet(A: SparseMatrix, system: System | Tensor) -> Tensor:
+    values, batch = folded_values(A.values), tuple(A.shape[:-2])
+    if torch.compiler.is_compiling():
+        from . import _traced_logdet
+
+        assert isinstance(system, Tensor)
+        result = _traced_logdet.run(system, A.pattern._description, batch, A.pattern._count, A.shape[-1], values)
+    else:
+        request = LogDeterminant(system if isinstance(system, System) else resolve(system), batch)
+        result = logdet_primitive.logdet(request, values)
+    return result.reshape(batch)
 
 
 def _with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:

@@ -99,7 +99,7 @@ class Request:
     def _run(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor], fold: Fold
     ) -> tuple[Solution, str | None]:
-        numerics = self.system.numerics(params, b)
+        numerics = self.system.numerics(params, b.shape[0])
         if isinstance(self.form, MatrixFree) and role == "forward":
             self._fingerprint = Fingerprint(self.form, numerics.params, b)
         elif self._fingerprint is not None:

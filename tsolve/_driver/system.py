@@ -33,12 +33,12 @@ class System:
             self._library.workplace(form.rows.device)
         self._numerics: Numerics | None = None
 
-    def numerics(self, params: Sequence[Tensor], b: Tensor) -> Numerics:
+    def numerics(self, params: Sequence[Tensor], systems: int) -> Numerics:
         kept = self._numerics
         if kept is None or not all(self._unchanged(old, new) for old, new in zip(kept.params, params, strict=True)):
             self._numerics = kept = None  # Free the old before making the new.
             held = [param.detach() if self._guarded else _copy(param) for param in params]
-            self._numerics = kept = Numerics(self.form, held, self.options, self._library, b.shape[0])
+            self._numerics = kept = Numerics(self.form, held, self.options, self._library, systems)
         return kept
 
     def release(self) -> None:

@@ -15,6 +15,7 @@ from .._kernels.cholesky.panels import coordinates
 from ..backend import Matrix
 from .analysis import analysis_of
 from .keeper import stop_if
+from .memory import require_memory
 from .probes import probe
 from .sweeps import Sweeps, Triangular
 
@@ -88,6 +89,9 @@ class Cholesky:
 
     def inverse_at_entries(self, cancelled: threading.Event) -> Array:
         """(L Lᴴ)⁻¹ where A has entries, in A's order."""
+        require_memory(
+            self.nbytes, "the selected inverse of A", "It is as large as the factor, and only derivatives need it"
+        )
         inverse, work, places = (
             np.zeros(len(self._values), self._values.dtype),
             self._work_arrays(),
