@@ -31,9 +31,9 @@ from test_runtime import linux_only, run_python
 import tsolve
 from tsolve._driver.factors import available_memory, cost_of_factoring
 from tsolve._driver.handles import resolve
-from tsolve._kernels.cholesky import ordering, tree
+from tsolve._kernels.cholesky import dissection, ordering, separators, tree
 from tsolve._methods import superlu
-from tsolve._methods.analysis import Analysis
+from tsolve._methods.analysis import analysis_of, by_minimum_degree
 from tsolve._methods.cholesky import Cholesky
 from tsolve._methods.sweeps import Sweeps
 from tsolve.backend import Matrix
@@ -113,6 +113,31 @@ def test_the_order_fills_no_more_than_superlus(name):
     order = ordering.minimum_degree(ordering.graph_of(matrix.indptr, matrix.indices))
     ours = splu(matrix[order][:, order], permc_spec="NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
     assert ours.L.nnz <= 1.15 * theirs.L.nnz
+
+
+@given(definite_matrices(), st.integers(0, 1000))
+def test_a_separator_separates(matrix, seed):
+    graph = ordering.graph_of(matrix.indptr, matrix.indices)
+    weighted = separators.Weighted(*graph, np.ones_like(graph.neighbours), np.ones(matrix.shape[0], np.int32))
+    sides = separators.separate(weighted, np.random.default_rng(seed))
+    assert matrix[sides == separators.LEFT][:, sides == separators.RIGHT].nnz == 0
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_dissection_orders_any_graph(name):
+    matrix = sp.csr_array(SHAPES[name]())
+    order = dissection.nested_dissection(ordering.graph_of(matrix.indptr, matrix.indices))
+    assert sorted(order) == list(range(matrix.shape[0]))
+
+
+def test_a_large_3d_mesh_is_dissected_however_it_is_numbered(device):
+    shuffle = np.random.default_rng(0).permutation(30**3)
+    matrix = tsolve.gallery.poisson((30, 30, 30)).to_scipy()[shuffle][:, shuffle]
+    A = as_matrix(matrix)
+    assert analysis_of(A).multiply_adds < 0.5 * by_minimum_degree(A).multiply_adds
+    A = sparse(matrix, device=device)
+    b = random_like(A, 30**3, 2)
+    assert relative_residual(A, tsolve.solve(A, b, method="direct"), b).max() <= 1e-13
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -210,8 +235,7 @@ def test_the_cost_bounds_the_memory_and_lays_nothing_out(device):
     matrix = poisson(100)
     structure = sparse(matrix, device=device).pattern._structure
     ours, lu = (cost_of_factoring(structure, cholesky=flag, is_complex=False) for flag in (True, False))
-    ((*_, kept),) = structure.by_rows.kept[tsolve._backends.systems.Systems, torch.device("cpu"), 1]
-    assert kept[Analysis]._layout is None
+    assert structure.by_rows.kept[analysis_of]._layout is None
     assert 1 <= ours.bytes / Cholesky(as_matrix(matrix), 1, NEVER).nbytes <= 2.5
     assert 1 <= lu.bytes / (12 * splu(matrix.tocsc()).nnz) <= 6
     assert ours.work < lu.work < cost_of_factoring(structure, cholesky=False, is_complex=True).work

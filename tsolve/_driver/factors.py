@@ -110,7 +110,7 @@ def cost_of_factoring(structure: Structure, *, cholesky: bool, is_complex: bool)
             _bytes_for_superlu(n, stored, n * n / 2, itemsize), _SUPERLU.work(n, 4 * stored, 0, is_complex=is_complex)
         )
 
-    analysis = _analysis(structure)
+    analysis = _analysis(structure, cholesky=cholesky)
     entries, multiply_adds = analysis.entries / members, analysis.multiply_adds / members
     if cholesky:
         needed = (analysis.factor_bytes(itemsize) + analysis.working_bytes(itemsize)) // members
@@ -121,11 +121,15 @@ def cost_of_factoring(structure: Structure, *, cholesky: bool, is_complex: bool)
     return Cost(_bytes_for_superlu(n, stored, min(_FILL_OF_PIVOTING * entries, n * n / 2), itemsize), work)
 
 
-def _analysis(structure: Structure) -> "Analysis":
-    from .._methods.analysis import Analysis, analysis_of
+def _analysis(structure: Structure, *, cholesky: bool) -> "Analysis":
+    """SuperLU orders by minimum degree, so a better order says nothing about it."""
+    from .._methods.analysis import analysis_of, by_minimum_degree
 
-    A = Systems(structure.by_rows, torch.empty(1, 0), structure.shape[1], _HOST, split=False)[0]
-    return A.kept.get(Analysis) or interruptibly(lambda _: analysis_of(A))
+    canonical, analyse = structure.by_rows, analysis_of if cholesky else by_minimum_degree
+    if analyse not in canonical.kept:
+        A = Systems(canonical, torch.empty(1, 0), structure.shape[1], _HOST, split=False)[0]
+        canonical.kept[analyse] = interruptibly(lambda _: analyse(A))
+    return canonical.kept[analyse]
 
 
 def _suits_diagonal_pivots(structure: Structure) -> bool:

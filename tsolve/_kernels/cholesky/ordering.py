@@ -44,6 +44,7 @@ _UNKNOWN = np.dtype(
         ("fingerprint", np.int32),
         ("follower", np.int32),  # The unknowns that it stands for form a ring.
         ("listed_by", np.int32),  # The unknown whose links are being compared with others', if they include it.
+        ("is_held", np.bool_),  # Held back, so never in a bucket and never merged.
     ],
     align=True,
 )
@@ -61,20 +62,21 @@ _CLIQUE = np.dtype(
 )
 
 
-def minimum_degree(graph: Graph) -> Array:
-    """The unknowns in the order of their elimination."""
+def minimum_degree(graph: Graph, held_back: Array | None = None) -> Array:
+    """The unknowns in the order of their elimination. Those held back come last as they are, but count in degrees."""
     degrees = np.diff(graph.starts)
-    n = len(degrees)
-    # A hub would be in most cliques, and scanning its links each time would take quadratic time. Hubs go last.
-    is_hub = degrees > max(16, 10 * math.isqrt(n))
+    n, last = len(degrees), np.empty(0, np.int64) if held_back is None else held_back
     unknowns, cliques = np.zeros(n, _UNKNOWN), np.zeros(n, _CLIQUE)
-    order, hubs = np.empty(n, np.int32), np.flatnonzero(is_hub)
-    order[n - len(hubs) :] = hubs
+    # A hub would be in most cliques, and scanning its links each time would take quadratic time. So it is left out.
+    is_hub = degrees > max(16, 10 * math.isqrt(n))
+    unknowns["weight"], unknowns["is_held"][last] = ~is_hub, True
+    last, order = np.concatenate((last[~is_hub[last]], np.flatnonzero(is_hub))), np.empty(n, np.int32)
+    order[n - len(last) :] = last
     # The living cliques never have more members than the graph had links.
     members = np.empty(len(graph.neighbours) + 2 * n, np.int32)
     by_degree, by_fingerprint = np.full(n + 1, NONE, np.int32), np.full(1 << n.bit_length(), NONE, np.int32)
-    _start(graph.starts, is_hub, unknowns, cliques, by_degree)
-    _eliminate(unknowns, graph.neighbours.copy(), cliques, members, by_degree, by_fingerprint, order[: n - len(hubs)])
+    _start(graph.starts, unknowns, cliques, by_degree)
+    _eliminate(unknowns, graph.neighbours.copy(), cliques, members, by_degree, by_fingerprint, order[: n - len(last)])
     return order
 
 
@@ -99,14 +101,13 @@ def _dequeue(unknowns: Array, by_degree: Array, number: int) -> None:
 
 
 @kernel
-def _start(starts: Array, is_hub: Array, unknowns: Array, cliques: Array, by_degree: Array) -> None:
+def _start(starts: Array, unknowns: Array, cliques: Array, by_degree: Array) -> None:
     for number in range(len(unknowns)):
         unknown = unknowns[number]
         unknown.start, unknown.follower = starts[number], number
         unknown.links = unknown.degree = starts[number + 1] - starts[number]
         unknown.newest = unknown.listed_by = cliques[number].compared_with = NONE
-        if not is_hub[number]:
-            unknown.weight = 1
+        if unknown.weight and not unknown.is_held:
             _enqueue(unknowns, by_degree, number)
 
 
@@ -224,19 +225,23 @@ def _eliminate(
             lowest += 1
         pivot = np.int64(by_degree[lowest])
         _dequeue(unknowns, by_degree, pivot)
-        if free + len(order) - placed > len(members):
+        if free + len(unknowns) - placed > len(members):
             free = _compact(cliques, members, order[:placed])
         joined = members[free:]
         count = _gather(unknowns, links, cliques, members, pivot, joined)
 
         for at in range(count):
-            _dequeue(unknowns, by_degree, np.int64(joined[at]))
+            if not unknowns[joined[at]].is_held:
+                _dequeue(unknowns, by_degree, np.int64(joined[at]))
             _measure_overlaps(unknowns, links, cliques, pivot, np.int64(joined[at]))
         weight = 0
         for at in range(count):
             number = np.int64(joined[at])
             unknown = unknowns[number]
             outside, checksum = _relink(unknowns, links, cliques, pivot, number)
+            if unknown.is_held:
+                weight += 1
+                continue
             if outside == 0:  # It can go with the pivot, at no further fill.
                 _absorb(unknowns, pivot, number)
                 continue
@@ -255,13 +260,14 @@ def _eliminate(
         clique.start, clique.weight = free, weight
         for at in range(count):
             unknown = unknowns[joined[at]]
-            if unknown.weight:
+            if unknown.weight and not unknown.is_held:
                 _merge_twins(unknowns, links, np.int64(by_fingerprint[unknown.fingerprint]))
                 by_fingerprint[unknown.fingerprint] = NONE
-            if unknown.weight:
-                unknown.degree = min(unknown.degree + weight, len(order) - placed) - unknown.weight
+            if unknown.weight and not unknown.is_held:
+                unknown.degree = min(unknown.degree + weight, len(unknowns) - placed) - unknown.weight
                 lowest = min(lowest, np.int64(unknown.degree))
                 _enqueue(unknowns, by_degree, np.int64(joined[at]))
+            if unknown.weight:
                 joined[clique.members] = joined[at]
                 clique.members += 1
         free += clique.members
