@@ -16,7 +16,7 @@ class Grid(NamedTuple):
     """A point is joined to all within this many steps along both axes, or to its four neighbours if 0."""
 
 
-GRIDS = {"small": Grid(32, 0), "wide": Grid(351, 2), "1M": Grid(1024, 0), "16M": Grid(4096, 0)}
+GRIDS = {"small": Grid(32, 0), "wide": Grid(351, 2), "512²": Grid(512, 0), "1M": Grid(1024, 0), "16M": Grid(4096, 0)}
 
 
 class Problem(NamedTuple):

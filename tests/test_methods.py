@@ -21,7 +21,7 @@ from problems import (
 )
 
 import tsolve
-from tsolve._driver import plan
+from tsolve._driver import automatic
 
 
 @pytest.fixture
@@ -77,8 +77,7 @@ def test_auto_goes_on_says_so_and_spares_the_adjoint_the_detour(factorisations, 
 
 
 def test_auto_does_not_factor_a_matrix_that_is_too_large(factorisations, monkeypatch, device):
-    monkeypatch.setattr(plan, "_CHEAP_TO_FACTOR", 10)
-    monkeypatch.setattr(plan, "_TOO_LARGE_TO_FACTOR", 10)
+    monkeypatch.setattr(automatic, "available_memory", lambda: 100_000)
     A = sparse(poisson(12, shift=-2.1), device=device)
     _, info = tsolve.solve_ex(A, random_like(A, 144))
     assert info.converged and info.method == "minres" and not factorisations

@@ -1,5 +1,6 @@
 """Go through the plan until every task is solved or has a diagnosis."""
 
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class Attempts:
         self._numerics, self._b, self._x0, self._adjoint = numerics, b, x0, adjoint
         self._options, self.operator = numerics.options, numerics.operator(b, adjoint=adjoint)
         self._rtol, self._atol = self._options.tolerances(b.dtype, derivative=derivative)
+        self._plan = numerics.plan(self.operator, b)
 
     @cached_property
     def _start(self) -> Residual:
@@ -70,7 +72,7 @@ class Attempts:
         """Most solves succeed in the first run of their first method, and that needs none of the scaling, screening
         and bookkeeping that the others do. So start it on b as it is, and keep its work if it falls short."""
         numerics, operator, b = self._numerics, self.operator, self._b
-        first = numerics.plan(operator)[0]
+        first = self._plan.first
         method = numerics.method(first.method, b, adjoint=self._adjoint, vectors=vectors)
         if not self._can_start_at_once(method, first):
             return self._work_through_plan(None, vectors)
@@ -129,9 +131,15 @@ class Attempts:
     def _work_through_plan(self, first_run: Outcome | None, vectors: bool) -> Solution:
         numerics, limit, record = self._numerics, self._options.max_iterations, Record(backend=self._options.backend)
         status, best = screen(self.operator, self._goal, self._start), self._start
-        plan, unsolved = numerics.plan(self.operator), status == PENDING
+        unsolved = status == PENDING
         iterations, tried = np.zeros(status.shape, np.int64), np.zeros(status.shape, bool)
-        for position, attempt in enumerate(plan):
+
+        def attempts() -> Iterator[Attempt]:
+            yield self._plan.first
+            if unsolved.any():
+                yield from self._plan.rest(ran_out=everywhere(status[unsolved] == Status.ITERATION_LIMIT))
+
+        for position, attempt in enumerate(attempts()):
             wanted = unsolved & (numerics.first_attempt <= position)
             # With nothing to do, the first attempt still says what would have run.
             if not np.count_nonzero(wanted) and (record.method or unsolved.any()):
@@ -160,7 +168,7 @@ class Attempts:
                 final = attempt.trial is None or has_no_solution(self.operator, self._goal, result.residual)
                 unsolved &= ~(singular & final)
 
-        if len(plan) == 1 and unsolved.any():
+        if position == 0 and unsolved.any():
             if numerics.library is not None and record.method == "cg":
                 status = self._ask_native_cg(status, unsolved, iterations)
             status = self._ask_the_factors(status, unsolved)
@@ -211,7 +219,7 @@ class Attempts:
     def _ask_native_cg(self, status: Counts, unexplained: Mask, iterations: Counts) -> Counts:
         """Other libraries' CG goes on past a change of sign in the curvature, and never says that it met one."""
         unexplained = unexplained & np.isin(status, (Status.ITERATION_LIMIT, Status.STAGNATED, Status.BREAKDOWN))
-        _, preconditioner, _ = self._preconditioned(CG, self._numerics.plan(self.operator)[0])
+        _, preconditioner, _ = self._preconditioned(CG, self._plan.first)
         verdict = self._try(CG, preconditioner, (iterations + 1) * unexplained).status
         return np.where(unexplained & (verdict == Status.NOT_POSITIVE_DEFINITE), verdict, status)
 

@@ -17,11 +17,12 @@ from .._methods.interface import Method
 from .._methods.minres import MINRES
 from .._methods.user import user_method
 from .._pattern.structure import Structure
+from .automatic import automatic_plan
 from .factors import factors_of
 from .matrix_free import MatrixFree, checked
 from .operators import FreeOperator, Operator, StoredOperator
 from .options import GMRES, METHODS, Options, Preconditioner
-from .plan import Attempt, automatic_plan, plain_preconditioner
+from .plan import Attempt, Plan, plain_preconditioner
 from .preconditioning import Named, Preconditioners
 
 Form = Structure | MatrixFree
@@ -39,7 +40,7 @@ class Numerics:
         """For each system, the attempt that last worked. The adjoint and later solves start there."""
         self._operators: dict[bool, Operator] = {}
         self._preconditioners = Preconditioners()
-        self._plan: list[Attempt] | None = None
+        self._plan: Plan | None = None
         self._factors: dict[Library | None, Factors] = {}
         self._loaded: dict[bool, Krylov] = {}
 
@@ -58,16 +59,19 @@ class Numerics:
         self._loaded.pop(adjoint, None)
         self._preconditioners.forget(adjoint=adjoint)
 
-    def plan(self, operator: Operator) -> list[Attempt]:
+    def plan(self, operator: Operator, like: Tensor) -> Plan:
+        options, method = self.options, self.options.method
+        may_reuse = self.has_factors and method == "auto" and options.is_native and not options.asks_to_iterate
+        if may_reuse and not np.count_nonzero(self.first_attempt):  # They were made for a log-determinant.
+            return Plan(Attempt("direct"))
         if self._plan is None:
-            method = self.options.method
             if method == "auto":
                 declared = isinstance(self.form, MatrixFree) and self.form.hermitian
                 offered = METHODS if self.library is None else self.library.backend.methods
-                self._plan = automatic_plan(operator, self.options, offered, declared_hermitian=declared)
+                self._plan = automatic_plan(operator, options, offered, like.shape[:2], declared_hermitian=declared)
             else:
                 name = "gmres" if isinstance(method, GMRES) else "callable" if callable(method) else method
-                self._plan = [Attempt(name, None, plain_preconditioner(operator, self.options))]
+                self._plan = Plan(Attempt(name, plain_preconditioner(operator, options)))
         return self._plan
 
     def factors(self, library: Library | None) -> Factors:

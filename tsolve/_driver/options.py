@@ -159,6 +159,14 @@ class Options:
         return self.preconditioner is not None and self.preconditioner != "auto"
 
     @property
+    def asks_to_iterate(self) -> bool:
+        return self.has_preconditioner or self.max_iterations is not None
+
+    @property
+    def is_native(self) -> bool:
+        return self.backend == NATIVE
+
+    @property
     def _preconditioner_in_words(self) -> str:
         chosen = self.preconditioner
         if callable(chosen):
