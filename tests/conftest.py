@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import scipy.sparse.linalg
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -38,3 +39,16 @@ def data():
     if "TSOLVE_DATA" not in os.environ:
         pytest.skip("set TSOLVE_DATA to a folder that holds matrices/ and matrix-market/")
     return Path(os.environ["TSOLVE_DATA"])
+
+
+@pytest.fixture
+def factorisations(monkeypatch):
+    """The column ordering of each call of SuperLU."""
+    calls, splu = [], scipy.sparse.linalg.splu
+
+    def recording(matrix, **options):
+        calls.append(options.get("permc_spec", "COLAMD"))
+        return splu(matrix, **options)
+
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", recording)
+    return calls

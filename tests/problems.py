@@ -49,6 +49,11 @@ def power_law(n):
     return sp.csr_array(links + sp.diags_array(1.3 * abs(links).sum(1) + 1))
 
 
+def saddle_point():
+    constraints = sp.eye_array(5, 36)
+    return sp.block_array([[poisson(6), constraints.T], [constraints, None]])
+
+
 def graph_laplacian(side, weighted):
     """Singular: its null space is the constants."""
     weights = -sp.triu(poisson(side), 1).tocsr()

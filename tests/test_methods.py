@@ -1,11 +1,8 @@
-"""What "auto" chooses, direct solves, a user's own method, and what a Solver keeps."""
+"""Direct solves, a user's own method, and what a Solver keeps."""
 
 import copy
 
-import numpy as np
 import pytest
-import scipy.sparse as sp
-import scipy.sparse.linalg
 import torch
 from problems import (
     METHODS,
@@ -14,90 +11,13 @@ from problems import (
     dominant,
     poisson,
     random_like,
-    relative_residual,
+    saddle_point,
     sparse,
     suited_to,
     tridiagonal,
 )
 
 import tsolve
-from tsolve._driver import automatic
-
-
-@pytest.fixture
-def factorisations(monkeypatch):
-    """The column ordering of each call of SuperLU."""
-    calls, splu = [], scipy.sparse.linalg.splu
-
-    def recording(matrix, **options):
-        calls.append(options.get("permc_spec", "COLAMD"))
-        return splu(matrix, **options)
-
-    monkeypatch.setattr(scipy.sparse.linalg, "splu", recording)
-    return calls
-
-
-def saddle_point():
-    constraints = sp.eye_array(5, 36)
-    return sp.block_array([[poisson(6), constraints.T], [constraints, None]])
-
-
-def with_rounding_noise(matrix):
-    matrix.data *= 1 + 4e-16 * np.random.default_rng(0).normal(size=matrix.nnz)
-    return matrix
-
-
-@pytest.mark.parametrize(
-    ("matrix", "method", "preconditioner"),
-    [
-        (poisson(6), "cg", "jacobi"),
-        (-poisson(6), "cg", "jacobi"),
-        (with_rounding_noise(poisson(6)), "cg", "jacobi"),
-        (dominant(30, hermitian=True, complex_=True), "cg", "jacobi"),
-        (saddle_point(), "minres", None),
-        (dominant(30, hermitian=False), "bicgstab", "jacobi"),
-        (tridiagonal(30, 3 + 1j), "bicgstab", "jacobi"),
-        (sp.csr_array(np.roll(np.eye(30), 1, 0)), "direct", None),
-    ],
-)
-def test_auto_looks_at_the_matrix(matrix, method, preconditioner, device):
-    A = tsolve.as_sparse(matrix).to(device)
-    _, info = tsolve.solve_ex(A, random_like(A, A.shape[0]))
-    assert info.converged and (info.method, info.preconditioner, info.fallbacks) == (method, preconditioner, ())
-
-
-def test_auto_goes_on_says_so_and_spares_the_adjoint_the_detour(factorisations, device):
-    A = sparse(poisson(12, shift=-2.1), device=device)
-    b = random_like(A, 144).requires_grad_()
-    x, info = tsolve.solve_ex(A, b)
-    x.sum().backward()
-    assert relative_residual(A, x, b) <= 1e-8 and "not positive definite" in repr(info)
-    assert (info.method, info.fallbacks) == ("direct", ("cg with jacobi: not positive definite",))
-    assert (info.adjoint.method, info.adjoint.fallbacks, len(factorisations)) == ("direct", (), 1)
-
-
-def test_auto_does_not_factor_a_matrix_that_is_too_large(factorisations, monkeypatch, device):
-    monkeypatch.setattr(automatic, "available_memory", lambda: 100_000)
-    A = sparse(poisson(12, shift=-2.1), device=device)
-    _, info = tsolve.solve_ex(A, random_like(A, 144))
-    assert info.converged and info.method == "minres" and not factorisations
-
-
-def test_auto_factors_only_the_members_that_need_it(factorisations, device):
-    A = sparse(poisson(12), device=device)
-    A = A.with_values(torch.stack((A.values, sparse(poisson(12, shift=-2.1), device=device).values, A.values)))
-    b = random_like(A, 3, 144)
-    assert_near(tsolve.solve(A, b), torch.linalg.solve(A.to_dense(), b))
-    assert len(factorisations) == 1
-
-
-def test_auto_solves_a_long_singular_chain_whose_b_is_in_the_range(device):
-    chain = sp.lil_array(tridiagonal(5000))
-    chain[0, 0] = chain[-1, -1] = 1
-    A = sparse(chain, device=device)
-    b = A @ random_like(A, 5000).cumsum(0)
-    x, info = tsolve.solve_ex(A, b)
-    assert info.method == "direct" and relative_residual(A, x, b) <= 1e-8
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_deterministic_mode_forgets_earlier_values(device):
     A, fresh = (on_own_pattern(poisson(40), device) for _ in range(2))
     b = random_like(A, 1600)
     steps(A.with_values(sparse(anisotropic(40, 1, 0.1), device=device).values))
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True)
     try:
         assert torch.equal(*(tsolve.solve(matrix, b, preconditioner="amg") for matrix in (A, fresh)))
     finally:

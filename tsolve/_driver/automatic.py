@@ -35,7 +35,7 @@ _MULTIGRID_STEPS, _MULTIGRID_TRIAL = 14, {"cg": 100, "bicgstab": 30}
 # With this many columns on the CPU, factors may beat it. Up to this many entries, it is cheap to find out.
 _MANY_COLUMNS, _CHEAP_TO_ANALYSE = 4, 2**22
 
-_BYTES_TO_ANALYSE_AN_ENTRY = 100
+_MULTIGRID_NUMBERS_FOR_AN_ENTRY, _MULTIGRID_VECTORS, _BYTES_TO_ANALYSE_AN_ENTRY = 24, 10, 100
 _SHARE_OF_MEMORY = 0.8
 
 
@@ -84,6 +84,16 @@ class _Costs:
         further_columns = (self.columns - 1) * cost.bytes / 16
         return self.systems * (cost.work + further_columns) if self.systems * cost.bytes <= room else math.inf
 
+    def has_room_for_multigrid(self) -> bool:
+        numbers = _MULTIGRID_NUMBERS_FOR_AN_ENTRY * self.entries + _MULTIGRID_VECTORS * self.columns * self.rows
+        needed, device = 8 * (1 + self.is_complex) * self.systems * numbers, self.structure.rows.device
+        if device.type != "cuda":
+            return needed <= _SHARE_OF_MEMORY * available_memory()
+        room = torch.cuda.mem_get_info(device)[0]
+        if needed > _SHARE_OF_MEMORY * room:  # The allocator's own account takes longer to draw up.
+            room += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return needed <= _SHARE_OF_MEMORY * room
+
     def attempt(self, method: str, preconditioner: Preconditioner, time: float) -> Attempt:
         """For that long, or to the iteration limit if that comes first."""
         steps = time / self.step(method, preconditioner)
@@ -117,7 +127,7 @@ def _multigrid_for(operator: StoredOperator, costs: _Costs) -> Preconditioner:
     pivots = operator.packed.pivots[:, None]
     ones, sizes = torch.ones_like(pivots), pivots.abs()
     is_balanced = operator(ones).abs() < 0.05 * sizes
-    if is_balanced.count_nonzero() < 0.6 * is_balanced.numel():
+    if is_balanced.count_nonzero() < 0.6 * is_balanced.numel() or not costs.has_room_for_multigrid():
         return None
     if (block := operator.structure.by_rows.profile.block) > 1:
         return AMG(block_size=block)

@@ -14,12 +14,13 @@ from .._kernels.interface import Counts, Survey
 from .._kernels.portable import widen
 from .._methods import superlu
 from .._methods.definite import Definite
-from .._methods.direct import Factors
+from .._methods.direct import Factor, Factors, Solve
 from .._methods.keeper import interruptibly
-from .._methods.memory import available_memory
+from .._methods.memory import available_memory, require_memory
 from .._pattern import derived
 from .._pattern.canonical import Canonical
 from .._pattern.structure import Structure
+from ..backend import Matrix
 
 if TYPE_CHECKING:
     from .._methods.analysis import Analysis
@@ -48,7 +49,16 @@ def factors_of(structure: Structure, values: Tensor, library: Library | None, *,
     definite = Definite(systems, signs, eps, is_worth_compiling=distinct.numel() >= _WORTH_COMPILING)
     device = values.device if values.is_cuda and torch.version.hip is None and n >= _ROWS_WORTH_A_DEVICE else _HOST
     general = superlu.factor if device == _HOST else functools.partial(superlu.factor_for, device)
+    if admit_singular:  # "auto" may have counted on Cholesky's factors, which are smaller.
+        general = functools.partial(_if_it_fits, general, structure)
     return Factors(systems, general, device, admit_singular=admit_singular, definite=definite)
+
+
+def _if_it_fits(factor: Factor, structure: Structure, A: Matrix) -> Solve | None:
+    if len(A.cols) >= _WORTH_COMPILING:
+        needed = cost_of_factoring(structure, cholesky=False, is_complex=A.values.is_complex()).bytes
+        require_memory(needed, "the LU factors of A", "Solve with method='minres' or 'gmres', which need no factors")
+    return factor(A)
 
 
 def survey_of(structure: Structure, values: Tensor) -> Survey:
