@@ -36,14 +36,17 @@ def solves(name: str, A: SparseMatrix, rounds: int) -> None:
         return tsolve.solve(fresh, b, method="direct")
 
     def cholmod(*, known: bool) -> Work:
-        from sksparse.cholmod import cho_factor
+        from sksparse.cholmod import CholeskyFactor
 
-        def again() -> Tensor:
+        # scikit-sparse takes a factor's supernodes apart once it is made, and refactoring that is many times slower.
+        analysis = CholeskyFactor(matrix)
+
+        def work() -> Tensor:
+            factors = analysis.copy() if known else CholeskyFactor(matrix)
             factors.factorize(matrix)
             return solved(factors)
 
-        factors = cho_factor(matrix)
-        return again if known else lambda: solved(cho_factor(matrix))
+        return work
 
     symmetric = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
     entrants = {

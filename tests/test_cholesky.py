@@ -32,10 +32,10 @@ import tsolve
 from tsolve._driver.factors import available_memory, cost_of_factoring
 from tsolve._driver.handles import resolve
 from tsolve._kernels.cholesky import dissection, ordering, separators, tree
-from tsolve._methods import superlu
+from tsolve._methods import blas_threads, superlu
 from tsolve._methods.analysis import analysis_of, by_minimum_degree
 from tsolve._methods.cholesky import Cholesky
-from tsolve._methods.sweeps import Sweeps
+from tsolve._methods.sweeps import Sweeps, _longest_chain
 from tsolve.backend import Matrix
 
 NEVER = threading.Event()
@@ -220,6 +220,15 @@ def test_real_matrices(name, data, device):
     assert relative_residual(A, solver.solve(b), b) <= 1e-13 and choleskys_of(solver)[0] is not None
 
 
+@pytest.mark.skipif(blas_threads._CONTROLS is None, reason="SciPy does not use OpenBLAS")
+def test_threads_that_factor_at_once_get_the_same_bits_and_leave_blas_as_it_was():
+    A, get_threads = sparse(poisson(60)), blas_threads._CONTROLS[0]
+    before, b = get_threads(), random_like(A, 3600, 4)
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: tsolve.solve(A, b, method="direct"), range(9))
+    assert all(torch.equal(first, x) for x in others) and get_threads() == before
+
+
 def test_a_tiny_solve_and_its_cost_do_not_wait_for_the_compiler():
     code = """
         import sys
@@ -305,11 +314,11 @@ def test_sweeps_by_the_substitution_kernels(kind, complex_, device):
     matrix = dominant(260, hermitian=kind != "pivoted", complex_=complex_)
     if kind == "pivoted":
         matrix = matrix[np.random.default_rng(0).permutation(260)]
-        sweeps = superlu.factor_for(device, as_matrix(matrix))
+        sweeps = Sweeps.of_superlu(superlu.lower_upper(as_matrix(matrix)), device)
     else:
         sign = 1 if kind == "positive" else -1
         matrix = sign * matrix
-        sweeps = Cholesky(as_matrix(matrix), sign, NEVER).on(device)
+        sweeps = Cholesky(as_matrix(matrix), sign, NEVER).sweeps(device)
     A = torch.tensor(matrix.toarray(), device=device)
     for columns in (1, 3):
         b = torch.randn(260, columns, dtype=A.dtype).to(device)
@@ -317,11 +326,29 @@ def test_sweeps_by_the_substitution_kernels(kind, complex_, device):
         assert_near(sweeps(b, True), torch.linalg.solve(A.mH, b), 1e-12)
 
 
+@given(definite_matrices())
+def test_the_longest_chain_of_a_factor(matrix):
+    lower = filled(matrix, np.arange(matrix.shape[0]))
+    levels = np.zeros(len(lower), int)
+    for row, needed in enumerate(lower):
+        levels[row] = 1 + levels[needed].max()
+    assert _longest_chain(*lower.nonzero(), len(lower)) == levels.max()
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("shift", [1, -2.1], ids=["Cholesky", "SuperLU"])
+@pytest.mark.parametrize("diagonal", [3, 3 + 1j], ids=["Cholesky", "SuperLU"])
+def test_a_narrow_band_is_swept_on_the_host(diagonal):
+    A = tsolve.as_sparse(tridiagonal(10_000, diagonal)).to("cuda")
+    solver, b = tsolve.Solver(A, method="direct"), random_like(A, 10_000)
+    assert relative_residual(A, solver.solve(b), b) <= 1e-13
+    assert not isinstance(numerics_of(solver).factors(None)._factors[0], Sweeps)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shift", [1, 1j], ids=["Cholesky", "SuperLU"])
 def test_a_solver_sweeps_on_the_gpu_from_any_stream_and_thread(shift):
-    A = sparse(poisson(70, shift), device="cuda")
-    solver, sides = tsolve.Solver(A, method="direct"), random_like(A, 6, 4900, 2)
+    A = tsolve.as_sparse(poisson(100, shift)).to("cuda")
+    solver, sides = tsolve.Solver(A, method="direct"), random_like(A, 6, 10_000, 2)
     torch.cuda.synchronize()
 
     def residuals(b):

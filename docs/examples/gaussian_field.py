@@ -99,14 +99,16 @@ def draw(field: Tensor, readings: Tensor, mean: Tensor, deviation: Tensor, path:
     size, reach = math.isqrt(len(field)), float(field.abs().max())
     maps = {"True field": field, "Readings": readings, "Predicted field": mean}
     for panel, (title, values) in zip(top.subplots(1, 3), maps.items(), strict=True):
-        image = panel.imshow(values.view(size, size), origin="lower", cmap="RdBu_r", vmin=-reach, vmax=reach)
+        image = panel.imshow(values.view(size, size).numpy(), origin="lower", cmap="RdBu_r", vmin=-reach, vmax=reach)
         panel.set(title=title, xticks=[], yticks=[], facecolor="0.6")
     top.colorbar(image, ax=panel, shrink=0.9)
-    image = uncertainty.imshow(deviation.view(size, size), origin="lower", cmap="magma", vmin=0)
+    image = uncertainty.imshow(deviation.view(size, size).numpy(), origin="lower", cmap="magma", vmin=0)
     uncertainty.set(title="Standard deviation of the prediction", xticks=[], yticks=[])
     bottom.colorbar(image, ax=uncertainty, shrink=0.9)
 
-    for name, truth, values, colour in zip(NAMES, TRUTH, path.T, ("teal", "darkorange", "slateblue"), strict=True):
+    for name, truth, values, colour in zip(
+        NAMES, TRUTH, path.T.numpy(), ("teal", "darkorange", "slateblue"), strict=True
+    ):
         curves.semilogy(values, color=colour, linewidth=2, label=name)
         curves.axhline(truth, color=colour, linestyle="--", linewidth=1)
     curves.set(title="Parameters, with the truth dashed", xlabel="step", yticks=[0.1, 0.2, 0.5, 1, 2])

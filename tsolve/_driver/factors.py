@@ -74,7 +74,11 @@ def survey_of(structure: Structure, values: Tensor) -> Survey:
 
 
 def _is_symmetric(structure: Structure) -> bool:
-    return all(map(torch.equal, structure.by_rows.sorting.csr, structure.by_cols.sorting.csr))
+    from scipy.sparse import csr_array
+
+    starts, cols = (indices.cpu().numpy() for indices in structure.by_rows.sorting.csr)
+    transposed = csr_array((np.ones(len(cols), bool), cols, starts), structure.shape).tocsc()
+    return np.array_equal(transposed.indptr, starts) and np.array_equal(transposed.indices, cols)
 
 
 def _definite_signs(survey: Survey, n: int) -> Counts:

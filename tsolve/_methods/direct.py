@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._kernels.interface import Mask, Stop
 from .._kernels.portable import widen
@@ -14,12 +13,10 @@ from ..backend import Matrix
 from .definite import Definite, Matrices
 from .interface import Method, Outcome, Problem
 from .keeper import Keeper, stop_if
+from .sweeps import Solve
 
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _NUDGE = 1e-13
-
-Solve = Callable[[Tensor, bool], Tensor]
-"""solve(b, adjoint), for (n, columns)."""
 
 Factor = Callable[[Matrix], Solve | None]
 """As `Backend.factor`."""

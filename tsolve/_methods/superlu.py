@@ -1,7 +1,6 @@
 """Sparse LU by SciPy's SuperLU, on the host."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Matrix
-from .sweeps import Sweeps
+from .sweeps import Solve, Sweeps, by_way_of_host, suits_device
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
@@ -59,9 +58,15 @@ def _solve(lu: Any, b: Tensor, adjoint: bool) -> Tensor:
     return torch.from_numpy(lu.solve(b.numpy(), "NH"[adjoint]))
 
 
-def factor(A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
+def factor(A: Matrix) -> Solve | None:
     return None if (lu := lower_upper(A)) is None else functools.partial(_solve, lu)
 
 
-def factor_for(device: torch.device, A: Matrix) -> Sweeps | None:
-    return None if (lu := lower_upper(A)) is None else Sweeps.of_superlu(lu, device)
+def factor_for(device: torch.device, A: Matrix) -> Solve | None:
+    """The same, for right-hand sides on a GPU."""
+    if (lu := lower_upper(A)) is None:
+        return None
+    rows, cols = lu.L.tocoo(copy=False).coords
+    if suits_device(rows, cols, A.shape[0], lu.nnz, device):
+        return Sweeps.of_superlu(lu, device)
+    return by_way_of_host(functools.partial(_solve, lu))

@@ -1,5 +1,6 @@
 """Triangular factors from the host, solved with on a device by its own substitution kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,40 @@ from .._pattern.untracked import untracked
 
 Array = NDArray[Any]
 
+Solve = Callable[[Tensor, bool], Tensor]
+"""solve(b, adjoint), for (n, columns)."""
+
 # Kernels step a little past the end of an array, and a schedule adds entries for the pieces of long rows.
 _LARGEST_FOR_INT32 = 2**30
+
+
+# Each link in a chain of dependencies takes a device as long as the host takes for several hundred entries. With fewer
+# than this to a link, as in a narrow band, the host is many times faster.
+_ENTRIES_PER_LINK = 128
+
+# On the device, for each entry of a factor: its value, its two schedules, and the sort that makes them.
+_PEAK_BYTES_PER_ENTRY = 96
+
+
+def _longest_chain(rows: Array, cols: Array, n: int) -> int:
+    """Among those that lead from each column of a lower triangle to its first row below the diagonal."""
+    ancestors, is_below = np.full(n + 1, n, rows.dtype), rows > cols
+    np.minimum.at(ancestors, cols[is_below], rows[is_below])
+    distances = np.append(np.ones(n, np.int64), 0)
+    while ancestors.min() < n:  # Each round doubles the reach.
+        distances, ancestors = distances + distances[ancestors], ancestors[ancestors]
+    return int(distances.max())
+
+
+def suits_device(rows: Array, cols: Array, n: int, entries: int, device: torch.device) -> bool:
+    """For factors with that many entries in all, of which these are the lower one's."""
+    unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    fits = _PEAK_BYTES_PER_ENTRY * entries <= torch.cuda.mem_get_info(device)[0] + unused_by_torch
+    return fits and len(rows) >= _ENTRIES_PER_LINK * _longest_chain(rows, cols, n)
+
+
+def by_way_of_host(solve: Solve) -> Solve:
+    return lambda b, adjoint: solve(b.cpu(), adjoint).to(b.device)
 
 
 def _uploaded(array: Array, device: torch.device) -> Tensor:

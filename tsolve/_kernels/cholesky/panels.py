@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiling import NONE, Array, kernel
+from .compiling import NONE, Array, inline, kernel
 from .ordering import Graph
 from .tree import Supernodes, inverse_of
 
@@ -78,11 +78,10 @@ def layout_of(starts: Array, cols: Array, graph: Graph, supernodes: Supernodes) 
     rows, updates = np.empty(row_starts[-1], np.int32), np.empty((update_starts[-1], 3), np.int32)
     trace(row_starts, rows, updates)
 
-    panels, places = (
-        Panels(column_starts, row_starts, value_starts, update_starts, rows, updates),
-        np.empty(len(cols), np.int64),
-    )
-    _place_entries(starts.astype(np.int64), cols.astype(np.int32, copy=False), positions, owners, panels, places)
+    panels = Panels(column_starts, row_starts, value_starts, update_starts, rows, updates)
+    indices, places = (starts.astype(np.int64), cols.astype(np.int32, copy=False)), np.empty(len(cols), np.int64)
+    slots, cursors = np.zeros((2, len(order)), np.int64)
+    _place_entries(*indices, order, positions, owners, panels, slots, cursors, places)
     diagonal = value_starts[owners] + (np.arange(len(order)) - column_starts[owners]) * (widths[owners] + 1)
     return Layout(order, panels, places, diagonal, int(heights.max()), int((heights * widths).max()))
 
@@ -136,18 +135,35 @@ def _trace_rows(
 
 
 @kernel
-def _place_entries(starts: Array, cols: Array, positions: Array, owners: Array, panels: Panels, places: Array) -> None:
-    for unknown in range(len(positions)):
-        for at in range(starts[unknown], starts[unknown + 1]):
-            row, column = positions[unknown], positions[cols[at]]
-            is_mirrored = row < column
-            if is_mirrored:
-                row, column = column, row
+def _place_entries(
+    starts: Array,
+    cols: Array,
+    order: Array,
+    positions: Array,
+    owners: Array,
+    panels: Panels,
+    slots: Array,
+    cursors: Array,
+    places: Array,
+) -> None:
+    """A row's entries past the diagonal are mirrored in its own panel. Earlier panels meet their rows in order."""
+    for row in range(len(order)):
+        own = owners[row]
+        if row == panels.column_starts[own]:
+            for at in range(panels.row_starts[own], panels.row_starts[own + 1]):
+                slots[panels.rows[at]] = at - panels.row_starts[own]
+        for at in range(starts[order[row]], starts[order[row] + 1]):
+            column = np.int64(positions[cols[at]])
+            if column > row:
+                places[at] = ~_place(panels, own, slots[column], row)
+                continue
             panel = owners[column]
-            low, high = panels.row_starts[panel], panels.row_starts[panel + 1]
-            while high - low > 1:
-                middle = (low + high) >> 1
-                low, high = (middle, high) if panels.rows[middle] <= row else (low, middle)
-            first, width = panels.column_starts[panel], panels.column_starts[panel + 1] - panels.column_starts[panel]
-            place = panels.value_starts[panel] + (low - panels.row_starts[panel]) * width + column - first
-            places[at] = ~place if is_mirrored else place
+            while panels.rows[panels.row_starts[panel] + cursors[panel]] != row:
+                cursors[panel] += 1
+            places[at] = _place(panels, panel, cursors[panel], column)
+
+
+@inline
+def _place(panels: Panels, panel: int, slot: int, column: int) -> int:
+    first, width = panels.column_starts[panel], panels.column_starts[panel + 1] - panels.column_starts[panel]
+    return panels.value_starts[panel] + slot * width + column - first
