@@ -1,7 +1,7 @@
 """Limit the threads of SciPy's OpenBLAS for a while.
 
-It shares out even small blocks, and spins until every thread has answered. A sparse factorisation makes thousands of such
-calls, so it takes ten times as long if anything else wants a core, as torch's own waiting threads do.
+It shares out even small blocks, and spins until every thread has answered. A sparse factorisation makes thousands of
+such calls, so it takes ten times as long if anything else wants a core, as torch's own waiting threads do.
 """
 
 import ctypes
