@@ -102,7 +102,7 @@ def grids(device: str) -> None:
         jacobi_cg = partial(case.torch_sla, backend="pytorch", method="cg", **limits)
         peers = {"torch-sla, Jacobi CG": jacobi_cg, "torchsparsegradutils, Jacobi CG": case.torchsparsegradutils}
     else:
-        peers = {"tsolve, direct": lambda: partial(case.ours, method="direct"), "PyAMG": case.pyamg}
+        peers = {"tsolve, multigrid": lambda: partial(case.ours, preconditioner="amg"), "PyAMG": case.pyamg}
         peers["SuperLU, symmetric mode"] = case.superlu
     race(name, _known_and_new(case) | peers, rounds=2 if device == "cuda" else 5)
     case.ours()

@@ -11,6 +11,15 @@ from tsolve._driver import automatic, factors
 from tsolve._methods import memory
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The rules count the threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def with_rounding_noise(matrix):
     matrix.data *= 1 + 4e-16 * np.random.default_rng(0).normal(size=matrix.nnz)
     return matrix
@@ -79,16 +88,16 @@ def outcome(A, columns=(), **options):
     return info.method, info.preconditioner, [fallback.split(":")[0] for fallback in info.fallbacks]
 
 
-def diffusion(device, side=260):
-    return tsolve.gallery.poisson((side, side), torch.randn(side, side, dtype=torch.float64).exp().to(device))
+def diffusion(device, shape=(42, 42, 42)):
+    return tsolve.gallery.poisson(shape, torch.randn(shape, dtype=torch.float64).exp().to(device))
 
 
 def test_large_diffusion_problems_get_multigrid(device):
-    A = diffusion(device)
+    A, drifting = diffusion(device), tsolve.gallery.convection_diffusion((42, 42, 42), (0.05, 0, 0), device=device)
     assert outcome(A) == outcome(-A) == ("cg", "amg", [])
-    assert outcome(tsolve.gallery.convection_diffusion((260, 260), (0.05, 0), device=device)) == ("bicgstab", "amg", [])
-    assert outcome(A + 30 * tsolve.eye(260**2, dtype=A.dtype, device=device)) == ("cg", "jacobi", [])
-    assert outcome(diffusion(device, 30)) == ("cg", "jacobi", [])
+    assert outcome(drifting) == ("bicgstab", "amg", [])
+    assert outcome(A + 30 * tsolve.eye(42**3, dtype=A.dtype, device=device)) == ("cg", "jacobi", [])
+    assert outcome(diffusion(device, (30, 30))) == ("cg", "jacobi", [])
 
 
 def test_the_users_options_come_first(device):
@@ -101,8 +110,10 @@ def test_the_users_options_come_first(device):
         tsolve.solve(A, b, max_iterations=3)
 
 
-def test_many_columns_on_the_cpu_go_to_factors_that_are_cheap():
-    assert outcome(diffusion("cpu"), (32,)) == ("direct", None, [])
+def test_the_cpu_factors_a_flat_mesh_and_one_with_many_columns(device):
+    on_cpu = device.type == "cpu"
+    assert outcome(diffusion(device, (260, 260)))[:2] == (("direct", None) if on_cpu else ("cg", "amg"))
+    assert outcome(diffusion(device), (64,))[:2] == (("direct", None) if on_cpu else ("cg", "amg"))
 
 
 def test_a_slow_iteration_gives_way_to_factors_that_are_cheap(device):
@@ -155,7 +166,7 @@ def test_lu_does_not_start_in_place_of_a_cholesky_that_failed_unless_it_fits(lit
 
 
 def test_a_solver_that_has_factors_from_its_log_determinant_solves_with_them(device):
-    A = diffusion(device, 30)
+    A = diffusion(device, (30, 30))
     solver, b = tsolve.Solver(A), random_like(A, 900)
     assert solver.solve_ex(b)[1].method == "cg"
     solver.logdet()

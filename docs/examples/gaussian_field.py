@@ -7,14 +7,12 @@ two log-determinants and a solve, and we climb its gradient to learn κ, τ and 
     python docs/examples/gaussian_field.py
 """
 
-import argparse
-import itertools
 import math
 import statistics
 import time
-from pathlib import Path
 
 import torch
+from command_line import at_least, parser_for, save
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -119,23 +117,11 @@ def draw(field: Tensor, readings: Tensor, mean: Tensor, deviation: Tensor, path:
     return figure
 
 
-def free_name(path: Path) -> Path:
-    """The path itself or, if that is taken, the first free one of name-2.png, name-3.png, ..."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], numbered) if not name.exists())
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default="gaussian_field.png", help="the PNG; never overwritten")
-    parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
-    parser.add_argument("--size", type=int, default=100, help="cells along each side")
-    parser.add_argument("--steps", type=int, default=60, help="steps of gradient descent")
+    parser = parser_for(__doc__, "gaussian_field.png")
+    parser.add_argument("--size", type=at_least(4), default=100, help="cells along each side")
+    parser.add_argument("--steps", type=at_least(1), default=60, help="steps of gradient descent")
     args = parser.parse_args()
-    if args.size < 4 or args.steps < 1:
-        parser.error("--size must be at least 4 and --steps at least 1")
-    if args.output.suffix.lower() != ".png" or not args.output.parent.is_dir():
-        parser.error(f"--output must name a .png file in a folder that exists, got {args.output}")
 
     torch.manual_seed(0)
     print("The first run on a machine also compiles the kernels, which takes about 20 s.", flush=True)
@@ -147,9 +133,8 @@ def main() -> None:
     covered = ((field - mean).abs() < 1.96 * deviation).double().mean()
     print(f"The 95% intervals hold the true field in {covered:.1%} of the cells.")
 
-    output = free_name(args.output)
-    draw(*(t.cpu() for t in (field, readings.where(is_read, torch.nan), mean, deviation, path))).savefig(output)
-    print(f"Saved the picture to {output.resolve()}")
+    maps = field, readings.where(is_read, torch.nan), mean, deviation
+    save(draw(*(t.cpu() for t in (*maps, path))), args.output)
 
 
 if __name__ == "__main__":

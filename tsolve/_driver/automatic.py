@@ -9,8 +9,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from .._pattern import derived
 from .._pattern.structure import Structure
 from .factors import available_memory, cost_of_factoring
 from .operators import Operator, StoredOperator
@@ -24,16 +26,16 @@ _MOMENT = 15e6
 
 # A step, counted in plain products.
 _PRODUCTS = {"cg": 1, "minres": 1.3, "bicgstab": 2, "gmres": 4}
-_SLOWDOWN = {"amg": 11, "ilu0": 4}
+_SLOWDOWN = {"amg": 16, "ilu0": 4}
 
 # Multigrid repays its set-up from this many unknowns. On a GPU that is mostly the host's time, so the work counts.
 _ROWS_FOR_MULTIGRID, _GPU_WORK_FOR_MULTIGRID = 10_000, 500_000
 
-# Its usual steps, and those after which it is plainly not working.
-_MULTIGRID_STEPS, _MULTIGRID_TRIAL = 14, {"cg": 100, "bicgstab": 30}
+# In steps of CG: its set-up on a known pattern, and a usual solve. Then the steps after which it has failed.
+_MULTIGRID_SET_UP, _MULTIGRID_SOLVE, _MULTIGRID_TRIAL = 8, 13, {"cg": 100, "bicgstab": 30}
 
-# With this many columns on the CPU, factors may beat it. Up to this many entries, it is cheap to find out.
-_MANY_COLUMNS, _CHEAP_TO_ANALYSE = 4, 2**22
+# On the CPU, factors may beat it on a flat mesh or with this many columns. Up to this size it is cheap to find out.
+_MANY_COLUMNS, _CHEAP_TO_ANALYSE = 8, 2**23
 
 _MULTIGRID_NUMBERS_FOR_AN_ENTRY, _MULTIGRID_VECTORS, _BYTES_TO_ANALYSE_AN_ENTRY = 24, 10, 100
 _SHARE_OF_MEMORY = 0.8
@@ -94,10 +96,29 @@ class _Costs:
             room += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return needed <= _SHARE_OF_MEMORY * room
 
+    def prefers_factors_to_multigrid(self, *, cholesky: bool) -> bool:
+        if not self.on_cpu or self.entries > _CHEAP_TO_ANALYSE:
+            return False
+        if self.columns < _MANY_COLUMNS and not derived.once(_is_flat, self.structure):
+            return False
+        steps = _MULTIGRID_SET_UP / self.columns + 2 * _MULTIGRID_SOLVE  # The factors serve the adjoint too.
+        return self.of_factors(cholesky=cholesky) < steps * self.step("cg", "amg")
+
     def attempt(self, method: str, preconditioner: Preconditioner, time: float) -> Attempt:
         """For that long, or to the iteration limit if that comes first."""
         steps = time / self.step(method, preconditioner)
         return Attempt(method, preconditioner, math.ceil(min(steps, default_iteration_limit(self.rows))))
+
+
+def _is_flat(structure: Structure) -> bool:
+    """A mesh in 2D is about √n edges across, and one in 3D far fewer."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import dijkstra
+
+    starts, cols = (indices.numpy() for indices in structure.by_rows.sorting.csr)
+    graph = csr_array((np.ones(len(cols)), cols, starts), shape=structure.shape)
+    distances = dijkstra(graph, indices=int(np.diff(starts).argmax()), unweighted=True)
+    return bool(distances[np.isfinite(distances)].max() >= 0.5 * math.sqrt(len(distances)))
 
 
 def _suited_methods(operator: Operator, declared_hermitian: bool) -> list[str]:
@@ -174,9 +195,7 @@ def _iterate_or_factor(
     method, is_definite = methods[0], methods[0] == "cg" and options.is_native
     if multigrid == "amg":
         first = Attempt(method, multigrid, _MULTIGRID_TRIAL[method])
-        may_compare = costs.on_cpu and costs.columns >= _MANY_COLUMNS and costs.entries <= _CHEAP_TO_ANALYSE
-        expected = 2 * _MULTIGRID_STEPS * costs.step("cg", multigrid)  # The factors serve the adjoint too.
-        if may_compare and not options.asks_to_iterate and costs.of_factors(cholesky=is_definite) < expected:
+        if not options.asks_to_iterate and costs.prefers_factors_to_multigrid(cholesky=is_definite):
             return Plan(_DIRECT)
     else:
         first = costs.attempt(method, plain, max(_MOMENT, costs.least_for_factors()))
