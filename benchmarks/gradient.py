@@ -22,9 +22,6 @@ from .problems import from_files, laplacian
 
 TOLERANCE = 1e-8
 
-# An explicit choice is given up once it has taken this many times as long as "auto".
-_HOPELESS = 4
-
 
 class Inversion:
     """One step of an inverse problem. Both right-hand sides have a solution of modest size."""
@@ -126,19 +123,20 @@ def growth(device: str) -> None:
 
 
 def _best_explicit(case: Inversion, allowed: float) -> tuple[str, float]:
-    """Each choice gets four times the steps of its last try, until it converges or has no chance of winning."""
+    """Each choice gets four times the steps of its last try, until it converges or takes longer than `allowed`."""
     choices: dict[str, dict[str, Any]] = {"direct": {"method": "direct"}}
     for method, incomplete in {"cg": "ic0", "minres": "ic0", "bicgstab": "ilu0", "gmres": "ilu0"}.items():
         for preconditioner in (None, "jacobi", incomplete, "amg"):
             options = {"method": method, "preconditioner": preconditioner}
-            case.ours(max_iterations=1, **options)
             for limit in (4**k for k in range(2, 9)):
-                taken = seconds(partial(case.ours, max_iterations=limit, **options))
+                attempt = partial(case.ours, max_iterations=limit, **options)
+                if (taken := seconds(attempt)) > allowed:  # Unless that was the compiler's time.
+                    taken = seconds(attempt)
                 if case.has_converged:
                     choices[" with ".join(filter(None, (method, preconditioner)))] = options | {"max_iterations": limit}
-                if case.has_converged or taken > allowed / 4 or case.info.status > 3:
+                if case.has_converged or taken > allowed or case.info.status > 3:
                     break
-    times = median_seconds({name: partial(case.ours, **options) for name, options in choices.items()}, rounds=1)
+    times = median_seconds({name: partial(case.ours, **options) for name, options in choices.items()}, rounds=2)
     return min(times.items(), key=lambda item: item[1])
 
 
@@ -154,9 +152,12 @@ def matrices(device: str, folder: str | None) -> None:
             continue
         case.ours()
         account = case.account() if case.has_converged else "FAILED"
-        contenders = {"auto": case.ours, "new": partial(case.ours, is_new=True), "torch-sla": case.torch_sla()}
-        times = list(median_seconds(contenders, rounds=1).values())
-        best, its_time = _best_explicit(case, _HOPELESS * times[0]) if device == "cpu" else ("", math.nan)
+        contenders = {
+            "auto": case.ours,
+            "new": partial(case.ours, is_new=True),
+        }
+        times = [*median_seconds(contenders, rounds=3).values(), *median_seconds({"": case.torch_sla()}, 1).values()]
+        best, its_time = _best_explicit(case, times[0]) if device == "cpu" else ("", math.nan)
         totals = [total + time for total, time in zip(totals, times, strict=True)]
         figures = f"{times[0] * 1e3:8.1f}{times[1] * 1e3:8.1f}{times[2] * 1e3:10.1f}{its_time * 1e3:8.1f}"
         print(f"{name:16}{figures}  {best:22} auto: {account}", flush=True)

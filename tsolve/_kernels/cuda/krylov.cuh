@@ -155,6 +155,7 @@ struct Task {
   // Every block read the stored state before the loop's first barrier, so it is safe to overwrite.
   template <class Scalars>
   void suspend(const Team& team, const Scalars& scalars) const {
+    __syncthreads();  // The compiler reads the estimate in every thread, before it knows which will need it.
     if (team.thread() >= BUNDLE || state()[STOP] != RUNNING) return;
     double* stored = stored_state + own_column() * STATE_WIDTH;
     stored[ITERATIONS] = iterations, stored[STOP] = stop;
