@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import arrow, poisson, power_law, random_like, relative_residual, sparse, tridiagonal
+from problems import arrow, graph_laplacian, poisson, power_law, random_like, relative_residual, sparse, tridiagonal
 
 import tsolve
 from tsolve._preconditioners.multigrid import levels
@@ -169,3 +169,49 @@ def test_what_is_kept_dies_with_the_pattern(preconditioner, device):
         assert all(reference() is None for reference in watched)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("side", [12, 60])
+@pytest.mark.parametrize("noise", [1e-13, 1e-10])
+def test_noise_in_the_null_space_is_not_amplified(side, noise, device):
+    A = sparse(graph_laplacian(side, True), device=device)
+    b = random_like(A, side**2)
+    x, info = tsolve.solve_ex(A, b - b.mean() + noise, method="cg", preconditioner="amg")
+    assert info.converged and info.iterations < 15 and x.abs().max() < 1e3
+
+
+def test_a_fixed_budget_does_not_depend_on_earlier_values(device):
+    A, fresh = (on_own_pattern(poisson(40), device) for _ in range(2))
+    steps(A.with_values(sparse(poisson(40, shift=1000), device=device).values))
+    b, options = random_like(A, 1600), {"preconditioner": "amg", "rtol": 0, "max_iterations": 8}
+    assert torch.equal(tsolve.solve(A, b, **options), tsolve.solve(fresh, b, **options))
+
+
+def test_a_run_that_failed_sets_no_standard_for_later_ones(device):
+    A = on_own_pattern(poisson(100), device)
+    swamped = A.with_values(A.values.where(A.pattern.rows != A.pattern.cols, 1e-3 * random_like(A, A.pattern.nnz)))
+    options = {"method": "gmres", "preconditioner": "amg", "max_iterations": 300}
+    assert not tsolve.solve_ex(swamped, random_like(A, 10_000), **options)[1].converged
+    steps(turned := A.with_values(sparse(anisotropic(100, 1e-3, 1), device=device).values), method="gmres")
+    assert steps(turned, method="gmres") < 20
+
+
+def test_a_solver_outlives_a_rebuild_that_was_interrupted(monkeypatch, device):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    A = on_own_pattern(anisotropic(40, 1, 1e-3), device)
+    steps(A)
+    turned, b = A.with_values(sparse(anisotropic(40, 1e-3, 1), device=device).values), random_like(A, 1600)
+    solver = tsolve.Solver(turned, preconditioner="amg")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(levels, "build", interrupt)
+        solver.solve(b)
+    assert relative_residual(turned, solver.solve(b), b) <= 1e-8
+
+
+def test_a_large_singular_system_converges_in_single_precision(device):
+    A = sparse(graph_laplacian(300, True), torch.float32, device)
+    b = random_like(A, 90_000)
+    _, info = tsolve.solve_ex(A, b - b.mean() + 1e-7, method="cg", preconditioner="amg", rtol=5e-5)
+    assert info.residual <= 5e-5 and info.iterations < 10

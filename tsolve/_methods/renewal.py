@@ -11,7 +11,7 @@ from .interface import Method, Outcome, Problem
 # A run on old aggregates may take this many times the steps that it took when they were new, and a few more.
 _SLOWDOWN, _SPARE_STEPS = 1.5, 4
 
-# Steps for a tenfold reduction, if the method never ran on them when they were new.
+# Steps for a tenfold reduction, if the method never converged on them when they were new.
 _USUAL_PACE = 3.0
 
 
@@ -21,12 +21,16 @@ def renewing(method: Method, hierarchy: Hierarchy) -> Method:
 
 
 def _run(method: Method, hierarchy: Hierarchy, problem: Problem) -> Outcome:
-    if problem.is_hopeless is None:  # A fixed budget.
+    if problem.is_hopeless is None:  # On a fixed budget, poor aggregates would cost accuracy, and nothing would tell.
+        if hierarchy.is_inherited:
+            hierarchy.rebuild()
         return method.run(problem)
     decades = np.maximum(-np.log10(problem.tolerance), 1)
     if not hierarchy.is_inherited:
         outcome = method.run(problem)
-        hierarchy.paces.setdefault(method.name, float((outcome.iterations / decades).max()))
+        # A run that failed would excuse any aggregates, and one that had nothing to do would excuse none.
+        if (paces := (outcome.iterations / decades)[(outcome.stop == Stop.MET) & (outcome.iterations > 0)]).size:
+            hierarchy.paces.setdefault(method.name, float(paces.max()))
         return outcome
     allowed = (_SLOWDOWN * hierarchy.paces.get(method.name, _USUAL_PACE) * decades).astype(np.int64) + _SPARE_STEPS
     outcome = method.run(problem._replace(budget=np.minimum(problem.budget, allowed)))

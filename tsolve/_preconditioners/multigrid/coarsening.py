@@ -18,7 +18,16 @@ from ..._kernels.portable import widen
 from ..._methods.probes import probe
 from ..._pattern import symbolic
 from ..._pattern.structure import Structure
-from ..swept import Completion, completed, diagonal_of, narrow_structure, reciprocal_or_zero, times_vector
+from ..swept import (
+    Completion,
+    completed,
+    diagonal_of,
+    l1_diagonal,
+    narrow_structure,
+    reciprocal_or_zero,
+    times_vector,
+    unit_scales,
+)
 from .aggregation import Graph, aggregate
 
 # An entry is strong if it is this share of the largest in its row, once the diagonal is scaled to 1. The entries of
@@ -51,16 +60,6 @@ class Coarsening(NamedTuple):
     coarse: Completion
 
 
-def l1_diagonal(pattern: Completion, values: Tensor) -> Tensor:
-    """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|. No eigenvalue of D⁻¹ A exceeds 1, however the unknowns are scaled."""
-    scales = _scales(pattern, values)
-    return times_vector(pattern.structure, values.abs(), scales) / scales
-
-
-def _scales(pattern: Completion, values: Tensor) -> Tensor:
-    return pattern.structure.by_rows.take(values, pattern.diagonal).abs().rsqrt_().nan_to_num_(posinf=1)
-
-
 def filtered_values(fine: Completion, filtered: Completion, nullspace: Tensor, values: Tensor) -> Tensor:
     """What is dropped from a row goes to its diagonal, so that F acts on the near-nullspace as A does."""
     if filtered.sources is None:
@@ -73,7 +72,7 @@ def filtered_values(fine: Completion, filtered: Completion, nullspace: Tensor, v
 def _node_graph(fine: Completion, values: Tensor, block: int) -> tuple[Graph, Tensor, Tensor]:
     """The edges between nodes of `block` unknowns, their weights, and which nodes need a coarse level. The systems
     of a batch share them."""
-    structure, scales = fine.structure, _scales(fine, values)
+    structure, scales = fine.structure, unit_scales(fine, values)
     rows, cols, nodes = structure.rows, structure.cols, structure.shape[0] // block
     weights = (values.abs() * scales.index_select(1, rows) * scales.index_select(1, cols)).mean(0, keepdim=True).float()
     is_coupled = times_vector(structure, weights, weights.new_ones(1, structure.shape[0]))[0] > 1 + _COUPLED

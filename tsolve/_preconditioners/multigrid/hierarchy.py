@@ -47,8 +47,8 @@ class Hierarchy(SetUp):
             self._levels = levels.refresh(self._fine, self._values, kept.ways)
             self.paces, self.is_inherited = kept.paces, True
 
-    def rebuild(self) -> None:
-        """Choose the aggregates for these values."""
+    def rebuild(self) -> list[levels.Level]:
+        """Choose the aggregates for these values. The old levels go first, to make room."""
         self._store.pop(self._key, None)
         self._arranged, self._levels, values, given = {}, [], self._values, self._nullspace
         with untracked(values.device):
@@ -56,9 +56,11 @@ class Hierarchy(SetUp):
             nullspace = (
                 constants.repeat(self._fine.structure.shape[0] // self._block, 1) if given is None else given.clone()
             )
-            self._levels, ways = levels.build(self._fine, values, nullspace, self._block)
-        self.paces, self.is_inherited = {}, False
+            built, ways = levels.build(self._fine, values, nullspace, self._block)
+        self._levels, self.paces, self.is_inherited = built, {}, False
         self._store[self._key] = _Kept(self._block, None if given is None else nullspace, ways, self.paces)
+        return built
 
     def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
-        return v_cycle(self._levels, _DEGREE if self._block == 1 else _DEGREE_FOR_BLOCKS, adjoint=adjoint)
+        built = self._levels or self.rebuild()  # A rebuild was interrupted, or is under way in another thread.
+        return v_cycle(built, _DEGREE if self._block == 1 else _DEGREE_FOR_BLOCKS, adjoint=adjoint)
