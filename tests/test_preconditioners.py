@@ -75,6 +75,22 @@ def test_incomplete_factors_are_exact_where_there_is_no_fill(name, device):
     assert info.converged and info.iterations == 1
 
 
+@pytest.mark.parametrize("name", ["ic0", "ilu0"])
+def test_incomplete_factors_follow_a_scaling_of_the_unknowns(name, device):
+    A = sparse(poisson(8), device=device)
+    scales = torch.logspace(-8, 8, 64, dtype=A.dtype, device=device)[torch.randperm(64)]
+    scaled = tsolve.diags(scales) @ A @ tsolve.diags(scales)
+    found, expected = scales[:, None] * inverse_of(scaled, name) * scales, inverse_of(A, name)
+    assert_near(found / found[0, 0], expected / expected[0, 0], 1e-12)  # The driver scales A as a whole, too.
+
+
+def test_the_shifts_end_where_a_mirrored_row_overflows(device):
+    matrix = sp.eye_array(4000, format="lil")
+    matrix[1, 0] = matrix[2, 0] = 1e308
+    A = sparse(matrix, device=device)
+    assert not tsolve.solve_ex(A, random_like(A, 4000), method="cg", preconditioner="ic0")[1].converged
+
+
 def test_ic0_reads_only_the_lower_triangle(device):
     A = diffusion(6, torch.complex128, device, hermitian=True)
     assert_near(inverse_of(A.tril(), "ic0"), inverse_of(A, "ic0"), 1e-14)

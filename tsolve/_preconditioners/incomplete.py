@@ -15,7 +15,7 @@ from .._kernels.interface import GIVEN, RESULT
 from .._kernels.sweeps import Substitution, Sweep
 from .._pattern import derived
 from .._pattern.structure import Structure
-from .swept import Completion, Entries, SetUp, completed, times_vector, whole_diagonal
+from .swept import Completion, Entries, SetUp, completed, l1_diagonal, times_vector, whole_diagonal
 
 _FIRST_SHIFT, _SHIFT_GROWTH = 1e-3, 4
 
@@ -25,10 +25,12 @@ def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Ten
     structure, diagonal, canonical = pattern.structure, pattern.diagonal, pattern.structure.by_rows
     given = canonical.take(values, diagonal)
     row_norms = times_vector(structure, values.abs(), torch.ones_like(given.real))
-    row_norms = row_norms.where(row_norms > 0, 1)
-    # A diagonal entry that is lost in its row's rounding errors is no measure of a shift.
+    row_norms = row_norms.where(row_norms > 0, 1).clamp(max=torch.finfo(values.dtype).max / 8)  # So the shifts end.
+    # A diagonal entry that is lost in its row's rounding errors is no measure of a shift, unless it is small only
+    # because of its unknown's scale.
     least = torch.finfo(values.dtype).eps ** 0.5
-    scale = given.abs().where(given.abs() > least * row_norms, row_norms)
+    sizes = given.abs()
+    scale = sizes.where((sizes > least * row_norms) | (sizes > least**0.5 * l1_diagonal(pattern, values)), row_norms)
     direction = given.sgn().where(size_of(given) > 0, 1) * scale
 
     schedule, shift, shifted = canonical.schedule(upper=False, unit=True), row_norms.new_zeros(len(values), 1), values
