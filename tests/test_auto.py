@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import assert_near, dominant, poisson, random_like, relative_residual, saddle_point, sparse, tridiagonal
+from problems import (
+    assert_near,
+    dominant,
+    graph_laplacian,
+    poisson,
+    random_like,
+    relative_residual,
+    saddle_point,
+    sparse,
+    tridiagonal,
+)
 
 import tsolve
 from tsolve._driver import automatic, factors
@@ -171,3 +181,33 @@ def test_a_solver_that_has_factors_from_its_log_determinant_solves_with_them(dev
     assert solver.solve_ex(b)[1].method == "cg"
     solver.logdet()
     assert solver.solve_ex(b)[1].method == "direct"
+
+
+@pytest.fixture
+def first_trial(monkeypatch):
+    """Set the steps of the first attempt, which would depend on the device and the threads."""
+
+    def shorten(steps):
+        monkeypatch.setattr(automatic._Costs, "attempt", lambda _, method, M, time: automatic.Attempt(method, M, steps))
+
+    return shorten
+
+
+def test_a_singular_system_that_defeats_the_factors_goes_back_to_iterating(first_trial, device):
+    first_trial(20)
+    A = sparse(graph_laplacian(40, False), torch.float32, device)
+    b = random_like(A, 1600)
+    b, solver = b - b.mean() + 1e-7, tsolve.Solver(A)
+    for _ in range(2):
+        x, info = solver.solve_ex(b)
+        assert info.converged and info.method == "cg" and "direct: singular" in info.fallbacks and x.abs().max() < 1e3
+    with pytest.raises(tsolve.SolveError, match="singular"):
+        solver.solve(b + 1)
+
+
+def test_a_trial_that_ends_near_the_rounding_floor_goes_on_to_the_tolerance(first_trial, device):
+    A = sparse(poisson(60), torch.float32, device)
+    b = random_like(A, 3600)
+    first_trial(int(tsolve.solve_ex(A, b, method="cg")[1].iterations) - 6)
+    _, info = tsolve.solve_ex(A, b)
+    assert info.converged and info.residual <= 1e-5

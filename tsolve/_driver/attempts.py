@@ -152,6 +152,11 @@ class Attempts:
 
             budget = self._budget(method, attempt.trial, iterations) * wanted
             result = self._try(method, preconditioner, budget, None if position else first_run)
+            if attempt.trial is not None and method.iterative:
+                # A trial that happened to end near the rounding floor has not shown that the tolerance is out of reach.
+                is_early = (result.status == Status.ROUNDING_FLOOR) & (result.iterations >= budget)
+                more = self._budget(method, attempt.trial, iterations + result.iterations) * is_early
+                result = self._carry_on(method, preconditioner, more, result)
             solved = wanted & (result.status < FIRST_FAILURE)
             if position:
                 numerics.first_attempt[solved.any(1)] = position
@@ -168,6 +173,16 @@ class Attempts:
                 final = attempt.trial is None or has_no_solution(self.operator, self._goal, result.residual)
                 unsolved &= ~(singular & final)
 
+        singular, last = tried & (status == Status.SINGULAR), self._plan.if_singular
+        if last is not None and record.method == "direct" and singular.any():
+            method = numerics.method(last.method, self._b, adjoint=self._adjoint, vectors=vectors)
+            method, preconditioner, name = self._preconditioned(method, last)
+            result = self._try(method, preconditioner, self._budget(method, last.trial, iterations) * singular)
+            if (solved := singular & (result.status < FIRST_FAILURE)).any():  # Otherwise their verdict stands.
+                record.fallbacks += (f"{record.title}: singular",)
+                record.method, record.preconditioner = method.name, name
+                best, status = select(solved, result.residual, best), np.where(solved, result.status, status)
+            iterations = iterations + result.iterations
         if position == 0 and unsolved.any():
             if numerics.library is not None and record.method == "cg":
                 status = self._ask_native_cg(status, unsolved, iterations)
@@ -212,6 +227,25 @@ class Attempts:
         if method.name == "direct":  # A zero pivot, or one so small that x overflows.
             status[np.isin(status, (Status.BREAKDOWN, Status.STAGNATED))] = Status.SINGULAR
         return result._replace(status=status)
+
+    def _carry_on(self, method: Method, preconditioner: LinearMap | None, budget: Counts, last: Result) -> Result:
+        """From a result that stands unless a better one is found."""
+        if not np.count_nonzero(budget):
+            return last
+        is_hopeless = partial(self._is_hopeless, method)
+        residual, status, iterations = refine(
+            self.operator,
+            method,
+            preconditioner,
+            self._goal,
+            last.residual,
+            from_zero=False,
+            budget=budget,
+            is_hopeless=is_hopeless,
+        )
+        is_better = (budget > 0) & (status < FIRST_FAILURE) & (residual.r_norm < last.residual.r_norm)
+        status = np.where(is_better, status, last.status)
+        return Result(select(is_better, residual, last.residual), status, last.iterations + iterations)
 
     def _is_hopeless(self, method: Method, reached: Residual) -> Mask:
         return is_at_floor(reached) | (proven_cause(self.operator, method, self._goal, reached) != PENDING)

@@ -199,9 +199,9 @@ def _iterate_or_factor(
             return Plan(_DIRECT)
     else:
         first = costs.attempt(method, plain, max(_MOMENT, costs.least_for_factors()))
-    if multigrid != "amg" and (options.asks_to_iterate or not options.is_native):
-        # The cost of these steps is not known. A second-order problem in 2D takes about 4√n of them.
-        first = first._replace(trial=max(first.trial or 0, 1000, 16 * math.isqrt(costs.rows)))
+    patient = max(1000, 16 * math.isqrt(costs.rows))  # A second-order problem in 2D takes about 4√n steps.
+    if multigrid != "amg" and (options.asks_to_iterate or not options.is_native):  # Their cost is not known.
+        first = first._replace(trial=max(first.trial or 0, patient))
 
     def decide(ran_out: bool) -> list[Attempt]:
         strong = (multigrid or plain) if method == "cg" else "ilu0" if may_use_ilu and method == "bicgstab" else plain
@@ -216,4 +216,5 @@ def _iterate_or_factor(
             return [_DIRECT]
         return [costs.attempt(second.method, second.preconditioner, factors / 2), _DIRECT]
 
-    return Plan(first, decide)
+    # Factors blow up the rounding errors that b has in a null space, where a plain iteration leaves them alone.
+    return Plan(first, decide, Attempt(method, plain, patient) if (first.trial or 0) < patient else None)

@@ -84,8 +84,9 @@ class Numerics:
 
     @property
     def has_factors(self) -> bool:
-        """Whether the native factors of every system are at hand, so that a direct solve is only their sweeps."""
-        return None in self._factors and self._factors[None].are_complete
+        """Whether every system has a Cholesky factor, so that none is singular and a direct solve is only sweeps."""
+        definite = self._factors[None].definite if None in self._factors else None
+        return definite is not None and all(map(definite.factors.get, range(len(self.first_attempt))))
 
     def _in_library(self, library: Library, like: Tensor, *, adjoint: bool) -> Krylov:
         if (loaded := self._loaded.get(adjoint)) is None:

@@ -17,8 +17,14 @@ class Attempt(NamedTuple):
 class Plan:
     """What follows the first attempt may take an analysis of the pattern to decide, so it waits until that fails."""
 
-    def __init__(self, first: Attempt, decide: Callable[[bool], Sequence[Attempt]] = lambda _: ()) -> None:
-        self.first, self._decide = first, decide
+    def __init__(
+        self,
+        first: Attempt,
+        decide: Callable[[bool], Sequence[Attempt]] = lambda _: (),
+        if_singular: Attempt | None = None,
+    ) -> None:
+        """`if_singular` is for what the factors call singular, after an iteration was cut short in their favour."""
+        self.first, self._decide, self.if_singular = first, decide, if_singular
         self._rest: Sequence[Attempt] | None = None
 
     def rest(self, *, ran_out: bool) -> Sequence[Attempt]:

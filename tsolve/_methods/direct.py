@@ -58,12 +58,6 @@ class Factors:
         self._keeper = Keeper()
         self._factors = self._keeper.kept
 
-    @property
-    def are_complete(self) -> bool:
-        """Whether every system has been factored, with success."""
-        choleskys = {} if self.definite is None else self.definite.factors
-        return all(choleskys.get(system) or self._factors.get(system) for system in range(len(self._matrices)))
-
     def _singular(self, wanted: Mask) -> Mask:
         """Factor the wanted systems, and say which of them have a zero pivot."""
         missing = [system for system in np.flatnonzero(wanted).tolist() if system not in self._factors]
