@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from .._kernels.portable import widen
+from .._methods.probes import probe
 from .._pattern import derived
 from .._pattern.structure import Structure
 from .factors import available_memory, cost_of_factoring
@@ -30,6 +32,9 @@ _SLOWDOWN = {"amg": 16, "ilu0": 4}
 
 # Multigrid repays its set-up from this many unknowns. On a GPU that is mostly the host's time, so the work counts.
 _ROWS_FOR_MULTIGRID, _GPU_WORK_FOR_MULTIGRID = 10_000, 500_000
+
+# With a larger skew part, convection outweighs diffusion on the coarse levels.
+_MOST_SKEW = 0.1
 
 # In steps of CG: its set-up on a known pattern, and a usual solve. Then the steps after which it has failed.
 _MULTIGRID_SET_UP, _MULTIGRID_SOLVE, _MULTIGRID_TRIAL = 8, 13, {"cg": 100, "bicgstab": 30}
@@ -139,6 +144,14 @@ def _among(offered: Sequence[str], methods: list[str]) -> list[str]:
     return [method for method in found if method in offered]
 
 
+def _skew_share(operator: StoredOperator) -> float:
+    """‖A − Aᴴ‖ / ‖A‖, as one vector sees them."""
+    values, structure = operator.values.where(operator.values.isfinite(), 0), operator.structure
+    x = probe(operator.packed.pivots, 0).expand(len(values), -1)[..., None]
+    plain, adjoint = widen(structure.product(values, x)), widen(structure.transposed().product(values.conj(), x))
+    return float(((plain - adjoint).norm(dim=1) / plain.norm(dim=1)).nan_to_num(0).max())
+
+
 def _multigrid_for(operator: StoredOperator, costs: _Costs) -> Preconditioner:
     """For a large matrix most of whose rows sum to zero, as where something diffuses. If their other entries have the
     diagonal's weight and no more, it is one such field. If they form blocks, it is several."""
@@ -149,6 +162,8 @@ def _multigrid_for(operator: StoredOperator, costs: _Costs) -> Preconditioner:
     ones, sizes = torch.ones_like(pivots), pivots.abs()
     is_balanced = operator(ones).abs() < 0.05 * sizes
     if is_balanced.count_nonzero() < 0.6 * is_balanced.numel() or not costs.has_room_for_multigrid():
+        return None
+    if not operator.is_hermitian.all() and _skew_share(operator) > _MOST_SKEW:
         return None
     if (block := operator.structure.by_rows.profile.block) > 1:
         return AMG(block_size=block)

@@ -71,8 +71,8 @@ struct Sweeps {
     const int bits = lane_bits_for(team, rows, entries), lanes = 1 << bits, part = threadIdx.x & (lanes - 1);
     const int stride = team.threads() >> bits, lead = lane() >> bits;
     const auto extent = [&](int row) {
-      const int* starts = in_global_memory(own.starts);
-      return entries && row < rows ? Pair<int, int>{starts[row], starts[row + 1]} : Pair<int, int>{};
+      if (!entries || row >= rows) return Pair<int, int>{};
+      return Pair<int, int>{in_global_memory(own.starts)[row], in_global_memory(own.starts)[row + 1]};
     };
     int row = team.thread() >> bits;
     Pair<int, int> next = extent(row);
