@@ -36,6 +36,8 @@ CASES = {
         Case("16M", 100),
         Case("wide", 300, method="bicgstab"),
         Case("wide", 300, method="minres"),
+        Case("small", 300, method="gmres"),
+        Case("wide", 300, method="gmres"),
     ],
 }
 

@@ -79,8 +79,10 @@ def torch_sla(problem: Problem, method: str, steps: int) -> Solve:
 
 
 def peers(device: str, method: str) -> dict[str, Callable[[Problem, str, int], Solve]]:
-    """JAX has no MINRES."""
+    """JAX has no MINRES, and torchsparsegradutils no GMRES."""
     native = {"SciPy": scipy} if device == "cpu" else {"CuPy": cupy}
     jitted = {"JAX": jax} | ({} if device == "cpu" else {"JAX on cuSPARSE": partial(jax, cusparse=True)})
     on_torch = {"torchsparsegradutils": torchsparsegradutils, "torch-sla": torch_sla}
+    if method == "gmres":
+        return native | jitted
     return native | on_torch | ({} if method == "minres" else jitted)

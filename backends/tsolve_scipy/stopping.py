@@ -7,7 +7,8 @@ from typing import Any
 # Convergence often speeds up, so the next check comes before the present rate would reach the tolerance.
 _SHARE_OF_THE_WAY = 0.6
 
-_PATIENCE = 8
+# CGS is erratic at first even where it converges, and a restart would throw that work away.
+_WELL, _PATIENCE = 1e-2, 8
 
 
 class Finished(Exception):
@@ -48,5 +49,5 @@ class BestIterate:
         self._steps += 1
         if residual < self._best_residual:
             self.x, self._best_step, self._best_residual = x.copy(), self._steps, residual
-        elif self.x is not None and self._steps >= 2 * self._best_step + _PATIENCE:
+        elif self._best_residual < _WELL and self._steps >= 2 * self._best_step + _PATIENCE:
             raise Finished(self.x)
