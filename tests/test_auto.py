@@ -106,11 +106,10 @@ def test_large_diffusion_problems_get_multigrid(device):
     A, drifting = diffusion(device), tsolve.gallery.convection_diffusion((42, 42, 42), (0.05, 0, 0), device=device)
     assert outcome(A) == outcome(-A) == ("cg", "amg", [])
     assert outcome(drifting) == ("bicgstab", "amg", [])
-    assert outcome(tsolve.gallery.convection_diffusion((42, 42, 42), (2, 0, 0), device=device)) == (
-        "bicgstab",
-        "jacobi",
-        [],
-    )
+    # Under strong convection Jacobi comes first. On the CPU its trial runs out, and ILU(0) takes over.
+    swept = tsolve.gallery.convection_diffusion((42, 42, 42), (2, 0, 0), device=device)
+    expected = ("ilu0", ["bicgstab with jacobi"]) if device.type == "cpu" else ("jacobi", [])
+    assert outcome(swept) == ("bicgstab", *expected)
     assert outcome(A + 30 * tsolve.eye(42**3, dtype=A.dtype, device=device)) == ("cg", "jacobi", [])
     assert outcome(diffusion(device, (30, 30))) == ("cg", "jacobi", [])
 
