@@ -11,7 +11,7 @@ pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile t
 from tsolve._kernels.cuda import compiler
 
 SOURCES = sorted(path.stem for path in Path(compiler.__file__).parent.glob("*.cu"))
-BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries"]
+BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
 
 
@@ -41,10 +41,14 @@ def test_the_loops_compile_with_sweeps(source, value):
     assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("source", ["products", "wide_products", "entries"])
+@pytest.mark.parametrize("source", ["products", "wide_products", "entries", "mirror"])
 @pytest.mark.parametrize("value", [torch.float16, torch.bfloat16])
 def test_it_compiles_for_half_precision(source, value):
     assert compiler.machine_code(compiler.Program(source, value, torch.int32, bundle=8), (7, 5)).startswith(b"\x7fELF")
+
+
+def test_the_mirror_compiles_for_int8():
+    assert compiler.machine_code(compiler.Program("mirror", torch.int8, torch.int32, bundle=16), (8, 0))
 
 
 def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):

@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from . import backend, compat, gallery, io
+from . import backend, compat, gallery, io, nn
 from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
 from ._dirichlet import dirichlet
@@ -38,6 +38,7 @@ __all__ = [
     "logdet",
     "lstsq",
     "matmul",
+    "nn",
     "sampled_matmul",
     "solve",
     "solve_ex",

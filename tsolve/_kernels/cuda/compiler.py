@@ -21,6 +21,7 @@ _C_TYPES = {
     torch.float64: "double",
     torch.complex64: "Complex<float>",
     torch.complex128: "Complex<double>",
+    torch.int8: "signed char",
     torch.int16: "short",
     torch.int32: "int",
     torch.int64: "int64",

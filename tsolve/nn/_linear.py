@@ -1,0 +1,213 @@
+"""The public SparseLinear."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._driver.handles import handle_for
+from .._layers import derivatives, masks
+from .._layers.keeper import Keeper
+from .._layers.masks import Structure
+from .._operands import HALF_DTYPES, SOLVABLE_DTYPES, is_dense
+from .._pattern.untracked import unwrap
+from .._pattern.validation import check_size
+
+_AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
+
+
+class SparseLinear(nn.Module):
+    """`torch.nn.Linear` with most of its weights pruned. The pruned ones are not stored, so they stay zero.
+
+    The constructor prunes a freshly initialised Linear, and `from_dense` one of yours.
+
+    Args:
+        sparsity: the share of the weights, or of the blocks, to prune. By default 0.9, and always 0.5 for "2:4".
+        structure: "unstructured", "2:4" (two of each four along a row) or (block_rows, block_cols).
+        save_memory: never keep or make a dense copy of the weight, even where that would be faster.
+        dtype: floating point, complex, or int8 for inference, which takes int8 input and gives exact int32 sums.
+
+    Attributes:
+        values: the kept weights in row-major order, an ordinary dense parameter.
+        mask: a buffer of (out_features, ⌈in_features / 8⌉) bytes. Column j is bit j % 8 of byte j // 8.
+        bias: as Linear's.
+    """
+
+    values: nn.Parameter
+    bias: nn.Parameter | None
+    mask: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        sparsity: float | None = None,
+        structure: Structure = "unstructured",
+        save_memory: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = check_size("in_features", in_features), check_size("out_features", out_features)
+        if dtype == torch.int8:
+            weight = torch.randint(-127, 128, sizes[::-1], dtype=dtype, device=device)
+            offsets = torch.zeros(sizes[1], dtype=torch.int32, device=device) if bias else None
+        else:
+            dense = nn.Linear(*sizes, bias, device=device, dtype=dtype)
+            weight, offsets = dense.weight, dense.bias
+        self._set_up(weight, offsets, sparsity, structure, prune=True, save_memory=save_memory)
+
+    @classmethod
+    def from_dense(
+        cls,
+        linear: nn.Linear,
+        sparsity: float | None = None,
+        structure: Structure = "unstructured",
+        *,
+        prune: bool = True,
+        save_memory: bool = False,
+    ) -> "SparseLinear":
+        """A pruned copy, which keeps the weights, or the blocks, of largest magnitude. `linear` is left as it is.
+
+        With `prune=False` it keeps what is not zero, and refuses a weight that lacks the structure "2:4" if asked for.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        layer = cls.__new__(cls)
+        layer._set_up(linear.weight, linear.bias, sparsity, structure, prune=prune, save_memory=save_memory)
+        return layer.train(linear.training)
+
+    def _set_up(
+        self, weight: Tensor, bias: Tensor | None, sparsity: Any, structure: Any, *, prune: bool, save_memory: bool
+    ) -> None:
+        nn.Module.__init__(self)
+        self._structure, self._save_memory = masks.checked_structure(structure), bool(save_memory)
+        sparsity = masks.checked_sparsity(sparsity, self._structure, prune=prune)
+        _check_parameters(weight, bias)
+        self.out_features, self.in_features = weight.shape
+        mask = masks.choose(weight.detach(), sparsity, self._structure)
+        if self._structure == "2:4":
+            masks.check_two_of_four(mask)
+        self.values = nn.Parameter(weight.detach()[mask], weight.requires_grad)
+        self.register_parameter(
+            "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        )
+        self.register_buffer("mask", masks.packed(mask))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._keeper = Keeper(self.in_features, is_two_of_four=self._structure == "2:4", save_memory=self._save_memory)
+        self._handle = handle_for(self._keeper)
+
+    @property
+    def structure(self) -> Structure:
+        return self._structure
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the weights that are pruned."""
+        return 1 - self.values.numel() / max(1, self.in_features * self.out_features)
+
+    @property
+    def path(self) -> str | None:
+        """How the last forward product ran: "sparse", "dense" or "2:4 tensor cores". None before the first."""
+        return self._keeper.last_path
+
+    @property
+    def weight(self) -> Tensor:
+        """A dense copy with gradients, for code that reads a Linear's weight. Editing it has no effect."""
+        mask = masks.unpacked(self.mask, self.in_features)
+        return self.values.new_zeros(mask.shape).masked_scatter(mask, self.values)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(*, in_features) to a contiguous (*, out_features)."""
+        values: Tensor = self.values
+        bias: Tensor | None = self.bias
+        if not is_dense(x):
+            raise TypeError(f"the input must be a dense torch tensor, got {getattr(x, 'layout', type(x).__name__)}")
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"the input has shape {tuple(x.shape)}, but the layer has {self.in_features} in_features")
+        if x.device != values.device:
+            raise ValueError(f"the input is on {x.device} but the layer is on {values.device}")
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            x, values, bias = _cast(x, dtype), _cast(values, dtype), None if bias is None else _cast(bias, dtype)
+        if x.dtype != values.dtype:
+            raise TypeError(f"the input is {x.dtype} but the layer is {values.dtype}")
+        if x.ndim == 2:
+            return self._on_rows(values, x, bias)
+        y = self._on_rows(values, x.reshape(x.shape[:-1].numel(), self.in_features), bias)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            from .._layers import traced
+
+            return traced.linear(self._handle, self.mask, values, x, bias)
+        if torch._C._are_functorch_transforms_active():
+            return derivatives.linear(self._keeper.checked(unwrap(self.mask), values), values, x, bias)
+        weight = self._keeper.checked(self.mask, values)
+        if derivatives.is_recorded(values, x, bias):
+            return derivatives.linear(weight, values, x, bias)
+        return weight.forward(values, x, bias)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._keeper.forget()  # Or its copies would stay behind on the old device, or in the old dtype.
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The stored layer may keep another number of weights. Nothing is changed unless they fit their mask."""
+        values, bits, errors = state.get(f"{prefix}values"), state.get(f"{prefix}mask"), args[-1]
+        if values is not None or bits is not None:
+            try:
+                self._check_stored(values, bits)
+            except ValueError as error:
+                errors.append(f"{prefix}values and {prefix}mask cannot be loaded: {error}.")
+                return
+            if values is not None and values.shape != self.values.shape:
+                self.values.data, self.values.grad = self.values.data.new_empty(values.shape), None
+        self._keeper.forget()
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_stored(self, values: Any, bits: Any) -> None:
+        if not (is_dense(values) and is_dense(bits)):
+            raise ValueError("each needs the other, as a dense tensor")
+        if bits.dtype != torch.uint8 or bits.shape != self.mask.shape:
+            raise ValueError(
+                f"the mask must be uint8 of shape {tuple(self.mask.shape)}, got {bits.dtype} of {tuple(bits.shape)}"
+            )
+        if (values.dtype == torch.int8) != (self.values.dtype == torch.int8):
+            raise ValueError(f"the values are {values.dtype} but the layer is {self.values.dtype}")
+        mask = masks.unpacked(bits, self.in_features)
+        if not torch.equal(masks.packed(mask), bits):
+            raise ValueError(f"the mask keeps weights beyond the layer's {self.in_features} in_features")
+        if values.shape != (count := int(mask.sum()),):
+            raise ValueError(f"the mask keeps {count} weights, but the values have shape {tuple(values.shape)}")
+        if self._structure == "2:4":
+            masks.check_two_of_four(mask)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_keeper", "_handle")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_afresh()
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, structure={self._structure!r}, sparsity={self.sparsity:.3g}, path={self.path!r}"
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
+
+
+def _check_parameters(weight: Tensor, bias: Tensor | None) -> None:
+    if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
+        raise ValueError("the weight has no values yet, so it cannot be pruned")
+    if weight.dtype not in (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8):
+        raise TypeError(f"the weight must be floating point, complex or int8, got {weight.dtype}")
+    expected = torch.int32 if weight.dtype == torch.int8 else weight.dtype
+    if bias is not None and bias.dtype != expected:
+        raise TypeError(f"the bias of a {weight.dtype} weight must be {expected}, got {bias.dtype}")
