@@ -53,6 +53,7 @@ def check(layer, x):
     assert y.is_contiguous() and y.dtype == x.dtype
     with torch.no_grad():
         unrecorded = layer(x)
+        assert torch.equal(layer(x), unrecorded)  # By the shortcut that the first call left.
     assert unrecorded.is_contiguous() and not unrecorded.requires_grad
     y_bar = torch.randn_like(y)
     found = y, unrecorded, *torch.autograd.grad(y, inputs, y_bar)
@@ -243,7 +244,11 @@ def test_autocast(structure, device):
     with torch.autocast(device.type, torch.bfloat16):
         y = layer(x)
     expected = masked_dense(layer, x, layer.values, layer.bias)
-    assert y.dtype == torch.bfloat16
+    with torch.no_grad():
+        assert layer(x).dtype == torch.float32
+        with torch.autocast(device.type, torch.bfloat16):
+            assert y.dtype == layer(x).dtype == torch.bfloat16
+        assert layer(x).dtype == torch.float32
     assert_near(y.double(), expected, 3e-2)
     assert_near(*(torch.autograd.grad(z.sum(), layer.values)[0] for z in (y, expected)), 3e-2)
 

@@ -3,8 +3,8 @@
     pip install transformers
     python docs/examples/prune_distilbert.py --sparsity 0.9
 
-Pruning without training loses accuracy, and the script shows how much. The model comes from the Hugging Face hub, or from
-a folder that --model names.
+Pruning without training loses accuracy, and the script shows how much. The model comes from the Hugging Face hub,
+or from a folder that --model names.
 """
 
 import argparse
@@ -57,13 +57,11 @@ def compare(
         model(**inputs).logits[inputs["attention_mask"] == 1].float() for model in (pruned, masked, original)
     )
 
-    print(
-        f"\nThe logits differ from the masked dense model's by {(ours - theirs).norm() / theirs.norm():.1e} of their norm."
-    )
+    difference = (ours - theirs).norm() / theirs.norm()
+    print(f"\nThe logits differ from the masked dense model's by {difference:.1e} of their norm.")
     for name, other in (("masked dense", theirs), ("unpruned", unpruned)):
-        print(
-            f"The likeliest token is the {name} model's at {(ours.argmax(1) == other.argmax(1)).float().mean():.0%} of the positions."
-        )
+        agreement = (ours.argmax(1) == other.argmax(1)).float().mean()
+        print(f"The likeliest token is the {name} model's at {agreement:.0%} of the positions.")
     print(f"Stored: {megabytes(pruned):.0f} MB, against {megabytes(masked):.0f} MB.")
     tokens = inputs["input_ids"].numel()
     print(f"{tokens} tokens take {milliseconds(pruned, inputs):.1f} ms, against {milliseconds(masked, inputs):.1f} ms.")

@@ -36,7 +36,7 @@ def repeat_product(structure: Structure, values: Tensor, x: Any) -> Tensor | Non
     return None
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_batched_gradient(tensor)
     is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous() and not (is_wrapped or is_lazy)
@@ -45,7 +45,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def remember_product(structure: Structure, values: Tensor, x: Tensor) -> None:
     """For one matrix, and a vector or one dense matrix, that have passed all checks."""
     canonical = structure.by_rows
-    if torch._C._are_functorch_transforms_active() or not (_is_ordinary(values) and _is_ordinary(x)):
+    if torch._C._are_functorch_transforms_active() or not (is_ordinary(values) and is_ordinary(x)):
         return
     _, order, runs = canonical.sorting
     if runs is None and values.dtype == x.dtype:

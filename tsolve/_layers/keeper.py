@@ -1,28 +1,68 @@
-"""A layer's Weight, made again whenever its mask is another."""
+"""What a layer keeps between calls: its Weight, for as long as the mask is the same, and shortcuts to it.
+
+A small layer takes a GPU less time than Python needs to check its operands. So inference leaves behind torch's guard
+on them, as `_autograd/shortcuts.py` does for a product.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
+from .._autograd.shortcuts import is_ordinary
+from .derivatives import is_recorded
 from .masks import check_two_of_four
 from .weight import Weight
 
+_MAX_SHORTCUTS = 4
 
-def _stamp(mask: Tensor) -> tuple[int, int]:
-    return mask.data_ptr(), 0 if mask.is_inference() else mask._version
+Stamp = tuple[int, int, int]
+
+
+def _stamp(mask: Tensor) -> Stamp:
+    """All that a guard misses."""
+    return mask.data_ptr(), 0 if mask.is_inference() else mask._version, torch._C._get_deterministic_algorithms()
+
+
+class _Shortcut(NamedTuple):
+    guards: TensorGuards
+    stamp: Stamp
+    forward: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Keeper:
     def __init__(self, inputs: int, *, is_two_of_four: bool, save_memory: bool) -> None:
         self._inputs, self._settings = inputs, {"is_two_of_four": is_two_of_four, "save_memory": save_memory}
-        self._kept: tuple[tuple[int, int], Tensor, Weight] | None = None
+        self._kept: tuple[Stamp, Tensor, Weight] | None = None
         """The mask is held so that no other can take its address."""
+        self._shortcuts: tuple[_Shortcut, ...] = ()
 
     @property
     def last_path(self) -> str | None:
         return None if self._kept is None else self._kept[2].last_path
 
     def forget(self) -> None:
-        self._kept = None
+        self._kept, self._shortcuts = None, ()
+
+    def repeat(self, mask: Tensor, values: Tensor, x: Any, bias: Tensor | None) -> Tensor | None:
+        """None unless nothing is recorded, and the operands are like those of a recent call."""
+        for guards, stamp, forward in self._shortcuts:
+            if guards.check(x, values, mask, mask if bias is None else bias) and stamp == _stamp(mask):
+                return None if is_recorded(values, x, bias) else forward(values, x, bias)
+        return None
+
+    def remember(self, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> None:
+        """For operands that have passed all checks as they are."""
+        operands = x, values, mask, mask if bias is None else bias
+        if torch._C._are_functorch_transforms_active() or is_recorded(values, x, bias):
+            return
+        if x.numel() and values.numel() and all(map(is_ordinary, operands)):
+            guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[arg-type, call-arg, misc]
+            forward = self.checked(mask, values).bound_forward(values, x, bias)
+            shortcut = _Shortcut(guards, _stamp(mask), forward)
+            self._shortcuts = shortcut, *self._shortcuts[: _MAX_SHORTCUTS - 1]
 
     def weight_for(self, mask: Tensor) -> Weight:
         kept, stamp = self._kept, _stamp(mask)
@@ -36,7 +76,7 @@ class Keeper:
                 weight = Weight(mask, self._inputs, **self._settings)
                 if self._settings["is_two_of_four"]:
                     check_two_of_four(weight.entries.mask())
-        self._kept = stamp, mask, weight
+        self._kept, self._shortcuts = (stamp, mask, weight), ()
         return weight
 
     def checked(self, mask: Tensor, values: Tensor) -> Weight:

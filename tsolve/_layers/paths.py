@@ -19,19 +19,21 @@ class SparsePath:
 
     def __init__(self, entries: Entries, dtype: torch.dtype) -> None:
         self._structure = entries.structure
-        self._transposed = self._structure.transposed()
+        self._transposed, canonical = self._structure.transposed(), self._structure.by_rows
+        working = torch.float64 if dtype == torch.int8 else dtype
+        self._times_vector = canonical.kernels.product(canonical.product_layout, working, torch.Size(entries.shape[1:]))
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Tensor:
         if x.dtype == torch.int8:  # Double precision holds every sum exactly.
             y = self.forward(values.double(), x.double(), None).int()
             return y if bias is None else y.add_(bias)
         structure, rows = self._transposed if transposed else self._structure, x.shape[0]
-        if rows == 1:
-            y = structure.product(values, x.view(-1))
-            return (y if bias is None else y.add_(bias))[None]
+        if rows == 1 and not transposed:
+            y = self._times_vector(values, None, x)
+            return (y if bias is None else y.add_(bias)).unsqueeze_(0)
         y, step = x.new_empty(rows, structure.shape[0]), _ROWS_AT_ONCE if x.is_cpu else rows
-        for first in range(0, rows, step):
-            block, target = structure.product(values, x[first : first + step].mT).mT, y[first : first + step]
+        for part, target in zip(x.split(step), y.split(step), strict=True) if rows > step else ((x, y),):
+            block = structure.product(values, part.mT).mT
             if bias is None:
                 target.copy_(block)
             else:

@@ -60,16 +60,35 @@ class Weight:
             return y.new_zeros(self.count)
         return self._run("weight_gradient", y, (plain(y), plain(x)))
 
+    def bound_forward(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
+        """`forward` for ordinary operands like these, with any leading dimensions, and with nothing left to look up."""
+        flat, result = (x.numel() // self.shape[1], self.shape[1]), (*x.shape[:-1], self.shape[0])
+        name, function = self._routed("forward", x.view(flat), (values, x.view(flat), bias))
+        is_flat, lock, streams = x.ndim == 2, self._lock, self._streams
+
+        def forward(values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+            with lock:
+                if streams is not None:
+                    streams.take_over()
+                self.last_path = name
+                return function(values, x, bias) if is_flat else function(values, x.view(flat), bias).view(result)
+
+        return forward
+
     def _run(self, product: str, rows: Tensor, operands: tuple[Tensor | None, ...]) -> Tensor:
+        with self._lock:
+            name, function = self._routed(product, rows, operands)
+            if product == "forward":
+                self.last_path = name
+            return function(*operands)
+
+    def _routed(self, product: str, rows: Tensor, operands: tuple[Any, ...]) -> tuple[str, Callable[..., Tensor]]:
         size = (rows.shape[0] - 1).bit_length()
         key = product, rows.dtype, size, operands[-1] is None, torch._C._get_deterministic_algorithms()
         with self._lock:
             if self._streams is not None:
                 self._streams.take_over()
-            name, function = self._routes.get(key) or self._routes.setdefault(key, self._route(key, operands))
-            if product == "forward":
-                self.last_path = name
-            return function(*operands)
+            return self._routes.get(key) or self._routes.setdefault(key, self._route(key, operands))
 
     def _route(self, key: Any, operands: tuple[Any, ...]) -> tuple[str, Callable[..., Tensor]]:
         product, dtype, size, _, is_deterministic = key

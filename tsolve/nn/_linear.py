@@ -1,5 +1,6 @@
 """The public SparseLinear."""
 
+import math
 from typing import Any
 
 import torch
@@ -124,20 +125,23 @@ class SparseLinear(nn.Module):
         """(*, in_features) to a contiguous (*, out_features)."""
         values: Tensor = self.values
         bias: Tensor | None = self.bias
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and (y := self._keeper.repeat(self.mask, values, x, bias)) is not None:
+            return y
         if not is_dense(x):
             raise TypeError(f"the input must be a dense torch tensor, got {getattr(x, 'layout', type(x).__name__)}")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"the input has shape {tuple(x.shape)}, but the layer has {self.in_features} in_features")
         if x.device != values.device:
             raise ValueError(f"the input is on {x.device} but the layer is on {values.device}")
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        if is_autocast := torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
             x, values, bias = _cast(x, dtype), _cast(values, dtype), None if bias is None else _cast(bias, dtype)
         if x.dtype != values.dtype:
             raise TypeError(f"the input is {x.dtype} but the layer is {values.dtype}")
-        if x.ndim == 2:
-            return self._on_rows(values, x, bias)
-        y = self._on_rows(values, x.reshape(x.shape[:-1].numel(), self.in_features), bias)
+        if is_eager and not is_autocast:
+            self._keeper.remember(self.mask, values, x, bias)
+        y = self._on_rows(values, x.reshape(math.prod(x.shape[:-1]), self.in_features), bias)
         return y.view(*x.shape[:-1], self.out_features)
 
     def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
