@@ -12,6 +12,7 @@ from problems import assert_near
 from torch import func, nn
 
 from tsolve._layers import tensor_cores, weight
+from tsolve._layers.entries import Entries
 from tsolve.nn import SparseLinear
 
 STRUCTURES = ["unstructured", "2:4", (2, 3)]
@@ -165,6 +166,34 @@ def test_tensor_cores(weight_first, row_major, inputs, outputs, rows, on_tensor_
         assert layer.path == "2:4 tensor cores"
     check_integers(layer := integer_layer(inputs, outputs, "2:4", "cuda"), rows)
     assert layer.path == "2:4 tensor cores"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rows"), [(130, 64, 64), (64, 64, 1), (200, 72, 130), (320, 192, 64), (768, 3072, 1000)]
+)
+def test_every_choice_that_the_search_may_make(inputs, outputs, rows, dtype, on_tensor_cores):
+    layer = layer_for(inputs, outputs, "2:4", "cuda", dtype).requires_grad_(False)
+    cores, x = tensor_cores.TensorCores(Entries(layer.mask, inputs), dtype), torch.randn(rows, inputs, device="cuda")
+    x, choices = (20 * x).to(dtype), list(cores.choices(rows))
+    assert len(choices) > 4
+    for bias in (None, layer.bias):
+        expected = masked_dense(layer, x, layer.values, bias)
+        for choice in choices:
+            assert_near(cores.forward(choice, layer.values, x, bias).double(), expected, TOLERANCE.get(dtype, 0))
+
+
+@pytest.mark.cuda
+def test_plans_may_be_dropped_while_their_kernels_are_queued(on_tensor_cores):
+    on_tensor_cores(True, True)
+    layer, x = layer_for(64, 64, "2:4", "cuda", torch.float16), torch.randn(64 * 300, 64, device="cuda").half()
+    with torch.no_grad():
+        expected, results = layer(x), []
+        for rows in range(64, len(x), 64):
+            torch.cuda._sleep(2_000_000)
+            results.append(layer(x[:rows])[-1])
+    assert_near(torch.stack(results), expected[63:-1:64], 4e-3)
 
 
 @pytest.mark.cuda

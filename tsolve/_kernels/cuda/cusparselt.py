@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# The releases whose enumerations and structs are known to be those below.
-_VERSIONS = range(700, 1000)
+# The releases whose functions, enumerations and structs are known to be those below.
+_VERSIONS = range(800, 1000)
 
 _TYPES = {torch.float16: 2, torch.bfloat16: 14, torch.int8: 3, torch.int32: 10}
 _COLUMN_MAJOR, _ROW_MAJOR, _PLAIN, _TRANSPOSED = 1, 2, 0, 1
 _IN_INT32, _IN_FLOAT32 = 0, 2
 _ALGORITHM, _ALGORITHM_COUNT, _BIAS_POINTER = 0, 1, 8
 _NOT_SUPPORTED = 10
+
+# On an H100, release 0.8 lists 52 algorithms for a row-major float16 result, and at most this many for anything else.
+# Its number 36 ends in an illegal instruction on a small product, from which no process recovers.
+_MOST_ALGORITHMS = 28
 
 ALIGNMENT = 16
 """In bytes, of every operand."""
@@ -105,16 +109,13 @@ class Plan:
             address = byref(c_void_p(bias.data_ptr()))
             _call("MatmulDescSetAttribute", self._handle, self._product, _BIAS_POINTER, address, c_size_t(8))
 
-        selection, count, size = (
-            self._make("MatmulAlgSelection", "MatmulAlgSelectionInit", self._product, 0),
-            c_int(),
-            c_size_t(),
-        )
+        selection = self._make("MatmulAlgSelection", "MatmulAlgSelectionInit", self._product, 0)
+        count, size = c_int(), c_size_t()
         _call("MatmulAlgGetAttribute", self._handle, selection, _ALGORITHM_COUNT, byref(count), c_size_t(4))
         _call("MatmulAlgSetAttribute", self._handle, selection, _ALGORITHM, byref(c_int(choice.algorithm)), c_size_t(4))
         self._plan = self._make("MatmulPlan", "MatmulPlanInit", self._product, selection)
         _call("MatmulGetWorkspace", self._handle, self._plan, byref(size))
-        self.algorithms, self._workspace = count.value, size.value
+        self.algorithms, self._workspace = min(count.value, _MOST_ALGORITHMS), size.value
 
     def _make(self, kind: str, initialiser: str, *arguments: Any) -> Any:
         _call(initialiser, self._handle, part := _opaque(), *arguments)
