@@ -6,8 +6,10 @@ import numpy as np
 
 from .bundle import load, store
 from .chunks import in_chunks
-from .rows import ONE, TWO, Rows, column_of, runs_of, runs_times
+from .rows import ONE, TWO, Rows, column_of, long_runs_times, runs_of, runs_times
 from .team import Array, Crew, inline, join, kernel, kernel_in_order, place_at, share, share_rows, wait
+
+_LONG_ROW = np.uint64(96)
 
 
 @kernel_in_order
@@ -57,7 +59,9 @@ def product(crew: Crew, rows: Rows, values: Array, dense: Array, result: Array, 
         a, x, y, begin = values[system], dense[system], result[system], first
         for row in range(first_row, min(last_row + ONE, np.uint64(height))):
             end, target = (np.uint64(starts[row + ONE]), y[row]) if row < last_row else (last, carries[team.rank])
-            if columns == 1:
+            if columns == 1 and len(rows[2]) == 1 and end >= begin + _LONG_ROW:
+                target[0] = long_runs_times(rows, a, row, begin, end, x)
+            elif columns == 1:
                 target[0] = runs_times(rows, a, row, begin, end, x)
             else:
                 _multiply_chunks(x, 0, columns, (rows, a, row, begin, end, x, target))

@@ -67,6 +67,15 @@ def runs_times(rows: Rows, values: Array, row: np.uint64, run: np.uint64, end: n
     return even + odd
 
 
+@inline
+def long_runs_times(rows: Rows, values: Array, row: np.uint64, run: np.uint64, end: np.uint64, x: Array) -> Any:
+    """The same for many runs of one entry, where the vectoriser does pay."""
+    total = narrow(x, 0)
+    for at in range(run, end):
+        total += values[at] * x[row + np.uint64(rows[1][at])]
+    return total
+
+
 @inline_in_order
 def row_times(rows: Rows, values: Array, row: np.uint64, x: Array) -> Any:
     return runs_times(rows, values, row, np.uint64(rows[0][row]), np.uint64(rows[0][row + ONE]), x)
