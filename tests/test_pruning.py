@@ -183,3 +183,24 @@ def test_a_stored_state_dict_loads(structure, device):
     layer.load_state_dict(state)
     assert layer.weight.tolist() == [[0, 1, 0, 2, 0, 0, 0, 0, 0, 3], [4, 0, 0, 0, 0, 5, 6, 0, 7, 0]]
     assert layer(torch.ones(10, device=device)).tolist() == [6.5, 21]
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_training_goes_on_after_loading_another_number_of_values(in_inference_mode, device):
+    layer, other = (SparseLinear(16, 12, sparsity=sparsity, device=device) for sparsity in (0.6, 0.3))
+    x, values = torch.randn(5, 16, device=device), layer.values
+    earlier_loss = layer(x).sum()
+    earlier_loss.backward()
+    with torch.inference_mode(in_inference_mode):
+        layer.load_state_dict(other.state_dict())
+    for model in (layer, other):
+        model(x).square().sum().backward()
+    assert layer.values is values
+    torch.testing.assert_close(values.grad, other.values.grad)
+
+
+def test_assigning_a_state_dict_leaves_the_old_parameter_alone():
+    layer, other = SparseLinear(16, 12), SparseLinear(16, 12, sparsity=0.3)
+    old, before = layer.values, layer.values.detach().clone()
+    layer.load_state_dict(other.state_dict(), assign=True)
+    assert torch.equal(old, before) and torch.equal(layer.weight, other.weight) and layer.values.requires_grad

@@ -160,7 +160,7 @@ class SparseLinear(nn.Module):
         self._keeper.forget()  # Or its copies would stay behind on the old device, or in the old dtype.
         return super()._apply(*args, **kwargs)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         """The stored layer may keep another number of weights. Nothing is changed unless they fit their mask."""
         values, bits, errors = state.get(f"{prefix}values"), state.get(f"{prefix}mask"), args[-1]
         if values is not None or bits is not None:
@@ -170,9 +170,22 @@ class SparseLinear(nn.Module):
                 errors.append(f"{prefix}values and {prefix}mask cannot be loaded: {error}.")
                 return
             if values is not None and values.shape != self.values.shape:
-                self.values.data, self.values.grad = self.values.data.new_empty(values.shape), None
+                self._make_room(len(values), is_replaced=metadata.get("assign_to_params_buffers", False))
         self._keeper.forget()
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _make_room(self, count: int, *, is_replaced: bool) -> None:
+        """The parameter stays the same object, for an optimiser that holds it, unless it is about to be replaced."""
+        values = self.values
+        with torch.inference_mode(values.is_inference()):
+            room = values.new_empty(count)
+            if is_replaced:
+                self.values = nn.Parameter(room, values.requires_grad)
+                return
+            # While an earlier loss is alive, autograd expects the old shape. A change of dtype makes it forget.
+            values.grad = None
+            values.data = room.new_empty(0, dtype=torch.float32 if room.dtype == torch.float64 else torch.float64)
+            values.data = room
 
     def _check_stored(self, values: Any, bits: Any) -> None:
         if not (is_dense(values) and is_dense(bits)):
