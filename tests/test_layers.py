@@ -356,3 +356,24 @@ def test_bad_input_is_refused():
             layer(x)
     with pytest.raises(ValueError, match="its mask keeps 2"):
         func.functional_call(layer, {"values": torch.ones(3)}, torch.ones(6))
+
+
+@pytest.mark.parametrize("origin", ["constructed", "copied", "assigned"])
+def test_an_edit_of_a_mask_made_in_inference_mode_is_seen(origin, device):
+    with torch.inference_mode():
+        layer, other = (layer_for(40, 24, "unstructured", device) for _ in range(2))
+        if origin == "copied":
+            layer = copy.deepcopy(layer)
+        elif origin == "assigned":
+            layer.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+        layer(x := torch.randn(6, 40, device=device))
+        layer.mask.copy_(other.mask)
+        assert_near(layer(x).double(), masked_dense(layer, x, layer.values, layer.bias), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_cast_of_every_tensor_spares_the_mask(dtype, device):
+    layer = layer_for(40, 24, "unstructured", device)
+    before = layer.mask.clone()
+    torch.testing.assert_close(layer.type(dtype).mask, before)
+    check(layer, torch.randn(6, 40, dtype=dtype, device=device))

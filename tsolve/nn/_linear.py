@@ -100,6 +100,13 @@ class SparseLinear(nn.Module):
     def _start_afresh(self) -> None:
         self._keeper = Keeper(self.in_features, is_two_of_four=self._structure == "2:4", save_memory=self._save_memory)
         self._handle = handle_for(self._keeper)
+        self._keep_mask_ordinary()
+
+    def _keep_mask_ordinary(self) -> None:
+        """`Module.type` casts integer buffers too, and an inference tensor has no version to show an edit."""
+        if self.mask.dtype != torch.uint8 or self.mask.is_inference():
+            with torch.inference_mode(False):
+                self.mask = self.mask.real.to(torch.uint8, copy=True)
 
     @property
     def structure(self) -> Structure:
@@ -158,7 +165,9 @@ class SparseLinear(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._keeper.forget()  # Or its copies would stay behind on the old device, or in the old dtype.
-        return super()._apply(*args, **kwargs)
+        super()._apply(*args, **kwargs)
+        self._keep_mask_ordinary()
+        return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         """The stored layer may keep another number of weights. Nothing is changed unless they fit their mask."""
@@ -173,6 +182,7 @@ class SparseLinear(nn.Module):
                 self._make_room(len(values), is_replaced=metadata.get("assign_to_params_buffers", False))
         self._keeper.forget()
         super()._load_from_state_dict(state, prefix, metadata, *args)
+        self._keep_mask_ordinary()
 
     def _make_room(self, count: int, *, is_replaced: bool) -> None:
         """The parameter stays the same object, for an optimiser that holds it, unless it is about to be replaced."""
