@@ -377,3 +377,14 @@ def test_a_cast_of_every_tensor_spares_the_mask(dtype, device):
     before = layer.mask.clone()
     torch.testing.assert_close(layer.type(dtype).mask, before)
     check(layer, torch.randn(6, 40, dtype=dtype, device=device))
+
+
+def test_tensors_swapped_through_data_as_offloading_does(device):
+    layer, other = (layer_for(40, 24, "unstructured", "cpu") for _ in range(2))
+    check(layer, torch.randn(6, 40))
+    memory = weakref.ref(layer.mask.untyped_storage())
+    layer.mask.data = other.mask
+    assert memory() is not None  # Or the next mask could take its address, and pass for it.
+    for tensor in (layer.values, layer.bias, layer.mask):
+        tensor.data = tensor.data.to(device)
+    check(layer, torch.randn(6, 40, device=device))

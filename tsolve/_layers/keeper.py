@@ -36,7 +36,7 @@ class Keeper:
     def __init__(self, inputs: int, *, is_two_of_four: bool, save_memory: bool) -> None:
         self._inputs, self._settings = inputs, {"is_two_of_four": is_two_of_four, "save_memory": save_memory}
         self._kept: tuple[Stamp, Tensor, Weight] | None = None
-        """The mask is held so that no other can take its address."""
+        """The mask's memory is held so that no other can take its address."""
         self._shortcuts: tuple[_Shortcut, ...] = ()
 
     @property
@@ -70,13 +70,13 @@ class Keeper:
             return kept[2]
         with torch._C._DisableFuncTorch():
             # DistributedDataParallel writes the same mask into the buffer before every step.
-            if kept is not None and kept[1].device == mask.device and torch.equal(kept[2].bits, mask):
+            if kept is not None and kept[2].bits.device == mask.device and torch.equal(kept[2].bits, mask):
                 weight = kept[2]
             else:
                 weight = Weight(mask, self._inputs, **self._settings)
                 if self._settings["is_two_of_four"]:
                     check_two_of_four(weight.entries.mask())
-        self._kept, self._shortcuts = (stamp, mask, weight), ()
+            self._kept, self._shortcuts = (stamp, mask.detach(), weight), ()
         return weight
 
     def checked(self, mask: Tensor, values: Tensor) -> Weight:
