@@ -204,3 +204,13 @@ def test_assigning_a_state_dict_leaves_the_old_parameter_alone():
     old, before = layer.values, layer.values.detach().clone()
     layer.load_state_dict(other.state_dict(), assign=True)
     assert torch.equal(old, before) and torch.equal(layer.weight, other.weight) and layer.values.requires_grad
+
+
+def test_sparsify_drops_no_state_and_heeds_where_under_every_name():
+    scaled, hooked, twice = (nn.Linear(4, 4) for _ in range(3))
+    scaled.register_buffer("scale", torch.ones(4))
+    hooked.register_state_dict_post_hook(lambda *_: None)
+    model = nn.ModuleDict({"scaled": scaled, "hooked": hooked, "body": twice, "head": twice})
+    report = sparsify(model, where=lambda name, _: name != "head")
+    assert [line.skipped for line in report] == ["it also holds scale", "it has hooks", "not selected"]
+    assert list(model.values()) == [scaled, hooked, twice, twice]

@@ -9,7 +9,10 @@ from torch import nn
 from .._layers.masks import Structure, checked_sparsity, checked_structure
 from ._linear import SparseLinear
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 
 
 class Line(NamedTuple):
@@ -52,8 +55,9 @@ def sparsify(
 ) -> Report:
     """Replace the model's linear layers, in place, as `SparseLinear.from_dense` does. If one is refused, none is.
 
-    A layer is left dense if `where(name, layer)` is false, or if replacing it would change more than its weights: it
-    is of a subclass, has hooks, or shares a parameter with another module. Make the optimiser afterwards.
+    A layer is left dense if `where(name, layer)` is false for any of its names, or if replacing it would change more
+    than its weights: it is of a subclass, has hooks, holds more than a weight and a bias, or shares a parameter with
+    another module. Make the optimiser afterwards.
 
     Returns:
         A list with a line for each linear layer, which prints as a table.
@@ -64,12 +68,16 @@ def sparsify(
         )
     checked_sparsity(sparsity, checked_structure(structure), prune=prune)
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
     report, replacements = Report(), {}
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear):
             continue
         shape, size = (layer.out_features, layer.in_features), _bytes(layer)
-        if reason := "not selected" if where is not None and not where(name, layer) else _obstacle(layer, owners):
+        is_selected = where is None or all(where(alias, layer) for alias in names[layer])
+        if reason := _obstacle(layer, owners) if is_selected else "not selected":
             report.append(Line(name, shape, reason, 0.0, 0.0, size, size))
             continue
         try:
@@ -91,6 +99,8 @@ def _obstacle(layer: nn.Linear, owners: Counter[int]) -> str | None:
         return f"it is a {type(layer).__name__}"
     if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "it has hooks"
+    if extras := sorted({*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}):
+        return f"it also holds {', '.join(extras)}"
     return "it shares a parameter" if any(owners[id(parameter)] > 1 for parameter in layer.parameters()) else None
 
 
