@@ -388,3 +388,20 @@ def test_tensors_swapped_through_data_as_offloading_does(device):
     for tensor in (layer.values, layer.bias, layer.mask):
         tensor.data = tensor.data.to(device)
     check(layer, torch.randn(6, 40, device=device))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|torch.jit.trace)")
+def test_what_cannot_run_says_why(path):
+    layer, x = SparseLinear(6, 4), torch.ones(2, 6)
+    with pytest.raises(TypeError, match="got a nested one"):
+        layer(torch.nested.nested_tensor([x, x[:1]]))
+    with pytest.raises(RuntimeError, match=r"Use torch\.compile"):
+        torch.jit.trace(layer, x)
+    with pytest.raises(TypeError, match=r"must be torch\.float32, got torch\.float64"):
+        func.functional_call(layer, {"bias": torch.ones(4).double()}, x)
+    with pytest.raises(TypeError, match="16 bits or more"):
+        layer.to(torch.float8_e4m3fn)(x.to(torch.float8_e4m3fn))
+    with pytest.raises(ValueError, match="assign=True"):
+        layer.to("meta")(x.to("meta"))
+    layer.load_state_dict(SparseLinear(6, 4, sparsity=0.5).state_dict(), assign=True)
+    check(layer, x)

@@ -168,6 +168,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         ("keeps 16 weights", good | {"values": torch.ones(3)}),
         ("beyond the layer's 6", good | {"mask": good["mask"] | 128}),
         ("must be uint8", good | {"mask": good["mask"].float()}),
+        ("on the meta device", good | {"mask": good["mask"].to("meta")}),
         ("each needs the other", {"mask": good["mask"]}),
         ("the values are torch.int8", good | {"values": good["values"].char()}),
     ]:

@@ -15,6 +15,7 @@ from .._pattern.untracked import unwrap
 from .._pattern.validation import check_size
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
+_DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
 
 
 class SparseLinear(nn.Module):
@@ -137,15 +138,22 @@ class SparseLinear(nn.Module):
             return y
         if not is_dense(x):
             raise TypeError(f"the input must be a dense torch tensor, got {getattr(x, 'layout', type(x).__name__)}")
+        if x.is_nested:
+            raise TypeError("the input must be a dense torch tensor, got a nested one")
+        if is_eager and torch.jit.is_tracing():
+            raise RuntimeError("torch.jit.trace cannot record a SparseLinear. Use torch.compile")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"the input has shape {tuple(x.shape)}, but the layer has {self.in_features} in_features")
         if x.device != values.device:
             raise ValueError(f"the input is on {x.device} but the layer is on {values.device}")
+        if values.is_meta:
+            raise ValueError("the layer is on the meta device. Load a state_dict into it with assign=True")
         if is_autocast := torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
             x, values, bias = _cast(x, dtype), _cast(values, dtype), None if bias is None else _cast(bias, dtype)
         if x.dtype != values.dtype:
             raise TypeError(f"the input is {x.dtype} but the layer is {values.dtype}")
+        _check_dtypes(values, bias)
         if is_eager and not is_autocast:
             self._keeper.remember(self.mask, values, x, bias)
         y = self._on_rows(values, x.reshape(math.prod(x.shape[:-1]), self.in_features), bias)
@@ -200,6 +208,8 @@ class SparseLinear(nn.Module):
     def _check_stored(self, values: Any, bits: Any) -> None:
         if not (is_dense(values) and is_dense(bits)):
             raise ValueError("each needs the other, as a dense tensor")
+        if bits.is_meta:
+            raise ValueError("the mask is on the meta device, so it has no contents")
         if bits.dtype != torch.uint8 or bits.shape != self.mask.shape:
             raise ValueError(
                 f"the mask must be uint8 of shape {tuple(self.mask.shape)}, got {bits.dtype} of {tuple(bits.shape)}"
@@ -233,8 +243,12 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _check_parameters(weight: Tensor, bias: Tensor | None) -> None:
     if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
         raise ValueError("the weight has no values yet, so it cannot be pruned")
-    if weight.dtype not in (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8):
-        raise TypeError(f"the weight must be floating point, complex or int8, got {weight.dtype}")
+    _check_dtypes(weight, bias)
+
+
+def _check_dtypes(weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dtype not in _DTYPES:
+        raise TypeError(f"the weight must be floating point of 16 bits or more, complex or int8, got {weight.dtype}")
     expected = torch.int32 if weight.dtype == torch.int8 else weight.dtype
     if bias is not None and bias.dtype != expected:
         raise TypeError(f"the bias of a {weight.dtype} weight must be {expected}, got {bias.dtype}")
