@@ -405,3 +405,15 @@ def test_what_cannot_run_says_why(path):
         layer.to("meta")(x.to("meta"))
     layer.load_state_dict(SparseLinear(6, 4, sparsity=0.5).state_dict(), assign=True)
     check(layer, x)
+
+
+def test_per_sample_gradients_of_an_empty_batch(device):
+    layer = layer_for(6, 4, "unstructured", device)
+
+    def loss(values, x):
+        return func.functional_call(layer, {"values": values}, x).square().sum()
+
+    values, x = layer.values.detach(), torch.ones(0, 6, device=device)
+    for axis, operand in ((None, values), (0, values.expand(0, -1))):
+        gradients = func.vmap(func.grad(loss, (0, 1)), (axis, 0))(operand, x)
+        assert [gradient.shape for gradient in gradients] == [(0, len(values)), (0, 6)]

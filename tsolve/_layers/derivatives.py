@@ -29,6 +29,9 @@ class _Entries:
         return replace(self, is_transposed=not self.is_transposed)
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
+        if x.ndim == 3 and not len(x):  # No system, so the shape comes from a product with no columns.
+            none = self.product(values.new_zeros(values.shape[1]), x.new_zeros(x.shape[1], 0))
+            return x.new_zeros(0, len(none), x.shape[2], dtype=none.dtype)
         if x.ndim == 3:
             return torch.stack([self.product(*system).mT for system in zip(values, x, strict=True)]).mT.detach()
         y = self.weight.input_gradient(values, x.mT) if self.is_transposed else self.weight.forward(values, x.mT, None)
@@ -38,6 +41,8 @@ class _Entries:
         """Each has its own path."""
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
+        if u.ndim == 3 and not len(u):
+            return u.new_zeros(0, len(self.sampled_product(u.new_zeros(u.shape[1], 0), v.new_zeros(v.shape[1], 0))))
         if u.ndim == 3:
             return torch.stack([self.sampled_product(*system) for system in zip(u, v, strict=True)])
         y, x = (v.conj_physical(), u.conj_physical()) if self.is_transposed else (u, v)
