@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -215,3 +216,8 @@ def test_sparsify_drops_no_state_and_heeds_where_under_every_name():
     report = sparsify(model, where=lambda name, _: name != "head")
     assert [line.skipped for line in report] == ["it also holds scale", "it has hooks", "not selected"]
     assert list(model.values()) == [scaled, hooked, twice, twice]
+
+
+def test_options_may_be_numpy_numbers():
+    layer = SparseLinear(np.int64(8), 8, sparsity=np.float32(0.5), structure=(np.int64(2), np.int32(4)))
+    assert layer.sparsity == 0.5 and repr(layer.structure) == "(2, 4)"

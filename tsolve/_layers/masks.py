@@ -1,5 +1,6 @@
 """Which weights a layer keeps: chosen by magnitude, checked, and packed into bits."""
 
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ _USUAL_SPARSITY = 0.9
 
 def checked_structure(structure: Any) -> Structure:
     if isinstance(structure, (tuple, list)) and len(structure) == 2:
-        if all(isinstance(size, int) and not isinstance(size, bool) and size > 0 for size in structure):
-            return structure[0], structure[1]
+        if all(isinstance(size, Integral) and not isinstance(size, bool) and int(size) > 0 for size in structure):
+            return int(structure[0]), int(structure[1])
     elif isinstance(structure, str) and structure in ("unstructured", "2:4"):
         return structure
     raise ValueError(f"structure must be 'unstructured', '2:4' or (block_rows, block_cols), got {structure!r}")
@@ -24,11 +25,11 @@ def checked_sparsity(sparsity: Any, structure: Structure, *, prune: bool) -> flo
     """None if nothing is to be pruned."""
     if sparsity is None:
         return (0.5 if structure == "2:4" else _USUAL_SPARSITY) if prune else None
-    if isinstance(sparsity, bool) or not isinstance(sparsity, (int, float)):
+    if isinstance(sparsity, bool) or not isinstance(sparsity, Real):
         raise TypeError(f"sparsity must be a number, got {sparsity!r}")
     if not prune:
         raise ValueError("sparsity cannot take effect with prune=False")
-    if not 0 <= sparsity <= 1:
+    if not 0 <= float(sparsity) <= 1:
         raise ValueError(f"sparsity must be between 0 and 1, got {sparsity}")
     if structure == "2:4" and sparsity != 0.5:
         raise ValueError(f"structure='2:4' has a sparsity of 0.5, so sparsity={sparsity} cannot take effect")
