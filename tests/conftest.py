@@ -1,3 +1,4 @@
+import inspect
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import scipy.sparse.linalg
 import torch
 from hypothesis import HealthCheck, settings
+from processes import Processes
 
 # The first example of a test may have to compile a kernel, so there is no deadline.
 settings.register_profile(
@@ -52,3 +54,36 @@ def factorisations(monkeypatch):
 
     monkeypatch.setattr(scipy.sparse.linalg, "splu", recording)
     return calls
+
+
+@pytest.fixture(scope="module")
+def process_pools():
+    pools = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(
+    params=[
+        *(pytest.param(("gloo", ranks), id=f"gloo{ranks}") for ranks in (1, 2, 3, 4)),
+        *(pytest.param(("nccl", ranks), id=f"nccl{ranks}", marks=pytest.mark.cuda) for ranks in (1, 2)),
+    ]
+)
+def group(request, process_pools):
+    """A test that asks for this runs on every rank of a group of real processes, and gets that group."""
+    backend, ranks = request.param
+    kind = backend, 4 if backend == "gloo" else ranks
+    if kind not in process_pools or not process_pools[kind].is_alive:
+        process_pools[kind] = Processes(*kind)
+    return process_pools[kind], ranks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "group" not in pyfuncitem.funcargs:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    processes, ranks = arguments.pop("group")
+    processes.run(pyfuncitem.obj, ranks, arguments)
+    return True

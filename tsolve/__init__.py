@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from . import backend, compat, gallery, io, nn
+from . import backend, compat, distributed, gallery, io, nn
 from ._constructors import block_diag, diags, eye
 from ._convert import as_sparse
 from ._dirichlet import dirichlet
@@ -32,6 +32,7 @@ __all__ = [
     "compat",
     "diags",
     "dirichlet",
+    "distributed",
     "eye",
     "gallery",
     "io",

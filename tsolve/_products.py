@@ -9,6 +9,7 @@ from ._convert import as_sparse
 from ._dense_products import sampled
 from ._matrix import SparseMatrix
 from ._operands import check_dense, common_dtype, converted, is_dense
+from ._sharded_matrix import ShardedMatrix
 from ._sparsity import Pattern
 
 
@@ -16,9 +17,13 @@ def matmul(A: Any, B: Any, *, backend: str = "torch") -> Any:
     """A @ B by `torch.matmul`'s rules for shapes: a dense tensor if either is dense, and a SparseMatrix otherwise.
 
     A sparse operand is whatever `as_sparse` takes, and its gradient is on its entries only. `backend` is "torch",
-    "cupy", "scipy" or "jax".
+    "cupy", "scipy" or "jax". A may also be a ShardedMatrix, with a dense B.
     """
     check_name(backend)
+    if isinstance(A, ShardedMatrix):
+        if backend != NATIVE:
+            raise ValueError(f"backend={backend!r} runs in one process, so it takes no ShardedMatrix")
+        return A.__matmul__(B)
     # The methods are called by name because torch.compile cannot trace @ between a tensor and an object.
     if is_dense(A) and not is_dense(B):
         return as_sparse(B)._left_times(A, backend)

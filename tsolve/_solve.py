@@ -1,6 +1,6 @@
 """The public solves and log-determinants: check the arguments, broadcast, and call the primitive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,14 @@ from ._driver.system import System
 from ._matrix import SparseMatrix
 from ._operands import check_dense, common_dtype, converted
 from ._operator import LinearOperator
+from ._sharded_matrix import ShardedMatrix, check_shardable, eagerly
 from ._sides import check_square, fold_for, folded_values, square_matrix, stacked, unstacked
 from ._systems import make_system
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
+Matrix = SparseMatrix | ShardedMatrix | LinearOperator
+Solved = tuple[Tensor, Tensor, Fold, Record | Tensor]
+"""x, and what `Info` is made from."""
 
 
 def solve(
@@ -42,7 +46,8 @@ def solve(
     """The x with ‖b − Ax‖ ≤ max(rtol ‖b‖, atol) in every column, differentiable in A and b to any order.
 
     Args:
-        A: a square matrix or a batch of them, as anything that `as_sparse` takes, or a LinearOperator.
+        A: a square matrix or a batch of them, as anything that `as_sparse` takes, a LinearOperator or a
+            ShardedMatrix.
         b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
         method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "direct", or a callable
             (A, b) -> x that solves one system.
@@ -139,8 +144,8 @@ class Solver:
         A, system = self._current()
         return _logdet(_with_entries(A), system)
 
-    def _current(self) -> tuple[SparseMatrix | LinearOperator, System | Tensor]:
-        if isinstance(self._source, (SparseMatrix, LinearOperator)):
+    def _current(self) -> tuple[Matrix, System | Tensor]:
+        if isinstance(self._source, (SparseMatrix, ShardedMatrix, LinearOperator)):
             return self._source, self._system
         A, known = _checked(self._source, self._options)[0], self._matrix
         assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
@@ -159,7 +164,11 @@ class Solver:
         return f"Solver({self._matrix!r}, method={self._options.method!r})"
 
 
-def _checked(A: Any, options: Options) -> tuple[SparseMatrix | LinearOperator, Options]:
+def _checked(A: Any, options: Options) -> tuple[Matrix, Options]:
+    if isinstance(A, ShardedMatrix):
+        return (
+            eagerly(_checked_together, A, options) if torch.compiler.is_compiling() else _checked_together(A, options)
+        )
     options.check(matrix_free=isinstance(A, LinearOperator))
     if isinstance(A, LinearOperator):
         check_square(A.shape)
@@ -170,14 +179,26 @@ def _checked(A: Any, options: Options) -> tuple[SparseMatrix | LinearOperator, O
     return A, options
 
 
-def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable: bool) -> System | Tensor:
+def _checked_together(A: ShardedMatrix, options: Options) -> tuple[Matrix, Options]:
+    with A._shard.ranks.together() as terms:
+        check_dense("A", A.values)
+        options.check(matrix_free=False)
+        check_shardable(options)
+        terms.update({"the call": "a solve"}, **vars(options))
+        if isinstance(amg := options.preconditioner, AMG):
+            amg._check_fit(A.values, A._shard.height)
+            terms["preconditioner"] = f"AMG(block_size={amg.block_size})"
+    return A, options
+
+
+def _system_for(A: Matrix, options: Options, *, reusable: bool) -> System | Tensor:
     """A handle wherever a compiled graph may need it."""
     if torch.compiler.is_compiling():
         from . import _traced_functions, _traced_solve
 
         # A function of the user's may be a new closure on every call, and each would be compiled for anew.
         calls_back = isinstance(A, LinearOperator) or callable(options.method) or callable(options.preconditioner)
-        if calls_back and _traced_functions.may_break_graph():
+        if isinstance(A, ShardedMatrix) or (calls_back and _traced_functions.may_break_graph()):
             return _traced_functions.outside_graph(_system_for, A, options, reusable=reusable)
         if isinstance(A, LinearOperator):
             return _traced_solve.system_handle(A, A.params, options, reusable=reusable)
@@ -185,6 +206,8 @@ def _system_for(A: SparseMatrix | LinearOperator, options: Options, *, reusable:
     form: Form
     if isinstance(A, LinearOperator):
         form, index_dtype = MatrixFree(A._matvec, A._rmatvec, A._hermitian, A._shape), torch.int64
+    elif isinstance(A, ShardedMatrix):
+        form, index_dtype = A._shard, torch.int64
     else:
         form, index_dtype = A.pattern._structure, A.pattern._index_dtype
     system = make_system(form, options, index_dtype, reusable=reusable, guarded=not reusable)
@@ -203,22 +226,38 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
     return fold.dense(x0.detach().to(b.dtype).expand(shape))
 
 
-def _solve(
-    A: SparseMatrix | LinearOperator, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool
-) -> tuple[Tensor, Tensor, Fold, Record | Tensor]:
-    if torch.compiler.is_compiling() and isinstance(system, System):
-        from . import _traced_functions
-
-        return _traced_functions.outside_graph(_solve, A, system, b, x0, strict=strict)
+def _folded(
+    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None
+) -> tuple[Fold, Sequence[Tensor], Tensor, Tensor | None]:
     check_dense("b", b)
-    fold = fold_for(A.shape, b)
+    fold = fold_for(shape, b)
     if isinstance(A, LinearOperator):
         dtype, params = A._working_dtype(b), A.params
     else:
         dtype = common_dtype("A", A.values, "b", b)
         params = (folded_values(converted(A.values, dtype)),)
     b = fold.dense(converted(b, dtype))
-    x0 = None if x0 is None else _folded_guess(x0, b, fold, A.shape[-1])
+    return fold, params, b, None if x0 is None else _folded_guess(x0, b, fold, shape[-1])
+
+
+def _solve_together(A: ShardedMatrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
+    with A._shard.ranks.together() as terms:
+        axis, rows = A._axis_of_side(b), A._shard.height
+        own, x0 = A._own_rows_of("b", b, axis), None if x0 is None else A._own_rows_of("x0", x0, axis)
+        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0)
+        terms.update(A._terms("solve" if strict else "solve_ex", "b", own, fold))
+        terms["whether x0 is given"] = x0 is not None
+    request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
+    x, report = primitive.solve(request, side, x0, params)
+    return A._like(b, fold.unfold(x), fold), report, fold, request.record
+
+
+def _solve(A: Matrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
+    if torch.compiler.is_compiling() and (isinstance(system, System) or isinstance(A, ShardedMatrix)):
+        return eagerly(_solve, A, system, b, x0, strict=strict)
+    if isinstance(A, ShardedMatrix):
+        return _solve_together(A, system, b, x0, strict=strict)
+    fold, params, b, x0 = _folded(A, A.shape, b, x0)
     members = None if isinstance(A, LinearOperator) or not A.pattern._batch else A.pattern._count
     if members is not None:
         b, x0 = stacked(b, params[0], members), None if x0 is None else stacked(x0, params[0], members)
@@ -239,6 +278,8 @@ def _solve(
 
 
 def _with_entries(A: Any) -> Any:
+    if isinstance(A, ShardedMatrix):
+        raise TypeError("logdet factors the whole matrix, so it takes no ShardedMatrix")
     if isinstance(A, LinearOperator):
         raise TypeError("logdet needs the matrix's entries, and a LinearOperator has none")
     return A

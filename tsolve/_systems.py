@@ -12,6 +12,7 @@ from ._driver.options import Options
 from ._driver.system import System
 from ._matrix import SparseMatrix
 from ._operator import LinearOperator
+from ._pattern.structure import Structure
 from ._sparsity import Pattern
 
 
@@ -26,6 +27,7 @@ def _on_public_objects(method: Callable[..., Tensor], index_dtype: torch.dtype) 
         if isinstance(form, MatrixFree):
             apply = form.bind(params, b.new_empty(form.shape[0]), adjoint=adjoint)
             return method(LinearOperator(lambda x: apply(x[None, None])[0, 0], form.shape, (), form.hermitian), b)
+        assert isinstance(form, Structure)
         A = SparseMatrix(Pattern._around(form, index_dtype), params[0].clone())
         return method(A.mH if adjoint else A, b)
 

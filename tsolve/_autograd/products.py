@@ -8,7 +8,7 @@ the graph three views. Only the rules for vmap need the full shapes.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -18,12 +18,17 @@ from . import transforms
 
 
 class Entries(Protocol):
-    """A Structure, or its stand-in."""
+    """A Structure, a Shard, or a stand-in."""
 
-    def transposed(self) -> "Entries": ...
+    def transposed(self) -> Self: ...
     def product(self, values: Tensor, x: Tensor) -> Tensor: ...
     def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> tuple[Tensor, Tensor] | None: ...
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor: ...
+
+
+class WholeEntries(Entries, Protocol):
+    """Those of a whole matrix, which a Shard's are not."""
+
     def sampled_sparse_product(self, u: Any, u_values: Tensor, v: Any, v_values: Tensor) -> Tensor: ...
 
 
@@ -31,9 +36,9 @@ class Entries(Protocol):
 class Factors:
     """The entries of w, u and v in w = u vᵀ."""
 
-    w: Entries
-    u: Entries
-    v: Entries
+    w: WholeEntries
+    u: WholeEntries
+    v: WholeEntries
 
 
 def as_system(dense: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from .._methods.interface import LinearMap, Method, Outcome, Problem
 from .._methods.renewal import renewing
 from .._preconditioners.multigrid.hierarchy import Hierarchy
 from .._preconditioners.swept import Swept
+from .._sharding.ranks import ALONE
 from .diagnose import has_no_solution, proven_cause, screen
 from .info import Record
 from .matrix_free import MODERATE_EXPONENT
@@ -60,7 +61,7 @@ class Attempts:
         useful = guess.r_norm * torch.finfo(self._b.dtype).eps < guess.b_norm
         if everywhere(useful):
             return guess
-        malformed = ~self._x0.isfinite().all(-1).cpu().numpy()  # Kept, to be reported.
+        malformed = self.operator.ranks.any_row(~self._x0.isfinite())  # Kept, to be reported.
         return select(useful | malformed, guess, self.operator.residual(self._b, None))
 
     @cached_property
@@ -86,6 +87,7 @@ class Attempts:
         problem = Problem(
             operator=operator,
             packed=operator.packed,
+            ranks=operator.ranks,
             preconditioner=preconditioner,
             r=b,
             r_scale=None,
@@ -109,8 +111,8 @@ class Attempts:
 
     def _preconditioned(self, method: Method, attempt: Attempt) -> tuple[Method, LinearMap | None, str | None]:
         M, name = self._numerics.preconditioner(attempt.preconditioner, method, self._b, adjoint=self._adjoint)
-        if isinstance(M, Swept) and isinstance(M.set_up, Hierarchy):
-            method = renewing(method, M.set_up)
+        if name == Hierarchy.name:
+            method = renewing(method, M.set_up if isinstance(M, Swept) else None)
         return method, M, name
 
     def _can_start_at_once(self, method: Method, first: Attempt) -> bool:
@@ -118,6 +120,7 @@ class Attempts:
         return (
             method.compiled
             and isinstance(self.operator, StoredOperator)
+            and self.operator.ranks is ALONE
             and self.operator.scale is None
             and self.operator.has_sound_rows
             and not callable(self._options.preconditioner)
@@ -194,7 +197,7 @@ class Attempts:
         if not method.iterative:
             return _MAX_REFINEMENTS
         if limit is None:
-            return trial or default_iteration_limit(self._b.shape[-1])
+            return trial or default_iteration_limit(self.operator.n)
         remaining = min(int(limit), _COUNTABLE) - spent
         return remaining if trial is None else np.minimum(remaining, trial)
 
@@ -261,7 +264,7 @@ class Attempts:
         """A Krylov method fails on a singular matrix in many ways. A factorisation fails in one."""
         operator = self.operator
         unexplained = unexplained & (status != Status.OUT_OF_RANGE)
-        if not isinstance(operator, StoredOperator) or self._b.shape[-1] > _CHEAP_TO_DIAGNOSE:
+        if not isinstance(operator, StoredOperator) or operator.ranks is not ALONE or operator.n > _CHEAP_TO_DIAGNOSE:
             return status
         direct = self._numerics.factors(None).method(adjoint=self._adjoint)
         verdict = self._try(direct, None, _MAX_REFINEMENTS * unexplained).status

@@ -11,11 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._kernels.portable import widen
+from .._methods.monitor import dot
 from .._methods.probes import probe
 from .._pattern import derived
 from .._pattern.structure import Structure
+from .._sharding.ranks import ALONE
 from .factors import available_memory, cost_of_factoring
 from .operators import Operator, StoredOperator
 from .options import AMG, Options, Preconditioner
@@ -146,28 +149,39 @@ def _among(offered: Sequence[str], methods: list[str]) -> list[str]:
 
 def _skew_share(operator: StoredOperator) -> float:
     """‖A − Aᴴ‖ / ‖A‖, as one vector sees them."""
-    values, structure = operator.values.where(operator.values.isfinite(), 0), operator.structure
-    x = probe(operator.packed.pivots, 0).expand(len(values), -1)[..., None]
-    plain, adjoint = widen(structure.product(values, x)), widen(structure.transposed().product(values.conj(), x))
-    return float(((plain - adjoint).norm(dim=1) / plain.norm(dim=1)).nan_to_num(0).max())
+    pivots = operator.packed.pivots
+    x = probe(pivots, 0).expand_as(pivots)[:, None]
+    plain, adjoint = widen(operator(x)), widen(operator.adjoint_product(x))
+    skew = plain - (adjoint if operator.scale is None else adjoint * operator.scale[:, None, None])
+    skew_squares, squares = operator.ranks.total(torch.stack([dot(skew, skew), dot(plain, plain)])).real
+    return float((skew_squares / squares).sqrt().nan_to_num(0).max())
 
 
 def _multigrid_for(operator: StoredOperator, costs: _Costs) -> Preconditioner:
     """For a large matrix most of whose rows sum to zero, as where something diffuses. If their other entries have the
     diagonal's weight and no more, it is one such field. If they form blocks, it is several."""
+    ranks, structure = operator.ranks, operator.structure
+
+    def share(rows: Tensor) -> float:
+        return int(ranks.count(int(rows.count_nonzero()))) / (costs.systems * operator.n)
+
     is_large = costs.rows >= _ROWS_FOR_MULTIGRID and (costs.on_cpu or costs.work >= _GPU_WORK_FOR_MULTIGRID)
-    if not is_large or operator.structure.members > 1 or operator.structure.rows.dtype != torch.int32:
+    if not ranks.anywhere(is_large) or ranks.anywhere(structure.members > 1 or structure.rows.dtype != torch.int32):
         return None
     pivots = operator.packed.pivots[:, None]
     ones, sizes = torch.ones_like(pivots), pivots.abs()
-    is_balanced = operator(ones).abs() < 0.05 * sizes
-    if is_balanced.count_nonzero() < 0.6 * is_balanced.numel() or not costs.has_room_for_multigrid():
+    if share(operator(ones).abs() < 0.05 * sizes) < 0.6 or ranks.anywhere(not costs.has_room_for_multigrid()):
         return None
     if not operator.is_hermitian.all() and _skew_share(operator) > _MOST_SKEW:
         return None
-    if (block := operator.structure.by_rows.profile.block) > 1:
-        return AMG(block_size=block)
-    return "amg" if (operator.magnitudes(ones) < 3 * sizes).count_nonzero() >= 0.9 * is_balanced.numel() else None
+    if ranks.anywhere((block := structure.by_rows.profile.block) > 1):
+        return AMG(block_size=block) if ranks is ALONE else None  # A rank's rows need not end with a node.
+    return "amg" if share(operator.magnitudes(ones) < 3 * sizes) >= 0.9 else None
+
+
+def _patience(n: int) -> int:
+    """A second-order problem in 2D takes about 4√n steps."""
+    return max(1000, 16 * math.isqrt(n))
 
 
 def automatic_plan(
@@ -189,11 +203,15 @@ def automatic_plan(
         return Plan(first, lambda _: others)
 
     costs = _Costs(operator.structure, tasks[0], tasks[1], operator.values.is_complex())
+    is_free = options.is_native and options.preconditioner == "auto" and plain == "jacobi" and suited[0] != "minres"
+    if operator.ranks is not ALONE:  # There are no factors, and a step takes another time on each rank.
+        if is_free and _multigrid_for(operator, costs):
+            return Plan(Attempt(first.method, "amg", _patience(operator.n)), lambda _: [first, *others])
+        return Plan(first, lambda _: others)
     # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
     is_unpromising = suited[0] == "bicgstab" and operator.survey.zero_pivots.any() and not options.asks_to_iterate
     if is_unpromising and costs.of_factors(cholesky=False) < math.inf:
         return Plan(_DIRECT)
-    is_free = options.is_native and options.preconditioner == "auto" and plain == "jacobi" and suited[0] != "minres"
     multigrid = _multigrid_for(operator, costs) if is_free else None
     return _iterate_or_factor(methods, plain, multigrid, costs, options, may_use_ilu=is_free and costs.on_cpu)
 
@@ -214,7 +232,7 @@ def _iterate_or_factor(
             return Plan(_DIRECT)
     else:
         first = costs.attempt(method, plain, max(_MOMENT, costs.least_for_factors()))
-    patient = max(1000, 16 * math.isqrt(costs.rows))  # A second-order problem in 2D takes about 4√n steps.
+    patient = _patience(costs.rows)
     if multigrid != "amg" and (options.asks_to_iterate or not options.is_native):  # Their cost is not known.
         first = first._replace(trial=max(first.trial or 0, patient))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Residual
 from .._methods.interface import Method
-from .._methods.monitor import dot, norm
+from .._methods.monitor import dot
 from .operators import Operator, StoredOperator
 from .refine import Goal
 from .status import PENDING, Status, everywhere
@@ -25,7 +25,7 @@ def screen(operator: Operator, goal: Goal, start: Residual) -> Counts:
     if operator.has_sound_rows and everywhere(np.isfinite(start.r_norm)):
         return status
     if isinstance(operator, StoredOperator) and not operator.has_sound_rows:
-        unreachable = unreachable_rows(operator, goal.b).any(-1).cpu().numpy()
+        unreachable = operator.ranks.any_row(unreachable_rows(operator, goal.b))
         status[unreachable & (status == PENDING)] = Status.SINGULAR
     status[~(operator.is_finite[:, None] & np.isfinite(start.r_norm))] = int(Status.NON_FINITE)
     return status
@@ -35,11 +35,12 @@ def has_no_solution(operator: Operator, goal: Goal, reached: Residual) -> Mask:
     """Look for a null vector with a component in b. The constant vector is that of every Laplacian without
     a Dirichlet row, and a least-squares residual tends to one for any Hermitian matrix."""
     found, noise = np.zeros(goal.target.shape, bool), _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps
-    scaled_b = operator.residual(goal.b, None).r
-    for candidate in (torch.ones_like(goal.b), reached.r / reached.r.abs().amax(-1, keepdim=True)):
+    scaled_b, ranks = operator.residual(goal.b, None).r, operator.ranks
+    for candidate in (torch.ones_like(goal.b), reached.r / ranks.largest(reached.r)[..., None]):
         # Row by row, or large rows would hide small ones that the vector does not satisfy.
-        is_null = (operator(candidate).abs() <= noise * operator.magnitudes(candidate)).all(-1).cpu().numpy()
-        component = (dot(candidate, scaled_b).abs() / norm(candidate)).squeeze(-1).cpu().numpy()
+        is_null = ~ranks.any_row(~(operator(candidate).abs() <= noise * operator.magnitudes(candidate)))
+        overlap, squares = ranks.total(torch.stack([dot(candidate, scaled_b), dot(candidate, candidate)])).abs()
+        component = (overlap / squares.sqrt()).squeeze(-1).cpu().numpy()
         found |= is_null & (component > np.maximum(goal.target, noise * reached.b_norm))
     return found
 

@@ -7,11 +7,13 @@ from torch import Tensor
 from .._backends.library import NATIVE, library_named
 from .._kernels.interface import Counts
 from .._pattern.structure import Structure
+from .._sharding.ranks import ALONE, Ranks
 from .attempts import Solution
 from .diagnose import unreachable_rows
 from .fold import Fold
 from .operators import Operator, StoredOperator
 from .options import METHODS, is_single
+from .sharded import ShardedOperator
 from .status import FIRST_FAILURE, Status
 
 _RIGHT_HAND_SIDES = {"forward": "b", "adjoint": "the incoming gradient", "tangent": "the incoming tangent"}
@@ -26,46 +28,53 @@ def floor_message(dtype: torch.dtype) -> str:
     )
 
 
-def _first(mask: Tensor) -> int | None:
-    found = mask.nonzero()
-    return int(found[0]) if len(found) else None
+def _non_finite_among(rows: Tensor, cols: Tensor, is_broken: Tensor) -> str | None:
+    if (entry := ALONE.first_row(is_broken)) is None:
+        return None
+    return f"A has a non-finite value (NaN or Inf) in row {int(rows[entry])}, column {int(cols[entry])}"
 
 
 def non_finite_entry(structure: Structure, values: Tensor, system: int) -> str | None:
     (copy, member), n = divmod(system, structure.members), structure.shape[0] // structure.members
-    entry = _first(~values[copy].isfinite() & (structure.rows // n == member))
-    if entry is None:
-        return None
-    row, col = int(structure.rows[entry]) % n, int(structure.cols[entry]) % n
-    return f"A has a non-finite value (NaN or Inf) in row {row}, column {col}"
+    is_broken = ~values[copy].isfinite() & (structure.rows // n == member)
+    return _non_finite_among(structure.rows % n, structure.cols % n, is_broken)
 
 
-def _non_finite_vector(name: str, vector: Tensor) -> str | None:
-    row = _first(~vector.isfinite())
+def _non_finite_vector(name: str, vector: Tensor, ranks: Ranks) -> str | None:
+    row = ranks.first_row(~vector.isfinite())
     return None if row is None else f"{name} has a non-finite value (NaN or Inf) in row {row}"
 
 
-def non_finite_side(role: str, b: Tensor) -> str | None:
-    return _non_finite_vector(_RIGHT_HAND_SIDES[role], b)
+def non_finite_side(role: str, b: Tensor, ranks: Ranks = ALONE) -> str | None:
+    return _non_finite_vector(_RIGHT_HAND_SIDES[role], b, ranks)
+
+
+def _non_finite_matrix(operator: Operator, system: int) -> str:
+    if not isinstance(operator, StoredOperator):
+        return "A is non-finite: its product with a finite vector holds NaN or Inf"
+    if isinstance(operator, ShardedOperator):
+        own = _non_finite_among(*operator.shard.coordinates(), ~operator.values[system].isfinite())
+    else:
+        given = operator.structure.transposed() if operator.adjoint else operator.structure
+        own = non_finite_entry(given, operator.values, system)
+    return operator.ranks.first(own) or "A is non-finite: the sum of a row's entries overflows"
 
 
 def _non_finite(operator: Operator, b: Tensor, x0: Tensor | None, task: tuple[int, int], role: str) -> str:
     if not operator.is_finite[task[0]]:
-        if not isinstance(operator, StoredOperator):
-            return "A is non-finite: its product with a finite vector holds NaN or Inf"
-        given = operator.structure.transposed() if operator.adjoint else operator.structure
-        return (
-            non_finite_entry(given, operator.values, task[0]) or "A is non-finite: the sum of a row's entries overflows"
-        )
-    in_guess = None if x0 is None else _non_finite_vector("x0", x0[task])
-    return non_finite_side(role, b[task]) or in_guess or f"the norm of {_RIGHT_HAND_SIDES[role]} overflows"
+        return _non_finite_matrix(operator, task[0])
+    in_guess = None if x0 is None else _non_finite_vector("x0", x0[task], operator.ranks)
+    in_side = non_finite_side(role, b[task], operator.ranks)
+    return in_side or in_guess or f"the norm of {_RIGHT_HAND_SIDES[role]} overflows"
 
 
 def _singular(operator: Operator, b: Tensor, task: tuple[int, int], role: str) -> tuple[str, str]:
-    if isinstance(operator, StoredOperator) and (row := _first(unreachable_rows(operator, b)[task])) is not None:
-        line = "column" if operator.adjoint else "row"
-        cause = f"A is singular: {line} {row} is empty or all zeros, and {_RIGHT_HAND_SIDES[role]} is not zero there"
-        return cause, "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
+    if isinstance(operator, StoredOperator):
+        row = operator.ranks.first_row(unreachable_rows(operator, b)[task])
+        if row is not None:
+            line = f"{'column' if operator.adjoint else 'row'} {row}"
+            cause = f"A is singular: {line} is empty or all zeros, and {_RIGHT_HAND_SIDES[role]} is not zero there"
+            return cause, "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
     remedy = "Look for a missing boundary condition or constraint, or add a small multiple of the identity"
     remedy += ". If A is only ill-conditioned, scale its rows and columns to like sizes"
     if is_single(b.dtype):
@@ -77,7 +86,8 @@ def _cause_and_remedy(status: Status, solution: Solution, operator: Operator, dt
     method = solution.record.method
     backend = solution.record.backend
     offered = METHODS if backend == NATIVE else library_named(backend).backend.methods
-    direct = ", or method='direct'" if isinstance(operator, StoredOperator) and "direct" in offered else ""
+    may_factor = isinstance(operator, StoredOperator) and operator.ranks is ALONE and "direct" in offered
+    direct = ", or method='direct'" if may_factor else ""
     general = "method='bicgstab' or 'gmres'" if "bicgstab" in offered else "method='gmres'"
     any_inertia = "method='minres'" if "minres" in offered else "method='gmres'"
     if method == "callable" and status != Status.OUT_OF_RANGE:

@@ -1,6 +1,7 @@
 """Everything that is worked out from one set of numbers: packed matrices, factors, preconditioners."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from .._methods.interface import Method
 from .._methods.minres import MINRES
 from .._methods.user import user_method
 from .._pattern.structure import Structure
+from .._sharding.shard import Shard
 from .automatic import automatic_plan
 from .factors import factors_of
 from .matrix_free import MatrixFree, checked
@@ -24,9 +26,10 @@ from .operators import FreeOperator, Operator, StoredOperator
 from .options import GMRES, METHODS, Options, Preconditioner
 from .plan import Attempt, Plan, plain_preconditioner
 from .preconditioning import Named, Preconditioners
+from .sharded import ShardedOperator
 
-Form = Structure | MatrixFree
-"""A linear map without its numbers. Those are its params: for a Structure, one (systems, entries) tensor."""
+Form = Structure | Shard | MatrixFree
+"""A linear map without its numbers. Those are its params: where it has entries, one (systems, entries) tensor."""
 
 _KRYLOV = {"cg": CG, "bicgstab": BICGSTAB, "minres": MINRES}
 
@@ -50,7 +53,8 @@ class Numerics:
                 operator = FreeOperator(self.form, self.params, like, adjoint=adjoint)
             else:
                 choosing = self._plan is None and self.options.method == "auto"
-                operator = StoredOperator(self.form, self.params[0], adjoint=adjoint, test_symmetry=choosing)
+                kind: Any = ShardedOperator if isinstance(self.form, Shard) else StoredOperator
+                operator = kind(self.form, self.params[0], adjoint=adjoint, test_symmetry=choosing)
             self._operators[adjoint] = operator
         return operator
 
@@ -119,7 +123,7 @@ class Numerics:
         return user_method(solve_system)
 
     def _one_system(self, system: int) -> tuple[Form, Sequence[Tensor]]:
-        if isinstance(self.form, MatrixFree):
+        if not isinstance(self.form, Structure):
             return self.form, self.params
         if self.form.members == 1:
             return self.form, [self.params[0][system]]

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from .._kernels import kernels_for, portable
-from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual
+from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual, Survey
 from .._methods.interface import LinearMap
 from .._methods.monitor import norm
 from .._methods.probes import probe
 from .._pattern.structure import Structure
+from .._sharding.ranks import ALONE
 from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised, rounding_allowance
 
 
 class StoredOperator:
     """A batch of matrices, on one pattern or each on its own."""
 
+    ranks = ALONE
+
     def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool, test_symmetry: bool = False) -> None:
         self.structure, self.adjoint = structure.transposed() if adjoint else structure, adjoint
         self.values = values.conj() if adjoint else values
-        self._kernels, canonical = kernels_for(values.device), self.structure.by_rows
-        self.packed, survey = self._kernels.pack(
-            canonical.layout, canonical.gather(self.values), test_symmetry=test_symmetry
-        )
-        self.survey, self._tested_symmetry = survey, test_symmetry
-        self.n = n = structure.shape[0] // structure.members
+        self._kernels = kernels_for(values.device)
+        self.packed, survey = self._pack(test_symmetry=test_symmetry)
+        self.survey, self._tested_symmetry, n = survey, test_symmetry, self.n
         self.has_sound_rows: bool = min(survey.filled_rows.tolist()) == n
         """Whether every row of every system is finite and not all zeros."""
 
@@ -38,6 +38,16 @@ class StoredOperator:
             self.packed = self._scaled(torch.from_numpy(np.exp2(-exponent)).to(values.device))
         self.scale = self.packed.scale
 
+    def _unscaled(self) -> Tensor:
+        return self.structure.by_rows.gather(self.values)
+
+    def _pack(self, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+        return self._kernels.pack(self.structure.by_rows.layout, self._unscaled(), test_symmetry=test_symmetry)
+
+    @property
+    def n(self) -> int:
+        return self.structure.shape[0] // self.structure.members
+
     @property
     def is_finite(self) -> Mask:
         return self.survey.broken_rows == 0
@@ -46,9 +56,11 @@ class StoredOperator:
         return self._kernels.apply(self.packed, x.contiguous())
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
-        result = self._kernels.residual(self.packed, b, x, correction)
+        return self._minding_overflow(self._kernels.residual(self.packed, b, x, correction))
+
+    def _minding_overflow(self, result: Residual) -> Residual:
         if np.count_nonzero(self.survey.zero_pivots):  # An empty column would hide an overflow in x from the product.
-            result.r_norm[~result.x.isfinite().all(-1).cpu().numpy()] = np.nan
+            result.r_norm[self.ranks.any_row(~result.x.isfinite())] = np.nan
         return result
 
     @cached_property
@@ -66,15 +78,21 @@ class StoredOperator:
 
     def empty_rows(self) -> Tensor:
         """A (systems, n) mask of the rows that hold nothing but zeros."""
-        magnitudes = self.structure.by_rows.gather(self.values).abs()
+        magnitudes = self._unscaled().abs()
         ones = magnitudes.new_ones(len(magnitudes), self.structure.shape[1], 1)
         multiply = self._kernels.product(self.structure.by_rows.product_layout, ones.dtype, ones.shape)
         return multiply(magnitudes, None, ones).view(-1, self.n) == 0
 
     def row_major(self) -> Tensor:
         """The scaled values, in the order of the structure's CSR."""
-        values = self.structure.by_rows.gather(self.values)
-        return values if self.scale is None else _times(values, self.of_entries(self.scale))
+        return self._scaled_values(self._unscaled(), self.scale)
+
+    def adjoint_product(self, x: Tensor) -> Tensor:
+        """With the user's values, which are not scaled."""
+        return self.structure.transposed().product(self.values.conj(), x.mT).mT
+
+    def _scaled_values(self, values: Tensor, scale: Tensor | None) -> Tensor:
+        return values if scale is None else _times(values, self.of_entries(scale))
 
     def of_entries(self, scale: Tensor) -> Tensor:
         """From a number for each system to one that broadcasts to its values."""
@@ -89,7 +107,7 @@ class StoredOperator:
         # An empty row's stand-in pivot is 1, which scaling could carry out of range.
         pivots = _times(matrix.pivots, scale[:, None])
         pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
-        return Packed(matrix.layout, _times(matrix.values, self.of_entries(scale)), pivots, scale)
+        return Packed(matrix.layout, self._scaled_values(matrix.values, scale), pivots, scale)
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:
@@ -99,10 +117,10 @@ def _times(values: Tensor, scale: Tensor) -> Tensor:
 class FreeOperator:
     """One system, known only by its products. Those are in the working precision."""
 
-    packed = None
+    packed, ranks = None, ALONE
 
     def __init__(self, form: MatrixFree, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> None:
-        self._like = like.new_empty(0, form.shape[0])
+        self.n, self._like = form.shape[0], like.new_empty(0, form.shape[0])
         self._unscaled = form.bind(params, like, adjoint=adjoint)
         self._apply, scale = normalised(self._unscaled, like)
         self.is_finite: Mask = np.array([bool(self(self._probe(0)).isfinite().all())])

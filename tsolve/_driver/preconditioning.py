@@ -46,22 +46,31 @@ class Preconditioners:
         assert isinstance(operator, StoredOperator)
         if chosen == "jacobi":
             return Jacobi(operator.packed, positive=hermitian), "jacobi"
-        if (key := (chosen, hermitian and isinstance(chosen, BlockJacobi))) not in self._set_ups:
-            self._set_ups[key] = _set_up(chosen, operator, hermitian), adjoint
+        with operator.ranks.together():  # Each rank has one for its own diagonal block.
+            if not operator.structure.shape[0]:
+                return None, _kind_of(chosen).name
+            if (key := (chosen, hermitian and isinstance(chosen, BlockJacobi))) not in self._set_ups:
+                self._set_ups[key] = _set_up(chosen, operator, hermitian), adjoint
         set_up, is_of_adjoint = self._set_ups[key]
         return Swept(set_up, adjoint=not hermitian and adjoint != is_of_adjoint), set_up.name
+
+
+def _kind_of(chosen: Preconditioner) -> type[SetUp]:
+    if isinstance(chosen, BlockJacobi):
+        return BlockInverses
+    return IncompleteCholesky if chosen == "ic0" else IncompleteLU if chosen == "ilu0" else Hierarchy
 
 
 def _set_up(chosen: Preconditioner, operator: StoredOperator, hermitian: bool) -> SetUp:
     A = Entries(check_narrow(operator.structure), _tamed(operator))
     if isinstance(chosen, BlockJacobi):
         return BlockInverses(A, int(chosen.block_size), positive=hermitian)
-    if chosen in ("ic0", "ilu0"):
-        return IncompleteCholesky(A) if chosen == "ic0" else IncompleteLU(A)
+    if (kind := _kind_of(chosen)) is not Hierarchy:
+        return kind(A)
     amg = chosen if isinstance(chosen, AMG) else AMG()
     nullspace = amg.near_nullspace
     if nullspace is not None:
-        nullspace = nullspace.detach().to(A.values).resolve_conj().reshape(operator.n, -1)
+        nullspace = nullspace.detach().to(A.values).resolve_conj().reshape(len(nullspace), -1)
         if not nullspace.isfinite().all():
             raise ValueError("near_nullspace has a non-finite value (NaN or Inf)")
         nullspace = nullspace.repeat(A.structure.members, 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals, Residual, Stop
 from .._methods.interface import LinearMap, Method, Outcome, Problem
+from .._sharding.ranks import Ranks
 from .operators import Operator
 from .options import is_single
 from .status import PENDING, Status, everywhere
@@ -78,11 +79,11 @@ def _judge_budget(kept: Residual, spent: Mask, strikes: Counts) -> Counts:
     )
 
 
-def _judge(trial: Residual, kept: Residual, outcome: Outcome, spent: Mask, strikes: Counts) -> Counts:
+def _judge(trial: Residual, kept: Residual, outcome: Outcome, spent: Mask, strikes: Counts, ranks: Ranks) -> Counts:
     """The status of tasks that are still above their target. The first rule that applies decides."""
     stuck, ended, stop = strikes > 0, spent | (strikes > 0), outcome.stop
     # The scaled problem was solved, yet x did not move or is not finite: the dtype cannot hold it.
-    unrepresentable = (stop == Stop.MET) & stuck & _leaves_range(trial, outcome.correction)
+    unrepresentable = (stop == Stop.MET) & stuck & _leaves_range(trial, outcome.correction, ranks)
     rules = (
         (ended & is_at_floor(kept) & _is_meaningful(kept), Status.ROUNDING_FLOOR),
         (ended & is_at_floor(trial) & ~_is_meaningful(trial), Status.SINGULAR),
@@ -96,8 +97,8 @@ def _judge(trial: Residual, kept: Residual, outcome: Outcome, spent: Mask, strik
     return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], PENDING)
 
 
-def _leaves_range(trial: Residual, correction: Tensor) -> Mask:
-    step, size = correction.abs().amax(-1), trial.x.abs().amax(-1)
+def _leaves_range(trial: Residual, correction: Tensor, ranks: Ranks) -> Mask:
+    step, size = ranks.largest(correction), ranks.largest(trial.x)
     limits = torch.finfo(correction.dtype)
     return (step.isfinite() & (step > 0) & (size.isinf() | (size < limits.tiny))).cpu().numpy()
 
@@ -129,6 +130,7 @@ def refine(
         problem = Problem(
             operator=operator,
             packed=operator.packed,
+            ranks=operator.ranks,
             preconditioner=preconditioner,
             r=current.r,
             r_scale=current.unit,
@@ -153,7 +155,7 @@ def refine(
         if goal.fixed_budget:
             verdict = _judge_budget(current, spent & finite, strikes + _PATIENCE * (spent & ~finite))
         else:
-            verdict = _judge(trial, current, outcome, spent, strikes)
+            verdict = _judge(trial, current, outcome, spent, strikes, operator.ranks)
         status = np.where(active, verdict * ~met, status)
         active, x = active & (status == PENDING), current.x
         if not active.any():

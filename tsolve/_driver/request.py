@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from .._kernels import plain
+from .._pattern.structure import Structure
+from .._sharding.shard import Shard
 from .attempts import Attempts, Solution
 from .errors import PrecisionWarning, SolveError
 from .explain import failure_message, floor_message
@@ -54,7 +56,7 @@ class Request:
 
         The members of a batch with different patterns come and go one below the other, and are systems in between.
         """
-        if isinstance(self.form, MatrixFree) or (members := self.form.members) == 1:
+        if not isinstance(self.form, Structure) or (members := self.form.members) == 1:
             return self._solve_systems(role, adjoint, b, x0, params)
         (systems, height, columns), n = b.shape, b.shape[1] // max(1, members)
         b, x0 = (t if t is None else t.reshape(systems * members, n, columns) for t in (b, x0))  # type: ignore[assignment]
@@ -67,7 +69,10 @@ class Request:
         tasks = b.shape[0], b.shape[2]
         fold = self._fold.fitted(*tasks)
         b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
-        if b.numel() == 0:
+        if isinstance(self.form, Shard):
+            with self.form.ranks.together() as terms:  # Autograd and vmap come here without passing an entry point.
+                terms.update({"the call": f"the {role} solve", "the number of systems and columns": tasks})
+        if 0 in tasks or (self.form.n if isinstance(self.form, Shard) else b.shape[2]) == 0:
             zeros, record = np.zeros(tasks, np.int64), Record("none", backend=self.system.options.backend)
             solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), record), None
         elif torch._C._is_any_autocast_enabled():

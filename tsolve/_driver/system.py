@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._pattern.structure import Structure
+from .._sharding.ranks import ALONE
+from .._sharding.shard import Shard
 from .matrix_free import MatrixFree
 from .numerics import Form, Numerics
 from .options import Options
@@ -29,13 +32,15 @@ class System:
         """
         self.form, self.options, self.reusable, self._guarded = form, options, reusable, guarded
         self._library = options.library(matrix_free=isinstance(form, MatrixFree))
-        if self._library is not None and not isinstance(form, MatrixFree):
+        self.ranks = form.ranks if isinstance(form, Shard) else ALONE
+        if self._library is not None and isinstance(form, Structure):
             self._library.workplace(form.rows.device)
         self._numerics: Numerics | None = None
 
     def numerics(self, params: Sequence[Tensor], systems: int) -> Numerics:
         kept = self._numerics
-        if kept is None or not all(self._unchanged(old, new) for old, new in zip(kept.params, params, strict=True)):
+        is_stale = kept is None or not all(map(self._unchanged, kept.params, params))
+        if (is_stale if self.ranks is ALONE else self.ranks.anywhere(is_stale)) or kept is None:
             self._numerics = kept = None  # Free the old before making the new.
             held = [param.detach() if self._guarded else _copy(param) for param in params]
             self._numerics = kept = Numerics(self.form, held, self.options, self._library, systems)

@@ -11,32 +11,32 @@ from torch import Tensor
 from .._kernels.interface import Recurrence, Stop
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
-from .monitor import Monitor, dot, norm, run_recurrence
+from .monitor import Monitor, run_recurrence
 from .probes import probe
 
 
 def bicgstab(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor, *, shadow: Tensor) -> Tensor:
-    x, p, rho = torch.zeros_like(r), r, dot(shadow, r)
+    x, p, rho = torch.zeros_like(r), r.clone(), monitor.dot(shadow, r)
     while monitor.running(x):
         y = M(p)
         v = A(y)
-        alpha = (rho / dot(shadow, v)).to(r.dtype)
+        alpha = (rho / monitor.dot(shadow, v)).to(r.dtype)
         monitor.halt((alpha == 0) | ~alpha.isfinite(), Stop.BREAKDOWN)
         alpha = monitor.coefficient(alpha)
-        s = r.addcmul(alpha, v, value=-1)
+        s = r.addcmul_(alpha, v, value=-1)
 
         z = M(s)
         t = A(z)
-        t_squares = dot(t, t).real
-        omega = monitor.coefficient(torch.where(t_squares > 0, dot(t, s) / t_squares, 0))
+        t_squares, overlap = monitor.dots((t, t), (t, s))
+        omega = monitor.coefficient(torch.where(t_squares.real > 0, overlap / t_squares.real, 0))
         x.addcmul_(alpha, y).addcmul_(omega, z)
-        r = s.addcmul(omega, t, value=-1)
-        monitor.count_step(norm(r))
+        r = s.addcmul_(omega, t, value=-1)
+        squares, next_rho = monitor.dots((r, r), (shadow, r))
+        monitor.count_step(squares.real.sqrt())
         monitor.halt(omega == 0, Stop.BREAKDOWN)
 
-        next_rho = dot(shadow, r)
         beta = monitor.coefficient(next_rho / rho * (alpha / omega))
-        p, rho = r.addcmul(beta, p.addcmul(omega, v, value=-1)), next_rho
+        p, rho = torch.addcmul(r, beta, p.addcmul_(omega, v, value=-1), out=p), next_rho
     return x
 
 

@@ -6,27 +6,29 @@ from torch import Tensor
 from .._kernels.interface import Recurrence, Stop
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
-from .monitor import Monitor, dot, norm, run_recurrence
+from .monitor import Monitor, run_recurrence
 
 
 def cg(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
-    x, p = torch.zeros_like(r), M(r)
-    rho = dot(r, p).real
+    x, p = torch.zeros_like(r), M(r).clone()
+    rho = monitor.dot(r, p).real
     last_curvature = torch.zeros_like(rho)
     while monitor.running(x):
         s = A(p)
-        curvature = dot(p, s).real
+        curvature = monitor.dot(p, s).real
         # A negative definite matrix is as good as a positive one. Only a change of sign is fatal.
         monitor.halt((curvature == 0) | (curvature * last_curvature < 0), Stop.INDEFINITE)
         monitor.halt(~(rho / curvature).to(r.dtype).isfinite(), Stop.BREAKDOWN)
         alpha = monitor.coefficient(rho / curvature)
         x.addcmul_(alpha, p)
-        r = r.addcmul(alpha, s, value=-1)
-        monitor.count_step(norm(r))
+        r.addcmul_(alpha, s, value=-1)
+        del s
 
         z = M(r)
-        next_rho = dot(r, z).real
-        p = z.addcmul(monitor.coefficient(next_rho / rho), p)
+        squares, next_rho = (total.real for total in monitor.dots((r, r), (r, z)))
+        monitor.count_step(squares.sqrt())
+        torch.addcmul(z, monitor.coefficient(next_rho / rho), p, out=p)
+        del z
         rho, last_curvature = next_rho, curvature
     return x
 

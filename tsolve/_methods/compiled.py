@@ -7,6 +7,7 @@ from .._kernels import kernels_for
 from .._kernels.interface import Recurrence, Stop
 from .._preconditioners.jacobi import Jacobi
 from .._preconditioners.swept import Swept
+from .._sharding.ranks import ALONE
 from .interface import Outcome, Problem
 from .stalls import StallWatch
 
@@ -19,7 +20,8 @@ def is_compiled(preconditioner: object) -> bool:
 
 def has_compiled_loop(problem: Problem) -> bool:
     has_loops = kernels_for(problem.r.device).LOOPS is not None
-    return problem.packed is not None and is_compiled(problem.preconditioner) and has_loops
+    is_whole = problem.packed is not None and problem.ranks is ALONE
+    return is_whole and is_compiled(problem.preconditioner) and has_loops
 
 
 def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:

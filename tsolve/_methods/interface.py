@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Packed, Reals, Residual
+from .._sharding.ranks import Ranks
 
 LinearMap = Callable[[Tensor], Tensor]
 """Acts on each vector of a (systems, columns, n) tensor."""
@@ -17,6 +18,8 @@ class Problem(NamedTuple):
     operator: LinearMap
     packed: Packed | None
     """The operator's entries, if it has any."""
+    ranks: Ranks
+    """Among which the rows of the operator and of every vector are shared out."""
     preconditioner: LinearMap | None
     r: Tensor
     r_scale: Reals | None

@@ -7,16 +7,24 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Stop
+from .._kernels.portable import widen
 from .interface import LinearMap, Outcome, Problem
 from .stalls import StallWatch
 
 # Steps between two looks at the stop masks, on a device where a look waits for the queue to drain.
 _POLL_INTERVAL = 8
 
+# From this length on, a call of BLAS for each task costs less than the temporary that holds the terms of all.
+_LONG = 2**14
+
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """aᴴ b for each task, summed in double precision, as (systems, columns, 1)."""
-    return (a.conj() * b).sum(-1, keepdim=True, dtype=torch.promote_types(a.dtype, torch.float64))
+    double = torch.promote_types(a.dtype, torch.float64)
+    if a.is_cpu and a.dtype == double and a.shape[-1] >= _LONG and a.shape == b.shape:
+        sums = [torch.vdot(*pair) for pair in zip(a.flatten(0, 1), b.flatten(0, 1), strict=True)]
+        return torch.stack(sums).view(*a.shape[:2], 1)
+    return (a.conj() * b).sum(-1, keepdim=True, dtype=double)
 
 
 def norm(a: Tensor) -> Tensor:
@@ -34,10 +42,8 @@ class Monitor:
             return torch.from_numpy(array[..., None].copy()).to(problem.r.device)
 
         wanted = problem.budget > 0
-        self.active, self._dtype = per_task(wanted), problem.r.dtype
-        size = torch.linalg.vector_norm(
-            problem.r, dim=-1, keepdim=True, dtype=torch.promote_types(self._dtype, torch.float64)
-        )
+        self.active, self._dtype, self.ranks = per_task(wanted), problem.r.dtype, problem.ranks
+        size = self.norm(widen(problem.r))
         self._size = torch.where(self.active, size, 1).to(self._dtype)
         self.first_residual = torch.where(self.active, problem.r / self._size, 0)
         self._tolerance = per_task(np.broadcast_to(problem.tolerance, wanted.shape))
@@ -47,6 +53,20 @@ class Monitor:
         self._estimate = torch.ones_like(self._tolerance)
         self._steps, self._watch = 0, StallWatch(problem)
         self._poll_interval = 1 if problem.r.device.type == "cpu" else _POLL_INTERVAL
+
+    def dot(self, a: Tensor, b: Tensor) -> Tensor:
+        """Over the rows of all ranks."""
+        return self.ranks.total(dot(a, b))
+
+    def dots(self, *pairs: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        """Several for the latency of one. Without a preconditioner two of them may be the same."""
+        distinct = {(id(a), id(b)): (a, b) for a, b in pairs}
+        sums = self.ranks.total(torch.stack([dot(a, b) for a, b in distinct.values()]))
+        found = dict(zip(distinct, sums, strict=True))
+        return tuple(found[id(a), id(b)] for a, b in pairs)
+
+    def norm(self, a: Tensor) -> Tensor:
+        return self.dot(a, a).real.sqrt()
 
     def coefficient(self, scalar: Tensor) -> Tensor:
         """The scalar in the vectors' dtype, or zero for a task that has stopped."""

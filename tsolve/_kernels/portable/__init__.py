@@ -116,14 +116,22 @@ def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packe
     on_diagonal = expand_starts(csr.starts, layout.entries) == csr.cols
     diagonal = _sum_segments(torch.where(on_diagonal, values, 0), csr.starts).view(-1, n)
     norms = _sum_segments(widen(values).abs(), csr.starts).view(-1, n)
+    allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
+    pivots, survey = survey_rows(
+        diagonal, norms, _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else None
+    )
+    return Packed(layout, values, pivots), survey
+
+
+def survey_rows(diagonal: Tensor, norms: Tensor, asymmetric: Tensor | None) -> tuple[Tensor, Survey]:
+    """The pivots and the survey, from what was found for each row. `norms` are 1-norms in double precision."""
     finite = norms.isfinite()
     filled = finite & (norms > 0)
     exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
-    allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
-    asymmetric = _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else torch.zeros_like(finite)
+    asymmetric = finite[:, :0] if asymmetric is None else asymmetric
     tallies = (filled, exponents, ~finite, asymmetric, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
-    pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(values.dtype))
-    return Packed(layout, values, pivots), Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
+    pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(diagonal.dtype))
+    return pivots, Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -147,21 +155,25 @@ def residual_from(
     b: Tensor,
     x: Tensor | None,
     correction: Tensor | None,
+    *,
+    n: int | None = None,
+    total: Callable[[Tensor], Tensor] = lambda terms: terms,
 ) -> Residual:
-    """`residual` for any operator, where products(x) is A x and |A||x|, both times `scale`."""
-    wide_b = widen(b)
-    magnitude = (wide_b.abs() / b.shape[-1]).sum(-1, keepdim=True)
+    """`residual` for any operator, where products(x) is A x and |A||x| in double precision, both times `scale`.
+
+    If the vectors hold only some of the n rows, `total` completes a sum over them.
+    """
+    magnitude = total(widen(b).abs().div_(n or b.shape[-1]).sum(-1, keepdim=True))
     exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
     unit = torch.ldexp(torch.ones_like(magnitude), -exponent.double())
     x_unit = unit if scale is None else unit / scale[:, None, None]
     if correction is not None:
         step = widen(correction) / x_unit
-        x = (step if x is None else x + step).to(b.dtype)
-    wide_b = wide_b * unit
-    if x is None:
-        x, r, bound = torch.zeros_like(b), wide_b, torch.zeros_like(unit)
-    else:
-        ax, bound = products(x)
-        r, bound = wide_b - widen(ax) * x_unit, widen(bound) * x_unit
-    norms = [torch.linalg.vector_norm(vector, dim=-1) for vector in (wide_b, r, bound)]
-    return Residual(x, r.to(b.dtype), *torch.stack([unit.squeeze(-1), *norms]).cpu().numpy())
+        x = (step if x is None else step.add_(x)).to(b.dtype)
+    ax, bound = (None, torch.zeros_like(unit)) if x is None else products(x)
+    r = widen(b) * unit
+    b_norm, product_norm = (torch.linalg.vector_norm(vector, dim=-1) for vector in (r, bound.mul_(x_unit)))
+    r_norm = b_norm if ax is None else torch.linalg.vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
+    norms = total(torch.stack([b_norm, r_norm, product_norm]).square()).sqrt()
+    x = torch.zeros_like(b) if x is None else x
+    return Residual(x, r.to(b.dtype), *torch.cat([unit.squeeze(-1)[None], norms]).cpu().numpy())

@@ -1,0 +1,1 @@
+"""Matrices and vectors whose rows are spread over several processes."""
