@@ -23,6 +23,8 @@ def _serve(connection, backend, rank, size, store, timeout):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     if size > 1:  # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
+    if hasattr(os, "SCHED_BATCH"):  # Without spare cores, Gloo's threads would preempt the ones that they wait for.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{store}", timedelta(minutes=3), size, rank)
     subgroups = {count: dist.new_group(ranks) for count, ranks in _SUBGROUPS.items()} if size == 4 else {}
@@ -65,7 +67,8 @@ class Processes:
         expected, results = [c for rank, c in enumerate(self._connections) if rank not in lost], {}
         try:
             while pending := [connection for connection in expected if connection not in results]:
-                assert (ready := wait(pending, 300)), "the ranks hang"
+                ready = wait(pending, 120)
+                assert ready, "the ranks hang"
                 for connection in ready:
                     results[connection], failure = pickle.loads(connection.recv_bytes())
                     assert failure is None, failure

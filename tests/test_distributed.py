@@ -87,7 +87,7 @@ def test_the_iterates_are_those_of_one_process(method, preconditioner, group):
 
 @pytest.mark.parametrize(
     ("method", "preconditioner"),
-    [("cg", "amg"), ("minres", "ic0"), ("bicgstab", "amg"), ("gmres", "ilu0"), ("cg", tsolve.BlockJacobi(20))],
+    [("cg", "amg"), ("minres", "ic0"), ("bicgstab", "amg"), ("gmres", "ilu0"), ("cg", tsolve.BlockJacobi(60))],
     ids=str,
 )
 def test_local_preconditioners_save_steps(method, preconditioner, group):
@@ -139,7 +139,7 @@ def test_auto_takes_multigrid_for_a_large_diffusion(group):
 
 
 def test_rows_whose_entries_are_all_on_other_ranks(group):
-    reversal = sp.coo_array((1.0 + torch.rand(12).numpy(), (range(12), range(11, -1, -1))))
+    reversal = sp.coo_array((1.0 + torch.rand(12).double().numpy(), (range(12), range(11, -1, -1))))
     for scale in (1.0, 1e-200):
         A = sparse(scale * reversal, device=device_of(group))
         S, own, _ = shard(A, group, "even")

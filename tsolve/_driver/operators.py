@@ -74,7 +74,7 @@ class StoredOperator:
 
     def magnitudes(self, x: Tensor) -> Tensor:
         """|A||x|, in the scale of the product."""
-        return self._kernels.apply(self.packed._replace(values=self.packed.values.abs()), x.abs().contiguous())
+        return self._kernels.magnitudes(self.packed, x.contiguous())
 
     def empty_rows(self) -> Tensor:
         """A (systems, n) mask of the rows that hold nothing but zeros."""

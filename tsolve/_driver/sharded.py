@@ -1,5 +1,6 @@
 """A stored operator whose rows are spread over several ranks."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -40,8 +41,7 @@ class ShardedOperator(StoredOperator):
             else:
                 nothing = self.values.new_empty(len(self.values), 0)
                 packed, survey = Packed(None, nothing, nothing), Survey(*np.zeros((len(Survey._fields), len(nothing))))
-        ones = torch.ones_like(packed.pivots, dtype=torch.float64)[:, None]
-        norms = self._product(packed, widen(packed.values).abs(), widen(self._coupling).abs(), ones).squeeze(1)
+        norms = self._magnitudes(packed, torch.ones_like(packed.pivots, dtype=torch.float64)[:, None]).squeeze(1)
         diagonal = packed.pivots
         if np.count_nonzero(survey.zero_pivots):
             on_diagonal = self.shard.block.values_from(self.values).where(self.structure.rows == self.structure.cols, 0)
@@ -60,25 +60,27 @@ class ShardedOperator(StoredOperator):
         allowed = 2 * ASYMMETRY_IN_EPSILONS * torch.finfo(self.values.dtype).eps  # The probe's entries are up to 2.
         return (by_rows - by_columns).squeeze(-1).abs() > allowed * norms
 
-    def _product(self, packed: Packed, block_values: Tensor, coupling_values: Tensor, x: Tensor) -> Tensor:
+    def _product(
+        self, kernel: Callable[[Packed, Tensor], Tensor], packed: Packed, coupling: Tensor, x: Tensor
+    ) -> Tensor:
         def times_block(x: Tensor) -> Tensor:
-            if not self.shard.height:
-                return torch.empty_like(x)
-            return self._kernels.apply(packed._replace(values=block_values), x.mT.contiguous()).mT
+            return kernel(packed, x.mT.contiguous()).mT if self.shard.height else torch.empty_like(x)
 
-        return self.shard.around(times_block, coupling_values, x.mT).mT
+        return self.shard.around(times_block, coupling, x.mT).mT
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._product(self.packed, self.packed.values, self._coupling, x)
+        return self._product(self._kernels.apply, self.packed, self._coupling, x)
+
+    def _magnitudes(self, packed: Packed, moduli: Tensor) -> Tensor:
+        return self._product(self._kernels.magnitudes, packed, widen(self._coupling).abs().to(moduli.dtype), moduli)
 
     def magnitudes(self, x: Tensor) -> Tensor:
-        return self._product(self.packed, self.packed.values.abs(), self._coupling.abs(), x.abs())
+        return self._magnitudes(self.packed, x.abs())
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
         def products(x: Tensor) -> tuple[Tensor, Tensor]:
-            block, coupling, x = widen(self.packed.values), widen(self._coupling), widen(x)
-            bound = self._product(self.packed, block.abs(), coupling.abs(), x.abs())
-            return self._product(self.packed, block, coupling, x), bound
+            bound, block = self.magnitudes(widen(x)), self.packed._replace(values=widen(self.packed.values))
+            return self._product(self._kernels.apply, block, widen(self._coupling), widen(x)), bound
 
         return self._minding_overflow(
             portable.residual_from(products, self.scale, b, x, correction, n=self.n, total=self.ranks.total)

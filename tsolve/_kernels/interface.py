@@ -220,6 +220,9 @@ class Kernels(Protocol):
     def apply(self, matrix: Packed, x: Tensor) -> Tensor:
         """The packed matrix times each task's vector."""
 
+    def magnitudes(self, matrix: Packed, x: Tensor) -> Tensor:
+        """|A||x| for each task, in the precision of x, which may be higher than the matrix's."""
+
     def residual(self, matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
         """Move x (None is zero) by correction · scale / unit, and form b − A x in double precision.
 

@@ -18,8 +18,9 @@ def cg(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
         curvature = monitor.dot(p, s).real
         # A negative definite matrix is as good as a positive one. Only a change of sign is fatal.
         monitor.halt((curvature == 0) | (curvature * last_curvature < 0), Stop.INDEFINITE)
-        monitor.halt(~(rho / curvature).to(r.dtype).isfinite(), Stop.BREAKDOWN)
-        alpha = monitor.coefficient(rho / curvature)
+        alpha = rho / curvature
+        monitor.halt(~(alpha.abs() <= torch.finfo(r.dtype).max), Stop.BREAKDOWN)
+        alpha = monitor.coefficient(alpha)
         x.addcmul_(alpha, p)
         r.addcmul_(alpha, s, value=-1)
         del s

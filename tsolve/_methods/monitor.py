@@ -23,7 +23,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     double = torch.promote_types(a.dtype, torch.float64)
     if a.is_cpu and a.dtype == double and a.shape[-1] >= _LONG and a.shape == b.shape:
         sums = [torch.vdot(*pair) for pair in zip(a.flatten(0, 1), b.flatten(0, 1), strict=True)]
-        return torch.stack(sums).view(*a.shape[:2], 1)
+        return (sums[0] if len(sums) == 1 else torch.stack(sums)).view(*a.shape[:2], 1)
     return (a.conj() * b).sum(-1, keepdim=True, dtype=double)
 
 
@@ -45,10 +45,11 @@ class Monitor:
         self.active, self._dtype, self.ranks = per_task(wanted), problem.r.dtype, problem.ranks
         size = self.norm(widen(problem.r))
         self._size = torch.where(self.active, size, 1).to(self._dtype)
-        self.first_residual = torch.where(self.active, problem.r / self._size, 0)
+        self.first_residual = (problem.r / self._size).masked_fill_(~self.active, 0)
         self._tolerance = per_task(np.broadcast_to(problem.tolerance, wanted.shape))
         self._budget, self.max_steps = per_task(problem.budget), int(problem.budget.max())
-        self._iterations = torch.zeros_like(self._budget)
+        self._least_budget = int(problem.budget.min(where=wanted, initial=self.max_steps))
+        self._iterations, self._zero = torch.zeros_like(self._budget), size.new_zeros(())
         self._stop = per_task(np.where(wanted, Stop.RUNNING, Stop.SPENT))
         self._estimate = torch.ones_like(self._tolerance)
         self._steps, self._watch = 0, StallWatch(problem)
@@ -61,26 +62,27 @@ class Monitor:
     def dots(self, *pairs: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         """Several for the latency of one. Without a preconditioner two of them may be the same."""
         distinct = {(id(a), id(b)): (a, b) for a, b in pairs}
-        sums = self.ranks.total(torch.stack([dot(a, b) for a, b in distinct.values()]))
-        found = dict(zip(distinct, sums, strict=True))
-        return tuple(found[id(a), id(b)] for a, b in pairs)
+        own = {key: dot(*pair) for key, pair in distinct.items()}
+        return self.ranks.total(torch.stack([own[id(a), id(b)] for a, b in pairs])).unbind()
 
     def norm(self, a: Tensor) -> Tensor:
         return self.dot(a, a).real.sqrt()
 
     def coefficient(self, scalar: Tensor) -> Tensor:
         """The scalar in the vectors' dtype, or zero for a task that has stopped."""
-        return torch.where(self.active, scalar, 0).to(self._dtype)
+        return torch.where(self.active, scalar, self._zero).to(self._dtype)
 
     def halt(self, condition: Tensor, reason: Stop) -> None:
-        self._stop = torch.where(self.active & condition, int(reason), self._stop)
-        self.active = self._stop == int(Stop.RUNNING)
+        halted = self.active & condition
+        self._stop.masked_fill_(halted, int(reason))
+        self.active = self.active ^ halted
 
     def count_step(self, estimate: Tensor) -> None:
         self._steps, self._iterations, self._estimate = self._steps + 1, self._iterations + self.active, estimate
         self.halt(estimate <= self._tolerance, Stop.MET)
-        self.halt(~(estimate * torch.finfo(self._dtype).eps < 1), Stop.BREAKDOWN)  # Beyond recovery, or NaN.
-        self.halt(self._iterations >= self._budget, Stop.SPENT)
+        self.halt(~(estimate < 1 / torch.finfo(self._dtype).eps), Stop.BREAKDOWN)  # Beyond recovery, or NaN.
+        if self._steps >= self._least_budget:
+            self.halt(self._iterations >= self._budget, Stop.SPENT)
 
     def running(self, x: Tensor) -> bool:
         """Whether to take another step. Most calls answer without reading the device."""
@@ -92,7 +94,7 @@ class Monitor:
         return bool(self.active.any())
 
     def outcome(self, x: Tensor) -> Outcome:
-        return Outcome(x * self._size, _to_host(self._iterations), _to_host(self._stop))
+        return Outcome(x.mul_(self._size), _to_host(self._iterations), _to_host(self._stop))
 
 
 def _to_host(per_task: Tensor) -> np.ndarray:

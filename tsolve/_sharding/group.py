@@ -111,6 +111,5 @@ class Group(Ranks):
         def wait() -> None:
             for request in requests:
                 request.wait()
-            operations.clear()  # They held the tensors until now.
 
         return wait

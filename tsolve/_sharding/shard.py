@@ -74,7 +74,7 @@ class Shard(NamedTuple):
         return self.around(lambda x: block.product(inside, x), outside, plain(x))
 
     def around(self, times_block: Callable[[Tensor], Tensor], coupling_values: Tensor, x: Tensor) -> Tensor:
-        """The product, given that of the block, which must return a new tensor."""
+        """The product, given that of the block. That must return a new tensor, and runs while the halo travels."""
         coupling = self.coupling.structure
         if self.is_transposed:
             add_terms = self.halo.give_back(coupling.transposed().product(coupling_values, x[:, self.rim]))

@@ -108,6 +108,13 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
     return y
 
 
+def magnitudes(matrix: Packed, x: Tensor) -> Tensor:
+    y, source, layout = torch.empty_like(x, dtype=x.real.dtype), as_tasks(x), matrix.layout
+    arrays = layout.rows, matrix.values.numpy(), x.shape[1], source, as_tasks(y)
+    matrix_kernels.magnitudes(len(source), layout.work, *arrays)
+    return y
+
+
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
     rhs, shape = as_tasks(b), b.shape
     moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((4, len(rhs)))

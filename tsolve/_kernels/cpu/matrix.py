@@ -1,4 +1,4 @@
-"""The survey of a square matrix, its product with each task's vector, and the true residual."""
+"""The survey of a square matrix, its products with each task's vector, and the true residual."""
 
 import math
 
@@ -52,6 +52,18 @@ def apply(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: A
         (A, a), source, result = matrix_of(pattern, values, x.shape[1], task // columns), x[task], y[task]
         for row in share_rows(team, A[0]):
             result[row] = row_times(A, a, row, source)
+
+
+@kernel_in_order
+def magnitudes(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
+    team, tasks = join(crew)
+    for task in tasks:
+        (A, a), source, result = matrix_of(pattern, values, x.shape[1], task // columns), x[task], y[task]
+        for row in share_rows(team, A[0]):
+            bound = 0.0
+            for at in entries_of(A, row):
+                bound += abs(wide(a[at])) * abs(wide(source[column_of(A, row, at)]))
+            result[row] = bound
 
 
 @kernel_in_order

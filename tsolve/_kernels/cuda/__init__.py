@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import portable
 from ..interface import (
     ASYMMETRY_IN_EPSILONS,
     Loop,
@@ -70,6 +71,10 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
     y = torch.empty_like(x)
     matrix.layout.launch("matrix", "apply", x.dtype, *x.shape[:2], matrix.values, x, y)
     return y
+
+
+def magnitudes(matrix: Packed, x: Tensor) -> Tensor:
+    return portable.magnitudes(matrix, x, apply)
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:

@@ -140,11 +140,15 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
     return _multiply(matrix.layout, matrix.values, stacked).view(systems, n, columns).mT.contiguous()
 
 
+def magnitudes(matrix: Packed, x: Tensor, apply: Callable[[Packed, Tensor], Tensor] = apply) -> Tensor:
+    return apply(
+        matrix._replace(values=matrix.values.to(torch.promote_types(matrix.values.dtype, x.dtype)).abs()), x.abs()
+    )
+
+
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
     def products(x: Tensor) -> tuple[Tensor, Tensor]:
-        values, x = widen(matrix.values), widen(x)
-        bound = apply(matrix._replace(values=values.abs()), x.abs())
-        return apply(matrix._replace(values=values), x), bound
+        return apply(matrix._replace(values=widen(matrix.values)), widen(x)), magnitudes(matrix, widen(x))
 
     return residual_from(products, matrix.scale, b, x, correction)
 
