@@ -1,0 +1,167 @@
+"""CG on several ranks beside one, the memory of a rank, and the terms of the cost model.
+
+torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed --device cpu
+
+Every rank has one thread. A time is that of the slowest rank, for a whole call divided by its steps.
+"""
+
+import ctypes
+import gc
+import os
+import re
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import tsolve
+from tsolve._sharding.group import Group
+from tsolve.distributed import ShardedMatrix
+
+from .harness import seconds, start
+from .krylov_peers import UNREACHABLE
+from .problems import GRIDS, Problem, laplacian
+
+STEPS = 300
+PLAIN = {"method": "cg", "preconditioner": None, "rtol": 0, "max_iterations": STEPS}
+JACOBI = PLAIN | {"preconditioner": "jacobi"}
+
+_M_MMAP_THRESHOLD = -3
+
+Work = Callable[[], object]
+
+
+def block_of(problem: Problem, rank: int, ranks: int) -> tuple[tsolve.SparseMatrix, Tensor]:
+    """Copies, so that the whole problem can be freed."""
+    n = len(problem.b)
+    first, end = n * rank // ranks, n * (rank + 1) // ranks
+    own = slice(int(problem.crow[first]), int(problem.crow[end]))
+    pattern = tsolve.Pattern(problem.rows[own] - first, problem.cols[own], (end - first, n))
+    return tsolve.SparseMatrix(pattern, problem.values[own].clone()), problem.b[first:end].clone()
+
+
+def sharded(problem: Problem, group: dist.ProcessGroup | None = None) -> tuple[ShardedMatrix, Tensor]:
+    rows, b = block_of(problem, dist.get_rank(group), dist.get_world_size(group))
+    return ShardedMatrix(rows, group), b
+
+
+def torch_sla(problem: Problem) -> Work:
+    from torch_sla import DSparseTensor
+
+    entries, place = (
+        (problem.values, problem.rows.long(), problem.cols.long()),
+        (dist.get_rank(), dist.get_world_size()),
+    )
+    A = DSparseTensor.from_global_distributed(*entries, problem.shape, *place, partition_method="simple", verbose=False)
+    limits = {"atol": UNREACHABLE, "rtol": 0, "maxiter": STEPS}
+    return partial(A.solve_distributed_shard, A.scatter(problem.b), method="cg", preconditioner=None, **limits)
+
+
+def slowest_seconds(contenders: Mapping[str, Work | None], rounds: int) -> dict[str, float]:
+    """They take turns, after one round of warming up. A rank that has no part in one passes None."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, work in contenders.items():
+            dist.barrier()
+            samples[name].append(Group(None, None).listed(seconds(work) if work else 0.0).max())
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def speed(device: str) -> None:
+    problem, ranks, is_first = laplacian("1M", torch.float64, device), dist.get_world_size(), dist.get_rank() == 0
+    alone, (A, b) = dist.new_group([0]), sharded(problem)
+    contenders = {
+        f"ShardedMatrix, {ranks} ranks": partial(tsolve.solve, A, b, **PLAIN),
+        "ShardedMatrix, one rank": partial(tsolve.solve, *sharded(problem, alone), **PLAIN) if is_first else None,
+        "SparseMatrix, compiled loop": partial(tsolve.solve, problem.matrix(), problem.b, **PLAIN)
+        if is_first
+        else None,
+    }
+    try:
+        contenders[f"torch-sla, {ranks} ranks"] = peer = torch_sla(problem)
+        ours = tsolve.solve(A, b, **PLAIN)
+        print(f"torch-sla's result differs by {(peer().to_local() - ours).norm() / ours.norm():.0e}")
+    except ImportError as error:
+        print(error)
+    print(f"\nCG on 1M, {STEPS} steps")
+    times = slowest_seconds(contenders, 7)
+    for name, time in times.items():
+        print(f"  {name:30}{time / STEPS * 1e3:8.2f} ms a step{time / next(iter(times.values())):7.2f} ×")
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(prepare: Callable[[Problem], tuple[object, Tensor]], name: str, options: dict[str, object]) -> int:
+    """Resident, above the interpreter's: the pattern's analysis, then a forward and a backward pass. Linux only."""
+
+    def return_free_memory() -> None:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+    return_free_memory()
+    before, problem = _resident("VmRSS"), laplacian(name, torch.float64, "cpu")
+    rows, b = prepare(problem)
+    del problem
+    return_free_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    A = rows if rows.shape[0] == rows.shape[1] else ShardedMatrix(rows)
+    del rows
+    A.values.requires_grad_()
+    tsolve.solve(A, b.requires_grad_(), **options).square().sum().backward()
+    return _resident("VmHWM") - before
+
+
+def memory(device: str) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)  # Or the peak would hold a varying amount of freed memory.
+    print("\nPeak memory on 1M on the CPU, forward and backward")
+    for title, options in [("Jacobi", JACOBI), ("AMG", JACOBI | {"preconditioner": "amg", "max_iterations": 20})]:
+        for name in ("512²", "1M"):  # The first loads the kernels.
+            whole = peak_bytes(partial(block_of, rank=0, ranks=1), name, options) if rank == 0 else 0
+            part = Group(None, None).listed(peak_bytes(partial(block_of, rank=rank, ranks=ranks), name, options)).max()
+        if whole:
+            share = f"{part * ranks / whole:.2f}/p"
+            print(f"  {title:8}one process {whole / 1e6:5.0f} MB, a rank of {ranks} {part / 1e6:5.0f} MB: {share}")
+
+
+def terms(device: str) -> None:
+    """A step takes about max(host, row · rows) + 2 reductions + the part of the halo that the product does not hide."""
+    group, alone, is_first = Group(None, None), dist.new_group([0]), dist.get_rank() == 0
+    print(f"\nJacobi CG in ms a step, on one rank and on {group.size}")
+    for name in ("small", "512²", "1M") if device == "cpu" else ("small", "1M", "16M"):
+        problem = laplacian(name, torch.float64, device)
+        one = partial(tsolve.solve, *sharded(problem, alone), **JACOBI) if is_first else None
+        times = slowest_seconds({"one": one, "all": partial(tsolve.solve, *sharded(problem), **JACOBI)}, 3)
+        print(f"  {name:8}{len(problem.b):12,} rows", *(f"{time / STEPS * 1e3:8.3f}" for time in times.values()))
+    sums, sent, received = (torch.zeros(size, device=device).double() for size in (2, *[GRIDS["1M"].side] * 2))
+    ahead, behind = ((group.rank + step) % group.size for step in (1, -1))
+    calls = {"a reduction": lambda: [group.total(sums) for _ in range(STEPS)]}
+    if group.size > 1:
+        calls["a halo of 8 kB"] = lambda: [group.exchange({ahead: sent}, {behind: received})() for _ in range(STEPS)]
+    for name, time in slowest_seconds(calls, 3).items():
+        print(f"  {name}: {time / STEPS * 1e6:.0f} µs")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    parts = {"speed": speed, "terms": terms, "memory": memory}
+    with open(os.devnull, "w") as silence, redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else silence):
+        args = start(__doc__, list(parts))
+        if args.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
+        for name in args.parts:
+            parts[name](args.device)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
