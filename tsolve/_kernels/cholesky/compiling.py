@@ -8,6 +8,8 @@ from typing import Any
 import numba
 from numpy.typing import NDArray
 
+from ..numba_cache import cached
+
 Array = NDArray[Any]
 
 NONE = -1
@@ -15,7 +17,7 @@ NONE = -1
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
 
-# Numba checks a cached function against its own file only, so the digest of all files goes in its name.
+# A kernel is made from all these files, so their digest goes in the name under which it is cached.
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
@@ -25,4 +27,4 @@ inline = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that Python calls."""
     function.__qualname__ = f"{function.__name__}_{_DIGEST}"
-    return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    return cached(numba.njit(nogil=True, **_OPTIONS)(function))

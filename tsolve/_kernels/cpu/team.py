@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ..numba_cache import cached
 from .bundle import load, store
 from .openmp import MEMBERS, available_threads, barrier, fork, thread_count, thread_number
 
@@ -30,7 +31,7 @@ jit_in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
 inline = numba.njit(fastmath={"contract", "reassoc"}, forceinline=True, **_OPTIONS)
 inline_in_order = numba.njit(fastmath={"contract"}, forceinline=True, **_OPTIONS)
 
-# Numba checks a cached function against its own file only, so the digest of all files goes in its name.
+# A kernel is made from all these files, so their digest goes in the name under which it is cached.
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("interface.py")]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
@@ -70,7 +71,7 @@ def _launcher(member: Any) -> Callable[..., None]:
         fork(name, threads, (Crew(threads, tasks, together, mailboxes),) + arguments)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{_DIGEST}"
-    compiled = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(entry)
+    compiled = cached(numba.njit(nogil=True, no_cfunc_wrapper=True)(entry))
 
     def launch(tasks: int, work_per_task: int, *arguments: Any) -> None:
         threads, together = 1, False
