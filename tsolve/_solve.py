@@ -42,6 +42,8 @@ def solve(
     max_iterations: int | None = None,
     x0: Tensor | None = None,
     backend: str = "torch",
+    history: bool = False,
+    progress: bool = False,
 ) -> Tensor:
     """The x with ‖b − Ax‖ ≤ max(rtol ‖b‖, atol) in every column, differentiable in A and b to any order.
 
@@ -58,6 +60,8 @@ def solve(
         max_iterations: by default max(1000, 10 n). With rtol=0 it is a fixed budget: that many steps, no error.
         x0: a first guess that broadcasts to the shape of x.
         backend: "torch", or whose solvers to use instead: "cupy", "scipy" or "jax". Each has its own methods.
+        history: whether `info.history` gets the residual of every step. `solve` gives its info only with a SolveError.
+        progress: whether to show a bar of the residual on stderr, here and in the backward pass.
 
     Raises:
         SolveError: if the tolerance was not met, here or in the backward pass.
@@ -65,7 +69,8 @@ def solve(
     Warns:
         PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
     """
-    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
+    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+    A, options = _checked(A, options)
     return _solve(A, _system_for(A, options, reusable=False), b, x0, strict=True)[0]
 
 
@@ -80,12 +85,15 @@ def solve_ex(
     max_iterations: int | None = None,
     x0: Tensor | None = None,
     backend: str = "torch",
+    history: bool = False,
+    progress: bool = False,
 ) -> tuple[Tensor, Info]:
     """As `solve`, but returns (x, info) and leaves a numerical failure for the caller to find in `info`.
 
     A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
     """
-    A, options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
+    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+    A, options = _checked(A, options)
     return _with_info(*_solve(A, _system_for(A, options, reusable=False), b, x0, strict=False))
 
 
@@ -123,10 +131,13 @@ class Solver:
         atol: float = 0.0,
         max_iterations: int | None = None,
         backend: str = "torch",
+        history: bool = False,
+        progress: bool = False,
     ) -> None:
         # The source is converted anew for each solve, since a conversion copies values that may change.
         self._source = A
-        self._matrix, self._options = _checked(A, Options(method, preconditioner, rtol, atol, max_iterations, backend))
+        options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+        self._matrix, self._options = _checked(A, options)
         self._system = _system_for(self._matrix, self._options, reusable=True)
 
     def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:

@@ -42,6 +42,8 @@ def _system(
     atol: float,
     max_iterations: int | None,
     backend: str,
+    history: bool,
+    progress: bool,
     reusable: bool,
     identity: Sequence[Tensor],
 ) -> Tensor:
@@ -51,7 +53,7 @@ def _system(
     built_in: Preconditioner = preconditioner
     if block_size is not None:
         built_in = AMG(near_nullspace, block_size) if preconditioner == "amg" else BlockJacobi(block_size)
-    options = Options(chosen, user_preconditioner or built_in, rtol, atol, max_iterations, backend)
+    options = Options(chosen, user_preconditioner or built_in, rtol, atol, max_iterations, backend, history, progress)
     if pattern is not None:
         return handle_for(
             make_system(structure_behind(pattern, transposed), options, index_dtype, reusable=reusable, guarded=False)
@@ -175,6 +177,8 @@ def system_handle(
         options.atol,
         options.max_iterations,
         options.backend,
+        options.history,
+        options.progress,
         reusable,
     )
     nullspace = preconditioner.near_nullspace if isinstance(preconditioner, AMG) else None

@@ -17,10 +17,12 @@ from .._preconditioners.swept import Swept
 from .._sharding.ranks import ALONE
 from .diagnose import has_no_solution, proven_cause, screen
 from .info import Record
+from .journal import Journal
 from .matrix_free import MODERATE_EXPONENT
 from .numerics import Numerics
 from .operators import StoredOperator
 from .plan import Attempt, default_iteration_limit
+from .progress import ProgressBar
 from .refine import Goal, Result, aim, is_at_floor, refine, select
 from .status import FIRST_FAILURE, PENDING, Status, everywhere
 
@@ -46,11 +48,20 @@ class Solution(NamedTuple):
 class Attempts:
     """One solve with A or Aᴴ, for (systems, columns, n) right-hand sides."""
 
-    def __init__(self, numerics: Numerics, b: Tensor, x0: Tensor | None, *, adjoint: bool, derivative: bool) -> None:
+    def __init__(self, numerics: Numerics, b: Tensor, x0: Tensor | None, *, adjoint: bool, role: str) -> None:
         self._numerics, self._b, self._x0, self._adjoint = numerics, b, x0, adjoint
         self._options, self.operator = numerics.options, numerics.operator(b, adjoint=adjoint)
-        self._rtol, self._atol = self._options.tolerances(b.dtype, derivative=derivative)
+        self._rtol, self._atol = self._options.tolerances(b.dtype, derivative=role != "forward")
         self._plan = numerics.plan(self.operator, b)
+        self._journal = self._new_journal(role) if self._options.history or self._options.progress else None
+
+    def _new_journal(self, role: str) -> Journal:
+        options, b_norm, bar = self._options, self._start.b_norm + (self._start.b_norm == 0), None
+        first = self._start.r_norm / b_norm
+        if options.progress and self.operator.ranks.rank == 0:
+            budget = options.max_iterations if options.is_fixed_budget else None
+            bar = ProgressBar(role, first, self._goal.target / b_norm, budget)
+        return Journal(b_norm, first, bar, keeps_history=bool(options.history))
 
     @cached_property
     def _start(self) -> Residual:
@@ -70,6 +81,13 @@ class Attempts:
         return Goal(self._b, target, self._options.is_fixed_budget)
 
     def run(self, *, vectors: bool) -> Solution:
+        solution = self._run(vectors)
+        if self._journal is not None:
+            record = solution.record
+            record.history = self._journal.finish(record.title, solution.iterations, solution.relative_residual)
+        return solution
+
+    def _run(self, vectors: bool) -> Solution:
         """Most solves succeed in the first run of their first method, and that needs none of the scaling, screening
         and bookkeeping that the others do. So start it on b as it is, and keep its work if it falls short."""
         numerics, operator, b = self._numerics, self.operator, self._b
@@ -105,6 +123,8 @@ class Attempts:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             return _solution(reached, (~met).astype(np.int64), run.iterations, Record(method.name, name))
         if not everywhere(_is_moderate(reached)):
+            if self._journal is not None:
+                self._journal.start_again()
             return self._work_through_plan(None, vectors)
         unit = torch.from_numpy(reached.unit[..., None]).to(b)
         return self._work_through_plan(Outcome(run.correction * unit, run.iterations, run.stop), vectors)
@@ -113,6 +133,8 @@ class Attempts:
         M, name = self._numerics.preconditioner(attempt.preconditioner, method, self._b, adjoint=self._adjoint)
         if name == Hierarchy.name:
             method = renewing(method, M.set_up if isinstance(M, Swept) else None)
+        if self._journal is not None:
+            method = self._journal.following(method, Record(method.name, name).title)
         return method, M, name
 
     def _can_start_at_once(self, method: Method, first: Attempt) -> bool:

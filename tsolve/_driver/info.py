@@ -22,6 +22,7 @@ class Record:
     fallbacks: tuple[str, ...] = ()
     adjoint: "Info | None" = None
     backend: str = NATIVE
+    history: Tensor | None = None
 
     @property
     def title(self) -> str:
@@ -40,6 +41,9 @@ class Info:
         residual: ‖b − Ax‖ / ‖b‖, recomputed from x, in float64.
         method, preconditioner, backend: what ran last.
         fallbacks: what `method="auto"` tried before that, each with the reason it was given up.
+        history: with `history=True`, the relative residual before the first step and after each, in float64. It has x's
+            shape with the steps in place of n, and NaN after a column's last. The last is the true residual, and those
+            before it are the method's estimates.
         adjoint: the same for the backward solve once it has run, and None until then.
     """
 
@@ -65,6 +69,10 @@ class Info:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         return self._resolved().fallbacks
+
+    @property
+    def history(self) -> Tensor | None:
+        return self._resolved().history
 
     @property
     def adjoint(self) -> "Info | None":

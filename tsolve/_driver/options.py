@@ -105,6 +105,8 @@ class Options:
     atol: float
     max_iterations: int | None
     backend: str
+    history: bool = False
+    progress: bool = False
 
     def check(self, *, matrix_free: bool) -> None:
         """All but what depends on another library, which a graph cannot ask while it is traced."""
@@ -124,6 +126,13 @@ class Options:
         _check_tolerance("atol", self.atol)
         if self.max_iterations is not None:
             _check_count("max_iterations", self.max_iterations, 0)
+        for option, value in (("history", self.history), ("progress", self.progress)):
+            if not isinstance(value, (bool, np.bool_)):
+                raise TypeError(f"{option} must be True or False, got {value!r}")
+            if value and self.backend != NATIVE:
+                raise ValueError(
+                    f"backend={self.backend!r} does not report its residuals, so it takes no {option}=True"
+                )
 
         if callable(method) or method == "direct":
             name = "a callable method" if callable(method) else "method='direct'"

@@ -74,6 +74,8 @@ class Request:
                 terms.update({"the call": f"the {role} solve", "the number of systems and columns": tasks})
         if 0 in tasks or (self.form.n if isinstance(self.form, Shard) else b.shape[2]) == 0:
             zeros, record = np.zeros(tasks, np.int64), Record("none", backend=self.system.options.backend)
+            if self.system.options.history:
+                record.history = torch.zeros(tasks[0], 1, tasks[1], dtype=torch.float64)
             solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), record), None
         elif torch._C._is_any_autocast_enabled():
             with torch.autocast(b.device.type, enabled=False):
@@ -84,6 +86,8 @@ class Request:
         x = solution.x.mT.contiguous().detach()
         rows = solution.status, solution.iterations, solution.relative_residual
         report = torch.from_numpy(np.array(rows, np.float64).swapaxes(0, 1).copy())
+        if solution.record.history is not None:
+            solution.record.history = fold.unfold(solution.record.history).to(x.device)
         if role == "forward":
             vars(self.record).update(vars(solution.record))
         elif role == "adjoint" and adjoint and not self._strict:
@@ -109,7 +113,7 @@ class Request:
             self._fingerprint = Fingerprint(self.form, numerics.params, b)
         elif self._fingerprint is not None:
             self._fingerprint.verify()
-        attempts = Attempts(numerics, b, x0, adjoint=adjoint, derivative=role != "forward")
+        attempts = Attempts(numerics, b, x0, adjoint=adjoint, role=role)
         try:
             solution = attempts.run(vectors=self._fold.columns is None)
         finally:

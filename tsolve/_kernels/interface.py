@@ -165,6 +165,8 @@ class Loop(NamedTuple):
     advance: Callable[[Reals, int, Meanwhile], None]
     """advance(state, steps, meanwhile) takes up to that many further steps, and updates each task's state. GMRES
     goes on to the end of its cycle."""
+    projections: Tensor | None = None
+    """GMRES's, of its last cycle."""
 
 
 class Loops(NamedTuple):

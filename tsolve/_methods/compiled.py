@@ -1,14 +1,15 @@
 """Run a method's compiled loop, in launches short enough for Ctrl-C to be heard between them."""
 
 import numpy as np
+from torch import Tensor
 
 from .._kernels import interface as slots
 from .._kernels import kernels_for
-from .._kernels.interface import Recurrence, Stop
+from .._kernels.interface import Reals, Recurrence, Stop
 from .._preconditioners.jacobi import Jacobi
 from .._preconditioners.swept import Swept
 from .._sharding.ranks import ALONE
-from .interface import Outcome, Problem
+from .interface import Listener, Outcome, Problem
 from .stalls import StallWatch
 
 
@@ -24,6 +25,18 @@ def has_compiled_loop(problem: Problem) -> bool:
     return is_whole and is_compiled(problem.preconditioner) and has_loops
 
 
+def _tell(listener: Listener, before: Reals, after: Reals, projections: Tensor | None) -> None:
+    """GMRES takes a whole cycle at once. Each of its steps has multiplied the residual by the sine of a rotation."""
+    first, last = (state[..., slots.ITERATIONS].astype(np.int64) for state in (before, after))
+    if projections is not None and listener.every_step:
+        sines = projections[:, -2].abs().cpu().numpy().reshape(*first.shape, -1)
+        estimate = np.where(first > 0, np.sqrt(before[..., slots.ESTIMATE]), 1)
+        for step in range(1, int((last - first).max())):
+            estimate = estimate * sines[..., step - 1]
+            listener.note(np.where(first + step < last, first + step, first), estimate)
+    listener.note(last, np.sqrt(after[..., slots.ESTIMATE]))
+
+
 def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
     r, matrix, M, loops = problem.r, problem.packed, problem.preconditioner, kernels_for(problem.r.device).LOOPS
     assert matrix is not None and loops is not None
@@ -37,7 +50,7 @@ def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
     if (running := int(np.count_nonzero(problem.budget))) < stop.size:
         stop[problem.budget == 0] = Stop.SPENT
 
-    watch, taken, checks = StallWatch(problem), 0, []
+    watch, taken, checks, listener = StallWatch(problem), 0, [], problem.listener
 
     def check_early() -> None:
         if problem.check is not None:
@@ -46,8 +59,12 @@ def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
     while running:
         steps = min(max(1, loops.steps_per_launch(matrix, running) // passes), watch.next_check - taken)
         checks.clear()
+        if listener is not None:
+            steps, before = min(steps, method.restart or 1) if listener.every_step else steps, state.copy()
         # The first launch on a problem of modest size is likely to be the last.
         loop.advance(state, steps, check_early if steps == watch.next_check else None)
+        if listener is not None:
+            _tell(listener, before, state, loop.projections)
         taken += steps
         running = stop.size - int(np.count_nonzero(stop))
         if running and taken == watch.next_check:

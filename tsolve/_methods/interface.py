@@ -1,7 +1,7 @@
 """What a method is given and what it returns."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -10,6 +10,16 @@ from .._sharding.ranks import Ranks
 
 LinearMap = Callable[[Tensor], Tensor]
 """Acts on each vector of a (systems, columns, n) tensor."""
+
+
+class Listener(Protocol):
+    """Hears how a run is getting on."""
+
+    every_step: bool
+    """If not, it hears whatever a method knows without waiting for it."""
+
+    def note(self, iterations: Counts, estimate: Reals) -> None:
+        """Each task's steps so far, and its residual's norm relative to the first."""
 
 
 class Problem(NamedTuple):
@@ -36,6 +46,7 @@ class Problem(NamedTuple):
     """Given d, the tasks on which further steps are known to be wasted. Costs several products."""
     check: Callable[[Tensor], Residual] | None = None
     """What the driver will do with d. A method may queue it early, so that the host does not wait for the device."""
+    listener: Listener | None = None
 
 
 class Outcome(NamedTuple):

@@ -52,7 +52,7 @@ class Monitor:
         self._iterations, self._zero = torch.zeros_like(self._budget), size.new_zeros(())
         self._stop = per_task(np.where(wanted, Stop.RUNNING, Stop.SPENT))
         self._estimate = torch.ones_like(self._tolerance)
-        self._steps, self._watch = 0, StallWatch(problem)
+        self._steps, self._watch, self._listener = 0, StallWatch(problem), problem.listener
         self._poll_interval = 1 if problem.r.device.type == "cpu" else _POLL_INTERVAL
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
@@ -79,6 +79,8 @@ class Monitor:
 
     def count_step(self, estimate: Tensor) -> None:
         self._steps, self._iterations, self._estimate = self._steps + 1, self._iterations + self.active, estimate
+        if self._listener is not None and (self._listener.every_step or self._steps % self._poll_interval == 0):
+            self._listener.note(_to_host(self._iterations), _to_host(estimate))
         self.halt(estimate <= self._tolerance, Stop.MET)
         self.halt(~(estimate < 1 / torch.finfo(self._dtype).eps), Stop.BREAKDOWN)  # Beyond recovery, or NaN.
         if self._steps >= self._least_budget:

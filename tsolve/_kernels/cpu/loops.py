@@ -38,7 +38,8 @@ def prepare(
 
     if bundling.width == 1:
         rhs, shadows, x = (array.reshape(tasks, -1) for array in (given, shadows, result))
-        own = method.projections(r).numpy() if method.restart else shadows
+        projections = method.projections(r) if method.restart else None
+        own = shadows if projections is None else projections.numpy()
         table, work = (
             (None, layout.work) if sweeps is None else (sweeps.table.numpy(), max(layout.work, sweeps.work // 4))
         )
@@ -46,6 +47,7 @@ def prepare(
         return Loop(
             torch.from_numpy(result),
             lambda state, steps, _: run(tasks, work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
+            projections,
         )
 
     numbers = tasks * (3 + vectors) * layout.n
