@@ -139,7 +139,8 @@ def terms(device: str) -> None:
     for name in ("small", "512²", "1M") if device == "cpu" else ("small", "1M", "16M"):
         problem = laplacian(name, torch.float64, device)
         one = partial(tsolve.solve, *sharded(problem, alone), **JACOBI) if is_first else None
-        times = slowest_seconds({"one": one, "all": partial(tsolve.solve, *sharded(problem), **JACOBI)}, 3)
+        every = {"all": partial(tsolve.solve, *sharded(problem), **JACOBI)} if group.size > 1 else {}
+        times = slowest_seconds({"one": one} | every, 3)
         print(f"  {name:8}{len(problem.b):12,} rows", *(f"{time / STEPS * 1e3:8.3f}" for time in times.values()))
     sums, sent, received = (torch.zeros(size, device=device).double() for size in (2, *[GRIDS["1M"].side] * 2))
     ahead, behind = ((group.rank + step) % group.size for step in (1, -1))
