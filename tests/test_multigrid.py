@@ -174,10 +174,18 @@ def test_what_is_kept_dies_with_the_pattern(preconditioner, device):
 @pytest.mark.parametrize("side", [12, 60])
 @pytest.mark.parametrize("noise", [1e-13, 1e-10])
 def test_noise_in_the_null_space_is_not_amplified(side, noise, device):
-    A = sparse(graph_laplacian(side, True), device=device)
+    A = on_own_pattern(graph_laplacian(side, True), device)
     b = random_like(A, side**2)
     x, info = tsolve.solve_ex(A, b - b.mean() + noise, method="cg", preconditioner="amg")
     assert info.converged and info.iterations < 15 and x.abs().max() < 1e3
+
+
+def test_nor_is_it_by_aggregates_from_a_nonsingular_matrix(device):
+    A = on_own_pattern(graph_laplacian(60, True), device)
+    b = random_like(A, 3600)
+    steps(A.with_values(sparse(poisson(60), device=device).values))
+    x, info = tsolve.solve_ex(A, b - b.mean() + 1e-10, method="cg", preconditioner="amg")
+    assert info.converged and info.iterations < 35 and x.abs().max() < 1e3
 
 
 def test_a_fixed_budget_does_not_depend_on_earlier_values(device):

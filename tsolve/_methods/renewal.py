@@ -3,11 +3,16 @@
 import functools
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .._kernels.interface import Stop
+from .._kernels.interface import Mask, Stop
+from .._kernels.portable import widen
 from .._preconditioners.multigrid.hierarchy import Hierarchy
 from .._preconditioners.swept import SetUp
 from .interface import Method, Outcome, Problem
+from .monitor import dot
+from .probes import probe
 
 # A run on old aggregates may take this many times the steps that it took when they were new, and a few more.
 _SLOWDOWN, _SPARE_STEPS = 1.5, 4
@@ -46,6 +51,23 @@ def _run(method: Method, own: list[Hierarchy], problem: Problem) -> Outcome:
         return outcome
     allowed = (_SLOWDOWN * total_pace / heirs * decades).astype(np.int64) + _SPARE_STEPS
     outcome = method.run(problem._replace(budget=np.minimum(problem.budget, allowed)))
-    if np.any((outcome.stop != Stop.MET) & (outcome.iterations < problem.budget)):
+    if np.any(is_cut_short := (outcome.stop != Stop.MET) & (outcome.iterations < problem.budget)):
         rebuild()
+        return _without(outcome, is_cut_short & _is_swollen(problem, outcome.correction))
     return outcome
+
+
+def _is_swollen(problem: Problem, correction: Tensor) -> Mask:
+    """Whether rounding it would alone leave more than the tolerance. Aggregates from a nonsingular matrix can drive
+    the iterate of a singular one far into its null space, from where no later step would bring it back."""
+    noise = widen(problem.operator(correction * probe(correction, 0))) * torch.finfo(correction.dtype).eps
+    r = widen(problem.r)
+    squares = problem.ranks.total(torch.stack([dot(noise, noise), dot(r, r)])).real.squeeze(-1).cpu().numpy()
+    return ~(squares[0] <= problem.tolerance**2 * squares[1])
+
+
+def _without(outcome: Outcome, tasks: Mask) -> Outcome:
+    if not tasks.any():
+        return outcome
+    correction = outcome.correction.masked_fill(torch.from_numpy(tasks[..., None]).to(outcome.correction.device), 0)
+    return Outcome(correction, outcome.iterations, np.where(tasks, Stop.SPENT, outcome.stop))
