@@ -1,1 +1,1 @@
-"""Benchmarks through the public interface. Run each as a module, such as `python -m benchmarks.krylov`."""
+"""Benchmarks through the public interface. `python -m benchmarks --help` lists them."""

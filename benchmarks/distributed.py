@@ -1,20 +1,18 @@
 """CG on several ranks beside one, the memory of a rank, and the terms of the cost model.
 
-torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed --device cpu
+torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
 
 Every rank has one thread. A time is that of the slowest rank, for a whole call divided by its steps.
 """
 
+import argparse
 import ctypes
-import gc
 import os
-import re
 import statistics
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,9 +22,11 @@ import tsolve
 from tsolve._sharding.group import Group
 from tsolve.distributed import ShardedMatrix
 
-from .harness import seconds, start
-from .krylov_peers import UNREACHABLE
+from .peaks import resident, return_free_memory
 from .problems import GRIDS, Problem, laplacian
+from .results import describe_machine
+from .solvers import UNREACHABLE
+from .timing import seconds
 
 STEPS = 300
 PLAIN = {"method": "cg", "preconditioner": None, "rtol": 0, "max_iterations": STEPS}
@@ -95,28 +95,18 @@ def speed(device: str) -> None:
         print(f"  {name:30}{time / STEPS * 1e3:8.2f} ms a step{time / next(iter(times.values())):7.2f} ×")
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def peak_bytes(prepare: Callable[[Problem], tuple[object, Tensor]], name: str, options: dict[str, object]) -> int:
     """Resident, above the interpreter's: the pattern's analysis, then a forward and a backward pass. Linux only."""
-
-    def return_free_memory() -> None:
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-
     return_free_memory()
-    before, problem = _resident("VmRSS"), laplacian(name, torch.float64, "cpu")
+    before, problem = resident(), laplacian(name, torch.float64, "cpu")
     rows, b = prepare(problem)
     del problem
     return_free_memory()
-    Path("/proc/self/clear_refs").write_text("5")
     A = rows if rows.shape[0] == rows.shape[1] else ShardedMatrix(rows)
     del rows
     A.values.requires_grad_()
     tsolve.solve(A, b.requires_grad_(), **options).square().sum().backward()
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def memory(device: str) -> None:
@@ -154,8 +144,17 @@ def terms(device: str) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     parts = {"speed": speed, "terms": terms, "memory": memory}
-    with open(os.devnull, "w") as silence, redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else silence):
-        args = start(__doc__, list(parts))
+    with (
+        open(os.devnull, "w") as silence,
+        redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else silence),
+    ):
+        parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+        parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+        parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+        args = parser.parse_args()
+        if args.device == "cuda" and "memory" in args.parts:
+            parser.error("memory is measured on the CPU: give --parts speed terms")
+        print(*describe_machine(args.device).values(), sep=", ")
         if args.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")

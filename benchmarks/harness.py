@@ -1,113 +1,206 @@
-"""Timing, and the facts about the machine that go with a figure."""
+"""A race: several libraries do the same work in turns, and each is timed, weighed and checked."""
 
-import argparse
-import platform
-import statistics
-import time
-import warnings
-from collections.abc import Callable, Mapping
-from importlib import metadata
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-PACKAGES = ("torch", "numba", "scipy", "cupy-cuda13x", "jax", "torchsparsegradutils", "torch-sla")
+from .peaks import peak_bytes
+from .problems import Problem
+from .results import TIMES, Results
+from .timing import now, summary
 
-_WARM_UP_SECONDS, _TURN_SECONDS = 0.05, 0.15
-
-
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def seconds(work: Callable[[], object]) -> float:
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def _turn(work: Callable[[], object]) -> list[float]:
-    """Quick work is timed as a loop would meet it. For some tens of milliseconds after a contender that left the host
-    idle, caches are cold and threads are slow to wake, which would count against whichever comes next."""
-    warming = [seconds(work)]
-    if warming[0] > _TURN_SECONDS:
-        return warming
-    while sum(warming) < _WARM_UP_SECONDS:
-        warming.append(seconds(work))
-    return [seconds(work) for _ in range(min(50, 1 + int(_TURN_SECONDS / warming[-1])))]
-
-
-def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """The contenders take turns, so that a slow spell of the machine falls on them all."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            samples[name] += _turn(work)
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
-def copy_bandwidth(device: str) -> float:
-    """Bytes read plus bytes written in a second, by a copy far larger than the caches."""
-    source = torch.empty(2**29 if device == "cuda" else 2**26, device=device).normal_()
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / median_seconds({"copy": lambda: target.copy_(source)})["copy"]
-
-
-def describe_machine(device: str) -> str:
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
-    installed = {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    return f"{hardware}, {torch.get_num_threads()} threads, {versions}"
-
-
-def start(description: str | None, parts: list[str]) -> argparse.Namespace:
-    """Read the command line, and print the machine."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--matrices", help="a folder of Matrix Market files to measure as well")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")  # The peers warn that they did not converge, and torch that CSR is in beta.
-    print(describe_machine(args.device))
-    return args
-
-
-def peak_megabytes(work: Callable[[], object]) -> float:
-    """On the GPU, above what was allocated before."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
-
+_ROUNDS, _MOST_CALLS_A_TURN = 3, 50
 
 Work = Callable[[], Tensor]
 
 
-def race(title: str, entrants: Mapping[str, Callable[[], Work]], rounds: int = 5) -> dict[str, float]:
-    """Time each entrant against the first, and show how far its result is from the first's.
+class Pass(NamedTuple):
+    forward: Work
+    backward: Callable[[Tensor], object] | None = None
+    """Given what `forward` has just returned, it finds the gradients for the matrix and the dense operand."""
+    remark: Callable[[], str] = str
 
-    An entrant is a function that does its untimed preparation and returns the work.
-    """
-    print(f"\n{title}")
-    contenders, remarks, reference = {}, {}, None
-    for name, prepare in entrants.items():
-        try:
-            result = (work := prepare())().detach()
-        except Exception as error:  # A peer that is missing or fails is a result too.
-            if reference is None:
-                raise
-            print(f"  {name:34}{type(error).__name__}: {str(error).splitlines()[0][:80]}")
-            continue
-        reference = result if reference is None else reference
-        difference = (result.reshape(reference.shape) - reference).float().norm() / reference.float().norm()
-        memory = f"{peak_megabytes(work):7,.0f} MB" if result.is_cuda else ""
-        contenders[name], remarks[name] = work, f"{memory}   differs by {difference:.0e}"
-    times = median_seconds(contenders, rounds)
-    for name, taken in times.items():
-        print(
-            f"  {name:34}{taken * 1e3:10.3f} ms{taken / next(iter(times.values())):8.2f} ×{remarks[name]}", flush=True
-        )
-    return times
+
+Entrant = Callable[[], Pass | Work]
+"""Does the untimed preparation, such as converting the matrix to the library's format."""
+
+
+class Unsupported(Exception):
+    """The library has no such format or operation."""
+
+
+class Variant(NamedTuple):
+    layout: str = "CSR"
+    index: torch.dtype = torch.int32
+    dtype: torch.dtype = torch.float64
+
+    @property
+    def words(self) -> dict[str, str]:
+        return {name: str(value).removeprefix("torch.") for name, value in self._asdict().items()}
+
+
+def variants(problem: Problem) -> Iterator[Variant]:
+    dtypes = (torch.complex64, torch.complex128) if problem.values.is_complex() else (torch.float32, torch.float64)
+    return itertools.starmap(Variant, itertools.product(("COO", "CSR"), (torch.int32, torch.int64), dtypes))
+
+
+def differentiated(
+    function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, dense: Tensor, upstream: Tensor
+) -> Pass:
+    inputs = matrix.detach().requires_grad_(), dense.detach().requires_grad_()
+    return Pass(lambda: function(*inputs), lambda y: torch.autograd.grad(y, inputs, upstream))
+
+
+def distance_from(reference: Tensor) -> Callable[[Tensor], float]:
+    wide = reference.to(torch.promote_types(reference.dtype, torch.float32))
+    return lambda result: float((result.reshape(wide.shape) - wide).norm() / wide.norm())
+
+
+@dataclass
+class _Runner:
+    work: Pass
+    times: list[tuple[float, float]] = field(default_factory=list)
+
+    def call(self) -> Tensor:
+        start, result, middle = now(), self.work.forward(), now()
+        if self.work.backward is not None:
+            self.work.backward(result)
+        self.times.append((middle - start, 0 if self.work.backward is None else now() - middle))
+        return result.detach()
+
+    def take_turn(self, allowance: float) -> None:
+        """Quick work is timed as a loop would meet it. For a while after a library that left the host idle, caches are
+        cold and threads are slow to wake, which would count against whichever comes next."""
+        kept, one, turn = len(self.times), sum(self.times[-1]), allowance / _ROUNDS
+        if one > turn:
+            if sum(map(sum, self.times)) < allowance:
+                self.call()
+            return
+        while sum(map(sum, self.times[kept:])) < min(turn / 4, 0.05):
+            self.call()
+        del self.times[kept:]
+        for _ in range(min(_MOST_CALLS_A_TURN, math.ceil(0.75 * turn / one))):
+            self.call()
+
+
+def _status_of(error: Exception) -> str:
+    message = next(iter(str(error).strip().splitlines()), "")[:100]
+    if isinstance(error, Unsupported):
+        return f"unsupported: {message}"
+    if isinstance(error, ImportError):
+        return f"not installed: {error.name}"
+    signs = "out of memory", "outofmemory", "memoryerror", "allocate memory", "resource_exhausted", "bad_alloc"
+    is_memory = any(sign in f"{type(error).__name__} {error}".lower() for sign in signs)
+    return "out of memory" if is_memory else f"error: {type(error).__name__}: {message}"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a suite is given."""
+
+    suite: str
+    device: str
+    matrix_name: str
+    matrix: Problem
+    folder: Path | None
+    only: Sequence[str]
+    without: Sequence[str]
+    seconds: float
+    results: Results
+
+    def wants(self, case: str, variant: Variant | None = None) -> bool:
+        return all(word in _heading(case, variant) for word in self.only)
+
+    def record(self, case: str, library: str, **figures: object) -> None:
+        """For what is not a race."""
+        self.results.add(suite=self.suite, case=case, library=library, status="ok", **figures)
+        print(f"{case}: {library}:", *(f"{name} {value:.4g}" for name, value in figures.items()), flush=True)
+
+    def race(
+        self,
+        case: str,
+        entrants: Mapping[str, Entrant],
+        variant: Variant | None = None,
+        *,
+        error: Callable[[Tensor], float] | None = None,
+        divided_by: int = 1,
+    ) -> dict[str, float]:
+        """Returns the median seconds of those that ran. `error` is by default the distance from the first's result, and
+        `divided_by` is the steps or calls that the work consists of, if the time of one is wanted."""
+        if not self.wants(case, variant):
+            return {}
+        print(f"\n{_heading(case, variant)}\n{_COLUMN_HEADS}", flush=True)
+        rows = {name: {} for name in entrants if not any(word in name for word in self.without)}
+        runners: dict[str, _Runner] = {}
+        for name, row in rows.items():
+            try:
+                runners[name], error = self._warmed_up(name, entrants[name], row, error)
+            except Exception as failure:  # A library that is missing or fails is a result too.
+                row["status"] = _status_of(failure)
+            self._free_memory()
+        for _, (name, runner) in itertools.product(range(_ROUNDS), runners.items()):
+            try:
+                if "status" not in rows[name]:
+                    runner.take_turn(self.seconds)
+            except Exception as failure:
+                rows[name]["status"] = _status_of(failure)
+
+        for name, row in rows.items():
+            if row.setdefault("status", "ok") == "ok":
+                row |= _figures(runners[name], divided_by)
+            self.results.add(suite=self.suite, case=case, library=name, **(variant.words if variant else {}), **row)
+            print(_line(name, row, next(iter(rows.values()))), flush=True)
+        finished = {name: row for name, row in rows.items() if row["status"] == "ok"}
+        return {name: (row["forward_ms"] + row.get("backward_ms", 0)) / 1e3 for name, row in finished.items()}
+
+    def _warmed_up(
+        self, name: str, prepare: Entrant, row: dict, error: Callable[[Tensor], float] | None
+    ) -> tuple[_Runner, Callable[[Tensor], float]]:
+        """The first call gives the error, and the second the memory."""
+        runner = _Runner(work if isinstance(work := prepare(), Pass) else Pass(work))
+        result = runner.call()
+        error = error or distance_from(result)
+        row |= {"first_call_ms": 1e3 * sum(runner.times.pop()), "error": error(result)}
+        del result
+        row["peak_mb"] = peak_bytes(runner.call, self.device, name) / 1e6
+        return runner, error
+
+    def _free_memory(self) -> None:
+        """torch's cache must not keep a dense matrix's memory from a library with an allocator of its own."""
+        if self.device == "cuda" and torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _heading(case: str, variant: Variant | None) -> str:
+    return ", ".join([case, *(variant.words.values() if variant else ())])
+
+
+def _figures(runner: _Runner, divided_by: int) -> dict[str, object]:
+    """The call whose memory was watched counts only if it is the only one."""
+    times = runner.times[1:] or runner.times
+    phases = list(zip(*times, strict=True))[: 1 if runner.work.backward is None else 2]
+    figures = (1e3 * figure / divided_by for phase in phases for figure in summary(phase))
+    counts = {"calls": len(times), "divided_by": divided_by, "remark": runner.work.remark()}
+    return dict(zip(TIMES, figures, strict=False)) | counts
+
+
+_COLUMN_HEADS = f"  {'':34}{'forward ms':>20}{'backward ms':>20}{'first ms':>10}{'peak MB':>9}{'error':>9}"
+
+
+def _line(name: str, row: dict, first: dict) -> str:
+    if row["status"] != "ok":
+        return f"  {name:34}{row['status']}"
+    times = "".join(
+        f"{row[key]:11.4f}{row[key] / first.get(key, math.nan):8.2f}×" if key in row else " " * 20
+        for key in ("forward_ms", "backward_ms")
+    )
+    rest = f"{row['first_call_ms']:10.1f}{row['peak_mb']:9.0f}{row['error']:9.1e}  {row['remark']}"
+    return f"  {name:34}{times}{rest}".rstrip()

@@ -20,17 +20,29 @@ GRIDS = {"small": Grid(32, 0), "wide": Grid(351, 2), "512²": Grid(512, 0), "1M"
 
 
 class Problem(NamedTuple):
-    """Entries in row-major order, with int32 indices."""
+    """Distinct entries in row-major order, and a right-hand side."""
 
+    shape: tuple[int, int]
     crow: Tensor
     rows: Tensor
     cols: Tensor
     values: Tensor
     b: Tensor
 
+    @staticmethod
+    def of(A: tsolve.SparseMatrix, *columns: int) -> "Problem":
+        """With int32 indices and a standard normal b."""
+        A, generator = A.coalesce(), torch.Generator(A.device).manual_seed(0)
+        b = torch.randn(A.shape[0], *columns, dtype=A.dtype, device=A.device, generator=generator)
+        problem = Problem(tuple(A.shape), A.to_torch().crow_indices(), A.pattern.rows, A.pattern.cols, A.values, b)
+        return problem.converted(torch.int32)
+
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.b), len(self.b)
+    def is_square(self) -> bool:
+        return self.shape[0] == self.shape[1]
+
+    def converted(self, index: torch.dtype, dtype: torch.dtype | None = None) -> "Problem":
+        return Problem(self.shape, *(t.to(index) for t in self[1:4]), *(t.to(dtype) for t in self[4:]))
 
     def torch_csr(self) -> Tensor:
         return torch.sparse_csr_tensor(self.crow, self.cols, self.values, self.shape, check_invariants=False)
@@ -39,8 +51,9 @@ class Problem(NamedTuple):
         return tsolve.SparseMatrix(tsolve.Pattern(self.rows, self.cols, self.shape), self.values)
 
     def relative_residual(self, x: Tensor) -> float:
-        b = self.b.double()
-        return float((b - self.torch_csr().double() @ x.double().flatten()).norm() / b.norm())
+        """The true one, by torch in double precision."""
+        wide = self.converted(self.cols.dtype, torch.promote_types(self.values.dtype, torch.float64))
+        return float((wide.b - wide.torch_csr() @ x.to(wide.b).reshape(wide.b.shape)).norm() / wide.b.norm())
 
 
 def laplacian(name: str, dtype: torch.dtype, device: str) -> Problem:
@@ -66,7 +79,7 @@ def laplacian(name: str, dtype: torch.dtype, device: str) -> Problem:
 
     crow = torch.nn.functional.pad(inside.sum(1).cumsum(0), (1, 0)).int()
     b = torch.randn(n, dtype=dtype, device=device, generator=generator)
-    return Problem(crow, point.expand_as(inside)[inside], neighbour[inside], -weights[inside].to(dtype), b)
+    return Problem((n, n), crow, point.expand_as(inside)[inside], neighbour[inside], -weights[inside].to(dtype), b)
 
 
 def power_law(n: int, dtype: torch.dtype, device: str) -> tsolve.SparseMatrix:
@@ -90,6 +103,6 @@ def _shifted_laplacian(i: Tensor, j: Tensor, n: int, dtype: torch.dtype) -> tsol
     return tsolve.SparseMatrix(tsolve.Pattern(rows, cols, (n, n)), values).coalesce()
 
 
-def from_files(folder: str | None, device: str) -> Iterator[tuple[str, tsolve.SparseMatrix]]:
-    for path in sorted(Path(folder).glob("*.mtx*")) if folder else ():
+def from_files(folder: Path | None, device: str) -> Iterator[tuple[str, tsolve.SparseMatrix]]:
+    for path in sorted(folder.glob("*.mtx*")) if folder else ():
         yield path.name.split(".")[0], tsolve.io.read(path).to(device).coalesce()

@@ -1,12 +1,11 @@
-"""Check that indices past 2³¹ work. It needs a GPU with 80 GB.
-
-python -m benchmarks.huge
-"""
+"""Check that indices past 2³¹ work. It needs a GPU with 80 GB."""
 
 import torch
 from torch.testing import assert_close
 
 import tsolve
+
+from ..harness import Bench
 
 
 def many_entries(n: int = 2**21, width: int = 1025) -> None:
@@ -43,7 +42,9 @@ def many_columns(n: int = 2**31 + 1000) -> None:
     print(f"{A}: the product and the one with its transpose are right")
 
 
-if __name__ == "__main__":
+def run(bench: Bench) -> None:
+    if bench.device != "cuda":
+        return print("\nThe huge suite needs a GPU")
     many_entries()
     torch.cuda.empty_cache()
     many_columns()

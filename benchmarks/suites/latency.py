@@ -1,12 +1,9 @@
 """How long a user waits: for the first solve of a process, and for Ctrl-C.
 
-python -m benchmarks.latency --device cuda
-
 The first solve is timed from just after `import torch` (and torch's own start of CUDA) to the end of its backward
 pass, once with empty kernel caches and then in later processes.
 """
 
-import argparse
 import os
 import signal
 import statistics
@@ -20,8 +17,8 @@ import torch
 
 import tsolve
 
-from .harness import describe_machine
-from .problems import laplacian
+from ..harness import Bench
+from ..problems import laplacian
 
 FIRST_SOLVE = """
 import sys, time, torch
@@ -62,16 +59,11 @@ def interruption(device: str, method: str) -> float:
     return time.perf_counter() - start - 1
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    device = parser.parse_args().device
-    print(describe_machine(device))
-    cold, *warm = first_solves(device)
-    print(f"first solve ever {cold:.2f} s, in a later process {statistics.median(warm):.2f} s")
+def run(bench: Bench) -> None:
+    cold, *warm = first_solves(bench.device)
+    bench.record("the first solve", "ever", forward_ms=1e3 * cold)
+    bench.record("the first solve", "of a later process", forward_ms=1e3 * statistics.median(warm))
     for method in ("cg", "gmres", "direct"):
-        print(f"Ctrl-C stops {method} on 1M after {interruption(device, method):.2f} s", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        bench.record(
+            "from Ctrl-C to KeyboardInterrupt on 1M", method, forward_ms=1e3 * interruption(bench.device, method)
+        )

@@ -1,9 +1,5 @@
-"""Many small systems, and many right-hand sides.
+"""Many small systems, and many right-hand sides."""
 
-python -m benchmarks.batches --device cuda [--parts systems columns storage]
-"""
-
-import os
 from functools import partial
 
 import numpy as np
@@ -12,9 +8,9 @@ from torch import Tensor
 
 import tsolve
 
-from . import krylov_peers
-from .harness import Work, race, start
-from .problems import Problem, arrow, laplacian, power_law
+from ..harness import Bench, Work
+from ..problems import Problem, laplacian
+from ..solvers import SYMMETRIC_SUPERLU, Limits, Solve
 
 
 def fixed_cg(A: tsolve.SparseMatrix, b: Tensor, steps: int) -> Work:
@@ -34,11 +30,10 @@ def block_diagonal(one: Problem, values: Tensor, b: Tensor) -> Problem:
     members = torch.arange(len(b), dtype=torch.int32, device=b.device)[:, None]
     crow = torch.cat((one.crow[:1], (one.crow[1:] + members * len(one.values)).flatten()))
     rows, cols = ((indices + members * len(one.b)).flatten() for indices in (one.rows, one.cols))
-    return Problem(crow, rows, cols, values.flatten(), b.flatten())
+    return Problem((b.numel(), b.numel()), crow, rows, cols, values.flatten(), b.flatten())
 
 
 def jax_vmap(one: Problem, values: Tensor, b: Tensor, steps: int) -> Work:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
     from jax.experimental.sparse import BCSR
 
@@ -54,18 +49,19 @@ def jax_vmap(one: Problem, values: Tensor, b: Tensor, steps: int) -> Work:
     return lambda: torch.from_dlpack(compiled(*operands).block_until_ready())
 
 
-def systems_on_the_gpu(steps: int = 100) -> None:
+def systems_on_the_gpu(bench: Bench, steps: int = 100) -> None:
     """A block-diagonal solve shares its step lengths among the members, so it ends somewhere else."""
     one, values, b = copies_of_small(1024, "cuda")
     whole = block_diagonal(one, values, b)
     entrants = {"tsolve": partial(fixed_cg, one.matrix().with_values(values), b, steps)}
     entrants["JAX, vmap"] = partial(jax_vmap, one, values, b, steps)
-    for name, peer in krylov_peers.peers("cuda", "cg").items():
-        entrants[f"{name}, as one"] = partial(peer, whole, "cg", steps)
-    race(f"{len(b)} copies of small with different values, {steps} steps of CG", entrants, rounds=3)
+    entrants |= {
+        f"{name}, as one": peer for name, peer in Solve(whole, "cg", Limits(steps)).peers_at_their_best().items()
+    }
+    bench.race(f"{len(b)} copies of small with different values, {steps} steps of CG", entrants)
 
 
-def systems_on_the_cpu() -> None:
+def systems_on_the_cpu(bench: Bench) -> None:
     from scipy.sparse import csr_array
     from scipy.sparse.linalg import splu
 
@@ -80,16 +76,16 @@ def systems_on_the_cpu() -> None:
             gradients.append(-factors.solve(x_bar, "T")[rows] * factors.solve(rhs)[cols])
         return torch.from_numpy(np.stack(gradients))
 
-    symmetric = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
     entrants = {
         "tsolve": lambda: lambda: torch.autograd.grad(tsolve.solve(A.with_values(values), b), values, upstream)[0],
         "SuperLU loop": lambda: superlu,
-        "SuperLU loop, symmetric mode": lambda: partial(superlu, **symmetric),
+        "SuperLU loop, symmetric mode": lambda: partial(superlu, **SYMMETRIC_SUPERLU),
     }
-    race(f"{len(b)} copies of small with different values, to 1e-8, forward and backward", entrants)
+    bench.race(f"{len(b)} copies of small with different values, to 1e-8, forward and backward", entrants)
 
 
-def columns(device: str, count: int = 16) -> None:
+def columns(bench: Bench, count: int = 16) -> None:
+    device = bench.device
     steps = 300 if device == "cuda" else 30
     for dtype in (torch.float64, torch.float32):
         A = laplacian("wide", dtype, device).matrix()
@@ -97,30 +93,9 @@ def columns(device: str, count: int = 16) -> None:
         together = fixed_cg(A, b, steps)
         entrants = {"one column": partial(fixed_cg, A, b[:, 0].clone(), steps)}
         entrants[f"{count} columns"] = lambda together=together: lambda: together()[:, 0]
-        race(f"wide, {dtype}, {steps} steps of CG", entrants, rounds=3)
+        bench.race(f"{steps} steps of CG on wide, {dtype}", entrants)
 
 
-def storage(device: str, steps: int = 50) -> None:
-    matrices = {
-        "elasticity 48³": partial(tsolve.gallery.elasticity, (48, 48, 48), device=device),
-        "power law": partial(power_law, 2**20, torch.float64, device),
-        "arrow": partial(arrow, 2**20, torch.float64, device),
-    }
-    for name, make in matrices.items():
-        A = make()
-        csr, b = A.to_torch(), torch.randn(A.shape[0], dtype=A.dtype, device=device)
-        problem = Problem(csr.crow_indices().int(), A.pattern.rows.int(), A.pattern.cols.int(), A.values, b)
-        peer, prepare = next(iter(krylov_peers.peers(device, "cg").items()))
-        entrants = {"tsolve": partial(fixed_cg, A, b, steps), peer: partial(prepare, problem, "cg", steps)}
-        race(f"{name}, {steps} steps of CG", entrants, rounds=2)
-        print(f"  {A}")
-
-
-if __name__ == "__main__":
-    args = start(__doc__, ["systems", "columns", "storage"])
-    if "systems" in args.parts:
-        systems_on_the_gpu() if args.device == "cuda" else systems_on_the_cpu()
-    if "columns" in args.parts:
-        columns(args.device)
-    if "storage" in args.parts:
-        storage(args.device)
+def run(bench: Bench) -> None:
+    systems_on_the_gpu(bench) if bench.device == "cuda" else systems_on_the_cpu(bench)
+    columns(bench)

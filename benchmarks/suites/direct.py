@@ -1,10 +1,9 @@
-"""A factorisation and one solve with positive definite matrices, beside SuperLU and CHOLMOD, and logdet's cost.
-
-python -m benchmarks.direct --device cpu [--parts grids logdet] [--matrices FOLDER]
+"""A factorisation and one solve beside SuperLU and CHOLMOD, and the cost of logdet.
 
 CHOLMOD needs scikit-sparse 0.5 or later. tsolve's times include its checks of the matrix and of the residual.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from torch import Tensor
 import tsolve
 from tsolve import SparseMatrix
 
-from .harness import Work, race, start
-from .problems import from_files
+from ..harness import Bench, Pass, Work
+from ..problems import from_files
+from ..solvers import SYMMETRIC_SUPERLU
 
 GRIDS = {"a 512² grid": (512, 512), "a 40³ grid": (40, 40, 40)}
 
@@ -24,7 +24,7 @@ def on_grid(shape: tuple[int, ...], device: str) -> SparseMatrix:
     return tsolve.gallery.poisson(shape, torch.randn(shape, dtype=torch.float64, device=device).exp())
 
 
-def solves(name: str, A: SparseMatrix, rounds: int) -> None:
+def solves(bench: Bench, name: str, A: SparseMatrix) -> None:
     b = A @ torch.randn(A.shape[0], dtype=A.dtype, device=A.device)
     matrix, on_host = A.to_scipy("csc"), b.cpu().numpy()
 
@@ -48,24 +48,19 @@ def solves(name: str, A: SparseMatrix, rounds: int) -> None:
 
         return work
 
-    symmetric = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
     entrants = {
         "tsolve, known pattern": lambda: lambda: tsolve.solve(A, b, method="direct"),
         "tsolve, first call on a pattern": lambda: first_call,
         "CHOLMOD, known pattern": lambda: cholmod(known=True),
         "CHOLMOD, first call on a pattern": lambda: cholmod(known=False),
-        "SuperLU, symmetric mode": lambda: lambda: solved(splu(matrix, **symmetric)),
+        "SuperLU, symmetric mode": lambda: lambda: solved(splu(matrix, **SYMMETRIC_SUPERLU)),
     }
-    race(f"{name}, {A.shape[0]:,} unknowns", entrants, rounds)
+    bench.race(f"a direct solve on {name}", entrants)
 
 
-def log_determinants(name: str, A: SparseMatrix) -> None:
-    def with_gradient() -> Tensor:
-        result = tsolve.logdet(A.with_values(A.values.detach().requires_grad_()))
-        result.backward()
-        return result
-
-    race(f"logdet of {name}", {"value": lambda: lambda: tsolve.logdet(A), "and gradient": lambda: with_gradient}, 3)
+def log_determinants(bench: Bench, name: str, A: SparseMatrix) -> None:
+    logdet = partial(tsolve.logdet, A.with_values(A.values.detach().requires_grad_()))
+    bench.race(f"logdet of {name}", {"tsolve": lambda: Pass(logdet, Tensor.backward)})
 
 
 def is_positive_definite(A: SparseMatrix) -> bool:
@@ -75,14 +70,10 @@ def is_positive_definite(A: SparseMatrix) -> bool:
         return False
 
 
-if __name__ == "__main__":
-    args = start(__doc__, ["grids", "logdet"])
-    torch.manual_seed(0)
-    for title, grid in GRIDS.items():
-        if "grids" in args.parts:
-            solves(title, on_grid(grid, args.device), rounds=2)
-        if "logdet" in args.parts:
-            log_determinants(title, on_grid(grid, args.device))
-    for title, given in from_files(args.matrices, args.device):
-        if is_positive_definite(given):
-            solves(title, given, rounds=3)
+def run(bench: Bench) -> None:
+    for name, grid in GRIDS.items():
+        solves(bench, name, A := on_grid(grid, bench.device))
+        log_determinants(bench, name, A)
+    for name, A in from_files(bench.folder, bench.device):
+        if is_positive_definite(A):
+            solves(bench, name, A)

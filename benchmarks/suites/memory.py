@@ -1,6 +1,4 @@
-"""Peak GPU memory of a forward and backward pass on 16M, in bytes for each unknown.
-
-python -m benchmarks.memory
+"""Peak GPU memory of a forward and backward pass with Jacobi on 16M.
 
 It counts everything that torch's allocator holds: the pattern, the values, b, x, both gradients and all
 temporaries. The first pass also analyses the pattern and its transpose.
@@ -10,16 +8,17 @@ import torch
 
 import tsolve
 
-from .harness import describe_machine
-from .problems import laplacian
+from ..harness import Bench
+from ..problems import laplacian
 
 
-def main() -> None:
-    print(describe_machine("cuda"))
-    _, rows, cols, values, b = laplacian("16M", torch.float64, "cuda")
+def run(bench: Bench) -> None:
+    if bench.device != "cuda":
+        return print("\nThe memory suite needs a GPU")
+    rows, cols, values, b = laplacian("16M", torch.float64, "cuda")[2:]
     torch.cuda.reset_peak_memory_stats()
     pattern = tsolve.Pattern(rows, cols, (len(b), len(b)))
-    del _, rows, cols
+    del rows, cols
     values.requires_grad_(), b.requires_grad_()
     for name, options in [
         ("first pass, 100 steps", {"rtol": 0, "max_iterations": 100}),
@@ -27,10 +26,6 @@ def main() -> None:
         ("later pass, 1,000 steps", {"rtol": 0, "max_iterations": 1000}),
     ]:
         tsolve.solve(tsolve.SparseMatrix(pattern, values), b, **options).square().sum().backward()
-        print(f"{name:26}{torch.cuda.max_memory_allocated() / len(b):6.0f} bytes an unknown")
+        bench.record("all memory on 16M", name, peak_mb=torch.cuda.max_memory_allocated() / 1e6)
         values.grad = b.grad = None
         torch.cuda.reset_peak_memory_stats()
-
-
-if __name__ == "__main__":
-    main()
