@@ -267,6 +267,21 @@ def test_dtensors_come_back_as_dtensors(shape, group):
             tsolve.solve(shard(A, group, "one empty")[0], b)
 
 
+def test_a_block_of_columns_is_not_taken_for_a_batch_of_vectors(group):
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    mesh = DeviceMesh.from_group(group or dist.group.WORLD, device_of(group).type)
+    # Two rows on every rank, or on all but the last. A whole b of two rows is a batch of vectors.
+    for n in (max(3, 2 * mesh.size() - fewer) for fewer in (0, 1)):
+        A = tsolve.diags(torch.arange(1.0, n + 1, dtype=torch.float64, device=device_of(group)))
+        A = A.with_values(A.values * torch.tensor([[1], [2]], device=A.device))
+        (S, own, _), b = tsolve.distributed.split(A, group, reorder=False), random_like(A, n, 2)
+        x = tsolve.solve(S, distribute_tensor(b, mesh, [Shard(0)], src_data_rank=None))
+        assert_part(x.full_tensor(), by_dense_lu(A, b), ...)
+        assert_part(tsolve.solve(S, b.mT[:, own]), by_dense_lu(A, b.mT), (..., own))
+    assert_part(tsolve.solve(S, b[own]), by_dense_lu(A, b), (..., own, slice(None)))
+
+
 def test_split_shrinks_the_halo_of_a_shuffled_grid(group):
     shuffle = torch.randperm(900).numpy()
     A = sparse(poisson(30)[shuffle][:, shuffle], device=device_of(group))

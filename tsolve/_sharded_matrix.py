@@ -131,9 +131,15 @@ class ShardedMatrix:
         return operand
 
     def _axis_of_side(self, b: Any) -> int:
-        """Where its rows are, by `torch.linalg.solve`'s rule."""
-        rows, shape = self._shard.n if dtensors.is_dtensor(b) else self._shard.height, getattr(b, "shape", ())
-        return -1 if len(shape) < 2 or tuple(shape) == (*self._values.shape[:-1], rows) else -2
+        """Where its rows are, by `torch.linalg.solve`'s rule for the whole of b. A rank whose block could be either
+        columns or a batch of vectors follows the others."""
+        with self._shard.ranks.together() as terms:
+            terms["the call"] = "reading b"
+            check_dense("b", b)
+        rows = self._shard.n if dtensors.is_dtensor(b) else self._shard.height
+        has_columns = b.ndim > 1 and b.shape != (*self._values.shape[:-1], rows)
+        elsewhere = self._shard.ranks.anywhere(has_columns)
+        return -2 if has_columns or (elsewhere and b.ndim > 1 and b.shape[-2] == rows) else -1
 
     def _like(self, operand: Tensor, result: Tensor, fold: Fold) -> Tensor:
         if not dtensors.is_dtensor(operand):

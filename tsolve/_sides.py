@@ -24,8 +24,9 @@ def square_matrix(A: Any) -> SparseMatrix:
     return A
 
 
-def fold_for(shape: Sequence[int], b: Tensor) -> Fold:
-    is_vector = b.ndim == 1 or tuple(b.shape) == tuple(shape[:-1])
+def fold_for(shape: Sequence[int], b: Tensor, *, has_columns: bool = False) -> Fold:
+    """`has_columns` is for a part of a b that has them, though the part may look like a batch of vectors."""
+    is_vector = not has_columns and (b.ndim == 1 or tuple(b.shape) == tuple(shape[:-1]))
     if b.shape[-1 if is_vector else -2] != shape[-2]:
         raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(shape)}")
     batch = broadcast_batches(shape[:-2], b.shape[: -1 if is_vector else -2], "A and b")

@@ -238,10 +238,10 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
 
 
 def _folded(
-    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None
+    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None, *, has_columns: bool = False
 ) -> tuple[Fold, Sequence[Tensor], Tensor, Tensor | None]:
     check_dense("b", b)
-    fold = fold_for(shape, b)
+    fold = fold_for(shape, b, has_columns=has_columns)
     if isinstance(A, LinearOperator):
         dtype, params = A._working_dtype(b), A.params
     else:
@@ -252,10 +252,10 @@ def _folded(
 
 
 def _solve_together(A: ShardedMatrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
+    axis, rows = A._axis_of_side(b), A._shard.height
     with A._shard.ranks.together() as terms:
-        axis, rows = A._axis_of_side(b), A._shard.height
         own, x0 = A._own_rows_of("b", b, axis), None if x0 is None else A._own_rows_of("x0", x0, axis)
-        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0)
+        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0, has_columns=axis == -2)
         terms.update(A._terms("solve" if strict else "solve_ex", "b", own, fold))
         terms["whether x0 is given"] = x0 is not None
     request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
