@@ -72,6 +72,10 @@ def test_ranks_that_disagree_are_told_so(group):
         x = tsolve.solve(S, b.clone().requires_grad_())
         return x.sum().backward() if is_last(group) else tsolve.solve(S, b)
 
+    def product_backward_on_one_rank(values, x):
+        y = S.with_values(values) @ x
+        return y.sum().backward() if is_last(group) else S @ b
+
     for words, call in [
         ("method .* cg on rank 0 and minres on", lambda: tsolve.solve(S, b, method=here("minres", "cg"))),
         ("rtol", lambda: tsolve.solve(S, b, rtol=here(1e-3, 1e-4))),
@@ -83,6 +87,10 @@ def test_ranks_that_disagree_are_told_so(group):
         ("the matrix", lambda: tsolve.solve(here(other, S), here(other_b, b))),
         ("the call", lambda: S @ b if is_last(group) else tsolve.solve(S, b)),
         ("the call", backward_on_one_rank),
+        ("the call", lambda: product_backward_on_one_rank(S.values, b.clone().requires_grad_())),
+        ("the call", lambda: product_backward_on_one_rank(S.values.clone().requires_grad_(), b)),
+        ("systems and columns", lambda: torch.vmap(S.__matmul__)(b.expand(here(2, 3), -1))),
+        ("systems and columns", lambda: torch.func.jacrev(S.__matmul__)(b)),
         ("the number of columns", lambda: ShardedMatrix(torch.ones(1, here(5, 4), device=S.device), group)),
     ]:
         with pytest.raises(ValueError, match=words) as raised:

@@ -68,10 +68,9 @@ class Request:
     ) -> tuple[Tensor, Tensor]:
         tasks = b.shape[0], b.shape[2]
         fold = self._fold.fitted(*tasks)
-        b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
         if isinstance(self.form, Shard):
-            with self.form.ranks.together() as terms:  # Autograd and vmap come here without passing an entry point.
-                terms.update({"the call": f"the {role} solve", "the number of systems and columns": tasks})
+            self.form.meet(f"the {role} solve", b)
+        b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
         if 0 in tasks or (self.form.n if isinstance(self.form, Shard) else b.shape[2]) == 0:
             zeros, record = np.zeros(tasks, np.int64), Record("none", backend=self.system.options.backend)
             if self.system.options.history:

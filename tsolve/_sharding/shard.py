@@ -68,7 +68,13 @@ class Shard(NamedTuple):
     def transposed(self) -> "Shard":
         return self._replace(is_transposed=not self.is_transposed)
 
+    def meet(self, call: str, vectors: Tensor) -> None:
+        """Autograd and vmap come to a primitive without passing an entry point's checks."""
+        with self.ranks.together() as terms:
+            terms.update({"the call": call, "the number of systems and columns": (len(vectors), vectors.shape[2])})
+
     def product(self, values: Tensor, x: Tensor) -> Tensor:
+        self.meet("an adjoint product" if self.is_transposed else "a plain product", x)
         block = self.block.structure.transposed() if self.is_transposed else self.block.structure
         inside, outside = self.block.values_from(values), self.coupling.values_from(values)
         return self.around(lambda x: block.product(inside, x), outside, plain(x))
@@ -86,6 +92,7 @@ class Shard(NamedTuple):
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         """u vᴴ at this rank's entries. Theirs are the rows of v in a transpose, and the halo is that of u."""
+        self.meet("the gradient of the values", u)
         u, v = (plain(v.conj()), plain(u.conj())) if self.is_transposed else (plain(u), plain(v))
         ghosts, inside = self.halo.fetch(v), self.block.structure.sampled_product(u, v)
         outside = self.coupling.structure.sampled_product(u[:, self.rim], ghosts())
