@@ -125,6 +125,24 @@ def test_the_bar_of_a_failure_shows_how_far_it_got(device, capsys):
     assert capsys.readouterr().err.endswith("  0%  step 0  residual nan\n")
 
 
+def test_vmap_is_refused_where_it_would_mix_up_the_histories():
+    A = sparse(poisson(3))
+    b = random_like(A, 4, 9)
+
+    def solved(b, A=A):
+        x, info = tsolve.solve_ex(A, b, history=True)
+        return x.sum(), info.history
+
+    def with_params(factor):
+        return solved(b[0], tsolve.LinearOperator(lambda x, factor: factor * (A @ x), (9, 9), (factor,)))
+
+    for function in (solved, torch.func.grad(solved, has_aux=True), with_params):
+        with pytest.raises(ValueError, match="vmap cannot map over a history"):
+            torch.vmap(function)(b)
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):  # They map only over the derivatives' solves.
+        assert torch.equal(jacobian(solved, has_aux=True)(b[0])[1], solved(b[0])[1])
+
+
 @pytest.mark.parametrize("option", ["history", "progress"])
 def test_refusals(option):
     A, b = sparse(poisson(3)), torch.ones(9, dtype=torch.float64)

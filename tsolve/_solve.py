@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._autograd import logdet as logdet_primitive
 from ._autograd import solve as primitive
+from ._autograd.transforms import is_mapped
 from ._backends.library import NATIVE
 from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
@@ -310,4 +311,9 @@ def _logdet(A: SparseMatrix, system: System | Tensor) -> Tensor:
 
 
 def _with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:
+    if isinstance(record, Record) and record.history is not None:
+        if torch.compiler.is_compiling():
+            return eagerly(_with_info, x, report, fold, record)
+        if is_mapped(report):
+            raise ValueError("vmap cannot map over a history: drop history=True, or give A or b a batch dimension")
     return x, Info(report, fold, x.device, record)

@@ -65,6 +65,14 @@ def is_batched_gradient(*tensors: Tensor) -> bool:
     return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
 
 
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether vmap maps over it, beneath any other transforms."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return functorch.is_batchedtensor(tensor)
+
+
 def is_final_backward(gradient: Tensor) -> bool:
     """Whether nothing differentiates or maps over this backward pass, so that a rule may call a kernel directly."""
     is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
