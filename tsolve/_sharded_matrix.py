@@ -42,7 +42,8 @@ class ShardedMatrix:
     Args:
         local_rows: this rank's rows, as anything that `as_sparse` takes, of shape (*batch, rows here, n). Its rows
             count from 0 and its columns are those of the whole matrix. The blocks follow in the order of the ranks,
-            and may have any heights that add up to n, even 0.
+            and may have any heights that add up to n, even 0. It is converted once, here: when the values of a torch
+            sparse tensor change, or for a second backward pass to it, make a new matrix or use `with_values`.
         group: by default all ranks. Gloo carries CPU tensors, and NCCL CUDA tensors.
     """
 
