@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._autograd import logdet as logdet_primitive
 from ._autograd import solve as primitive
+from ._autograd.transforms import is_mapped
 from ._backends.library import NATIVE
 from ._driver.fold import Fold
 from ._driver.handles import handle_for, resolve
@@ -238,10 +239,10 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
 
 
 def _folded(
-    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None
+    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None, *, has_columns: bool = False
 ) -> tuple[Fold, Sequence[Tensor], Tensor, Tensor | None]:
     check_dense("b", b)
-    fold = fold_for(shape, b)
+    fold = fold_for(shape, b, has_columns=has_columns)
     if isinstance(A, LinearOperator):
         dtype, params = A._working_dtype(b), A.params
     else:
@@ -252,10 +253,10 @@ def _folded(
 
 
 def _solve_together(A: ShardedMatrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
+    axis, rows = A._axis_of_side(b), A._shard.height
     with A._shard.ranks.together() as terms:
-        axis, rows = A._axis_of_side(b), A._shard.height
         own, x0 = A._own_rows_of("b", b, axis), None if x0 is None else A._own_rows_of("x0", x0, axis)
-        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0)
+        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0, has_columns=axis == -2)
         terms.update(A._terms("solve" if strict else "solve_ex", "b", own, fold))
         terms["whether x0 is given"] = x0 is not None
     request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
@@ -310,4 +311,9 @@ def _logdet(A: SparseMatrix, system: System | Tensor) -> Tensor:
 
 
 def _with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:
+    if isinstance(record, Record) and record.history is not None:
+        if torch.compiler.is_compiling():
+            return eagerly(_with_info, x, report, fold, record)
+        if is_mapped(report):
+            raise ValueError("vmap cannot map over a history: drop history=True, or give A or b a batch dimension")
     return x, Info(report, fold, x.device, record)
