@@ -177,7 +177,7 @@ def test_every_choice_that_the_search_may_make(inputs, outputs, rows, dtype, on_
     layer = layer_for(inputs, outputs, "2:4", "cuda", dtype).requires_grad_(False)
     cores, x = tensor_cores.TensorCores(Entries(layer.mask, inputs), dtype), torch.randn(rows, inputs, device="cuda")
     x, choices = (20 * x).to(dtype), list(cores.choices(rows))
-    assert len(choices) > 4
+    assert len(choices) == 4 if dtype == torch.float16 else len(choices) > 4
     for bias in (None, layer.bias):
         expected = masked_dense(layer, x, layer.values, bias)
         for choice in choices:

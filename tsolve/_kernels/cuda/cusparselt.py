@@ -21,9 +21,9 @@ _IN_INT32, _IN_FLOAT32 = 0, 2
 _ALGORITHM, _ALGORITHM_COUNT, _BIAS_POINTER = 0, 1, 8
 _NOT_SUPPORTED = 10
 
-# On an H100, release 0.8 lists 52 algorithms for a row-major float16 result, and at most this many for anything else.
-# Its number 36 ends in an illegal instruction on a small product, from which no process recovers.
-_MOST_ALGORITHMS = 28
+# How many of the library's algorithms may be tried. On an H100, release 0.8 lists up to 52 for float16. On a small
+# product one of those never returns, and another ends in an illegal instruction. No process recovers from either.
+_TRUSTED_ALGORITHMS = {torch.float16: 1, torch.bfloat16: 28, torch.int8: 28}
 
 ALIGNMENT = 16
 """In bytes, of every operand."""
@@ -115,7 +115,7 @@ class Plan:
         _call("MatmulAlgSetAttribute", self._handle, selection, _ALGORITHM, byref(c_int(choice.algorithm)), c_size_t(4))
         self._plan = self._make("MatmulPlan", "MatmulPlanInit", self._product, selection)
         _call("MatmulGetWorkspace", self._handle, self._plan, byref(size))
-        self.algorithms, self._workspace = min(count.value, _MOST_ALGORITHMS), size.value
+        self.algorithms, self._workspace = min(count.value, _TRUSTED_ALGORITHMS[like.dtype]), size.value
 
     def _make(self, kind: str, initialiser: str, *arguments: Any) -> Any:
         _call(initialiser, self._handle, part := _opaque(), *arguments)
