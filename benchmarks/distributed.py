@@ -1,6 +1,6 @@
 """CG on several ranks beside one, the memory of a rank, and the terms of the cost model.
 
-torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
+torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed speed
 
 Every rank has one thread. A time is that of the slowest rank, for a whole call divided by its steps.
 """
@@ -10,6 +10,7 @@ import ctypes
 import os
 import statistics
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
@@ -143,6 +144,7 @@ def terms(device: str) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module="torch_sla")
     parts = {"speed": speed, "terms": terms, "memory": memory}
     with (
         open(os.devnull, "w") as silence,
@@ -150,16 +152,15 @@ def main() -> None:
     ):
         parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
         parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-        parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+        parser.add_argument("part", choices=parts, help="one a run, since what the others leave behind hides memory")
         args = parser.parse_args()
-        if args.device == "cuda" and "memory" in args.parts:
-            parser.error("memory is measured on the CPU: give --parts speed terms")
+        if args.device == "cuda" and args.part == "memory":
+            parser.error("memory is measured on the CPU")
         print(*describe_machine(args.device).values(), sep=", ")
         if args.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-        for name in args.parts:
-            parts[name](args.device)
+        parts[args.part](args.device)
     dist.destroy_process_group()
 
 

@@ -60,8 +60,8 @@ def _panel(axes: Axes, libraries: dict[str, list[Row]], column: str) -> None:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
         axes.set_xlim(low / 1.5, high * 1.5)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=6))
-        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=5))
+        axes.xaxis.set_major_formatter("{x:.0e}" if column == "error" else "{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
         axes.set_xticks([])

@@ -1,7 +1,7 @@
 """Each library's Krylov solvers, without a preconditioner, under the same limits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -117,9 +117,12 @@ class Solve:
         return on_torch | {formats.array_library(device): self.scipy_or_cupy} | formats.jax_entrants(device, self.jax)
 
     def peers_at_their_best(self) -> dict[str, Entrant]:
-        """Where the format is not part of the question."""
-        as_it_keeps = Solve(self.problem.converted(torch.int64), self.method, self.limits, "COO", self.upstream)
-        return self.peers() | {"torch-sla": as_it_keeps.torch_sla}
+        """Where the format is not part of the question. JAX is faster on COO on some devices."""
+        on_coo, device = replace(self, layout="COO"), self.problem.b.device.type
+        more = {f"{name}, COO": entrant for name, entrant in formats.jax_entrants(device, on_coo.jax).items()}
+        return (
+            self.peers() | more | {"torch-sla": replace(on_coo, problem=self.problem.converted(torch.int64)).torch_sla}
+        )
 
 
 def account(info: Any) -> str:

@@ -1,4 +1,4 @@
-"""The choice behind "auto". docs/solving.md has it as a table, and benchmarks/gradient.py measures it.
+"""The choice behind "auto". docs/solving.md has it as a table, and the gradient benchmark measures it.
 
 How many steps a Krylov method needs cannot be told beforehand, but what a factorisation costs can. So a method gets
 about the time that the factors would take, and then gives way to them. Whichever of the two was the right choice, that
