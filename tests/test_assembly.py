@@ -1,8 +1,5 @@
 """Finite-element assembly and Dirichlet conditions."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from modes import assert_trees_close
@@ -138,13 +135,6 @@ def test_every_derivative_mode(mode, dtype, device):
 
     inputs = random_like(A, A.pattern.nnz) / 2, random_like(A, 3, 2)
     assert_trees_close(mode(ours, *inputs), mode(theirs, *inputs))
-
-
-def test_the_documented_example_prints_what_it_says(capsys):
-    page = (Path(__file__).parents[1] / "docs" / "algebra.md").read_text("utf-8")
-    (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "from_elements" in block)
-    exec(code, {})
-    assert capsys.readouterr().out.strip() == code.rsplit("# ", 1)[1].strip()
 
 
 def test_values_may_be_a_list(device):

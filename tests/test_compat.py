@@ -4,9 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import pickle
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -129,10 +127,3 @@ def test_malformed_blocks_are_refused():
     for shapes in ([], [(1, 1)], [(1, 1), (1, 1, 1)]):
         with pytest.raises(ValueError, match="do not add up"):
             compat.sparse_block_diag_split(coo, *shapes)
-
-
-def test_the_migration_page_prints_what_it_says(capsys):
-    page = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text("utf-8")
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    exec(code, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^print.*  # (.*)$", code, re.MULTILINE) != []

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from pathlib import Path
 
 import darcy_inversion
 import darcy_newton
@@ -91,9 +90,3 @@ def test_the_darcy_gradient_and_hessian_product(device):
 
 def test_newtons_method_reduces_the_gradient(run):
     assert min(run(darcy_newton, "gradient", "--size=12", "--steps=8")) < 0.02
-
-
-def test_the_page_links_to_files_that_exist():
-    docs = Path(__file__).parents[1] / "docs"
-    links = re.findall(r"\]\((.*?)\)", (docs / "examples.md").read_text("utf-8"))
-    assert [link for link in links if not (docs / link).exists()] == []

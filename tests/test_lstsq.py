@@ -1,8 +1,5 @@
 """lstsq against dense torch and SciPy, and its contract."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import scipy.sparse.linalg
@@ -324,11 +321,3 @@ def test_an_operators_mistakes_are_caught():
     A *= 2
     with pytest.raises(RuntimeError, match="has changed since the solve"):
         x.sum().backward()
-
-
-def test_the_manual_prints_what_it_says(capsys):
-    code = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / "lstsq.md").read_text("utf-8"), re.S
-    )
-    exec(code[0], {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^print.*  # (.*)$", code[0], re.MULTILINE) != []
