@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Mask, Stop
+from .._kernels.probes import probe
 from .._methods.gmres import STAGNATION
 from .._methods.interface import LinearMap, Method, Outcome, Problem
-from .._methods.probes import probe
 from .._methods.stalls import StallWatch
 from .._preconditioners.jacobi import Jacobi
 from .._preconditioners.swept import Swept

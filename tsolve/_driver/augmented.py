@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals
 from .._kernels.portable import widen
-from .._methods.probes import probe
+from .._kernels.probes import probe
 from .least_squares import Fit, Goal, fit
 from .options import Options
 from .plan import default_iteration_limit

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .._kernels.portable import widen
+from .._kernels.probes import probe
 from .._methods.monitor import dot
-from .._methods.probes import probe
 from .._pattern import derived
 from .._pattern.structure import Structure
 from .._sharding.ranks import ALONE

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.probes import probe
 from .._methods.interface import LinearMap
-from .._methods.probes import probe
 
 VectorMap = Callable[[Tensor], Tensor]
 

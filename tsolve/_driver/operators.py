@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._kernels import kernels_for, portable
 from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual, Survey
+from .._kernels.probes import probe
 from .._methods.interface import LinearMap
 from .._methods.monitor import norm
-from .._methods.probes import probe
 from .._pattern.structure import Structure
 from .._sharding.ranks import ALONE
 from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised, rounding_allowance

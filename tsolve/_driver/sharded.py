@@ -10,7 +10,7 @@ from torch import Tensor
 from .._kernels import portable
 from .._kernels.interface import ASYMMETRY_IN_EPSILONS, Mask, Packed, Residual, Survey
 from .._kernels.portable import widen
-from .._methods.probes import probe
+from .._kernels.probes import probe
 from .._sharding.shard import Shard
 from .operators import StoredOperator
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Recurrence, Stop
+from .._kernels.probes import probe
 from .compiled import has_compiled_loop, run_compiled_loop
 from .interface import LinearMap, Method, Outcome, Problem
 from .monitor import Monitor, run_recurrence
-from .probes import probe
 
 
 def bicgstab(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor, *, shadow: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ from .._kernels.cholesky import numeric
 from .._kernels.cholesky.blas import routines_for
 from .._kernels.cholesky.compiling import Array
 from .._kernels.cholesky.panels import coordinates
+from .._kernels.probes import probe
 from ..backend import Matrix
 from .analysis import analysis_of
 from .blas_threads import blas_threads
 from .keeper import stop_if
 from .memory import require_memory
-from .probes import probe
 from .sweeps import Solve, Sweeps, Triangular, by_way_of_host, suits_device
 
 # Rounding the entries moves an eigenvalue of a matrix with a unit diagonal by about an epsilon.

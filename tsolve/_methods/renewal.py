@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .._kernels.interface import Mask, Stop
 from .._kernels.portable import widen
+from .._kernels.probes import probe
 from .._preconditioners.multigrid.hierarchy import Hierarchy
 from .._preconditioners.swept import SetUp
 from .interface import Method, Outcome, Problem
 from .monitor import dot
-from .probes import probe
 
 # A run on old aggregates may take this many times the steps that it took when they were new, and a few more.
 _SLOWDOWN, _SPARE_STEPS = 1.5, 4

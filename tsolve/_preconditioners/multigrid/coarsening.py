@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._kernels.indexing import expand_starts
 from ..._kernels.portable import widen
-from ..._methods.probes import probe
+from ..._kernels.probes import probe
 from ..._pattern import symbolic
 from ..._pattern.structure import Structure
 from ..swept import (
