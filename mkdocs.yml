@@ -8,6 +8,9 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
+markdown_extensions:
+  - pymdownx.betterem:
+      smart_enable: all  # So that the stars in (*batch, n) are not emphasis.
 plugins:
   - search
   - mkdocstrings:
