@@ -1,5 +1,6 @@
 """What the tests of distributed solves share. Each rank makes the whole problem from one seed, as the reference."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -12,6 +13,13 @@ BLOCKS = {
     "uneven": {1: [1], 2: [1, 6], 3: [7, 1, 3], 4: [2, 9, 1, 4]},
     "one empty": {1: [1], 2: [0, 1], 3: [2, 0, 3], 4: [3, 1, 2, 0]},
 }
+
+# For what does not depend on their number. Three have a first, a middle and a last.
+on_three_ranks = pytest.mark.parametrize(
+    "group",
+    [pytest.param(("gloo", 3), id="gloo3"), pytest.param(("nccl", 1), id="nccl1", marks=pytest.mark.cuda)],
+    indirect=True,
+)
 
 
 def device_of(group):

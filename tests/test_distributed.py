@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import torch
 import torch.distributed as dist
 from problems import KRYLOV, dense, dominant, poisson, random_like, saddle_point, sparse, suited_to
-from sharding import assert_part, assert_same_on_all, device_of, is_last, shard
+from sharding import assert_part, assert_same_on_all, device_of, is_last, on_three_ranks, shard
 from torch.autograd import forward_ad
 
 import tsolve
@@ -76,6 +76,7 @@ def test_real_matrices(name, method, preconditioner, blocks, data, group):
 
 @pytest.mark.parametrize("preconditioner", [None, "jacobi"])
 @pytest.mark.parametrize("method", KRYLOV)
+@on_three_ranks
 def test_the_iterates_are_those_of_one_process(method, preconditioner, group):
     A = suited_to(method, 90, device=device_of(group))
     options = {"method": method, "preconditioner": preconditioner, "rtol": 0, "max_iterations": 5}
@@ -90,6 +91,7 @@ def test_the_iterates_are_those_of_one_process(method, preconditioner, group):
     [("cg", "amg"), ("minres", "ic0"), ("bicgstab", "amg"), ("gmres", "ilu0"), ("cg", tsolve.BlockJacobi(60))],
     ids=str,
 )
+@on_three_ranks
 def test_local_preconditioners_save_steps(method, preconditioner, group):
     place = {"dtype": torch.float64, "device": device_of(group)}
     is_hermitian = method in ("cg", "minres")
@@ -100,6 +102,7 @@ def test_local_preconditioners_save_steps(method, preconditioner, group):
     assert max(info.iterations, info.adjoint.iterations) < 0.85 * plain.iterations
 
 
+@on_three_ranks
 def test_multigrid_takes_each_ranks_rows_of_a_near_nullspace(group):
     A = gallery.elasticity((9, 9), dtype=torch.float64, device=device_of(group))
     S, own, _ = shard(A, group, "one empty", multiple=2)
@@ -108,6 +111,7 @@ def test_multigrid_takes_each_ranks_rows_of_a_near_nullspace(group):
     assert_part(x, by_dense_lu(A, b), own)
 
 
+@on_three_ranks
 def test_multigrid_is_renewed_on_all_ranks_when_one_ranks_values_change(group):
     place = {"dtype": torch.float64, "device": device_of(group)}
     S, own, entries = shard(gallery.poisson((40, 40), **place), group, "one empty")
@@ -131,6 +135,7 @@ def test_auto_decides_from_the_whole_matrix(group):
         assert (info.method, info.preconditioner, info.fallbacks) == (*expected, ())
 
 
+@on_three_ranks
 def test_auto_takes_multigrid_for_a_large_diffusion(group):
     side = 150 if device_of(group).type == "cpu" else 260
     A = gallery.poisson((side, side), dtype=torch.float64, device=device_of(group))
@@ -156,6 +161,7 @@ def test_more_ranks_than_rows_and_nothing_to_solve(group):
 
 
 @pytest.mark.parametrize(("of_A", "of_b"), [(1e30, 1), (1e-30, 1), (1, 1e30), (1e-20, 1e-30)])
+@on_three_ranks
 def test_scale_does_not_matter(of_A, of_b, group):
     A = suited_to("cg", 40, torch.float32, device_of(group))
     b = random_like(A, 40) * (torch.arange(40, device=A.device) > 35)  # Zero on most ranks.
@@ -192,6 +198,7 @@ def test_products_and_their_gradients(columns, dtype, group):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@on_three_ranks
 def test_higher_and_forward_derivatives(dtype, group):
     A = suited_to("auto", 24, dtype, device_of(group))
     S, own, entries = shard(A, group, "one empty")
@@ -234,6 +241,7 @@ def test_a_solver_notices_values_that_changed_on_one_rank(group):
     assert_part(solver.solve(b[own] * (1 + is_last(group))), by_dense_lu(A, b), own)
 
 
+@on_three_ranks
 def test_a_compiled_function_steps_out_of_its_graph(group):
     A = suited_to("auto", 20, device=device_of(group))
     (S, own, _), b = shard(A, group), random_like(A, 20)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from problems import KRYLOV, dominant, graph_laplacian, poisson, random_like, sparse, tridiagonal
 from processes import Processes
-from sharding import assert_part, assert_same_on_all, device_of, is_last, local_rows, rows_of, shard
+from sharding import assert_part, assert_same_on_all, device_of, is_last, local_rows, on_three_ranks, rows_of, shard
 
 import tsolve
 from tsolve.distributed import ShardedMatrix, split
@@ -100,6 +100,7 @@ def test_ranks_that_disagree_are_told_so(group):
     assert_still_works(group)
 
 
+@on_three_ranks
 def test_what_needs_the_whole_matrix_is_refused(group):
     S, b = system(group)
     for error, words, call in [
@@ -175,6 +176,7 @@ def test_a_nan_on_one_rank_fails_its_column_on_all(group):
     assert_still_works(group)
 
 
+@on_three_ranks
 def test_the_rounding_floor_warns_on_every_rank(group):
     A = sparse(tridiagonal(120), torch.float32, device_of(group))
     S, own, _ = shard(A, group)
