@@ -37,14 +37,14 @@ class SciPy(SciPyInterface):
         return superlu.factor(A)
 
     def substitute(self, T: Any, b: Tensor, *, upper: bool) -> Tensor:
-        """SciPy first divides each column by its pivot. In single precision an entry can underflow there, unnoticed.
-
-        So it gets a copy in double precision, which stands in for the one that it would make itself.
-        """
+        """SciPy first divides each column by its pivot. That is a slow sparse product, and in single precision an
+        entry can underflow there, unnoticed. So it is done here, in double precision."""
         side = b.to(torch.promote_types(b.dtype, torch.float64)).numpy()
-        own = scipy.sparse.csr_array((T.data.astype(side.dtype), T.indices.copy(), T.indptr.copy()), T.shape)
+        pivots = T.data[T.indptr[:-1] if upper else T.indptr[1:] - 1].astype(side.dtype)
         with self.working_on(b.device):
-            return torch.from_numpy(linalg.spsolve_triangular(own, side, lower=not upper, overwrite_A=True))
+            unit = scipy.sparse.csr_array((T.data / pivots[T.indices], T.indices.copy(), T.indptr.copy()), T.shape)
+            y = linalg.spsolve_triangular(unit, side, lower=not upper, overwrite_A=True, unit_diagonal=True)
+            return torch.from_numpy(y / pivots[:, None])
 
     def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any:
         """SciPy's CGS replaces its residual by b − A x in every step. Near the rounding floor that breaks the
