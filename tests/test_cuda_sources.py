@@ -10,7 +10,7 @@ pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile t
 
 from tsolve._kernels.cuda import compiler
 
-SOURCES = sorted({path.stem for path in Path(compiler.__file__).parent.glob("*.cu")} - {"relay"})
+SOURCES = sorted({path.stem for path in Path(compiler.__file__).parent.glob("*.cu")} - {"relay", "merged_rows"})
 BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
 
@@ -41,7 +41,7 @@ def test_the_loops_compile_with_sweeps(source, value):
     assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("source", ["cg", "bicgstab", "minres"])
+@pytest.mark.parametrize("source", ["cg_one_sum", "bicgstab", "minres"])
 @pytest.mark.parametrize(("value", "held", "capability"), [(torch.float32, 4, (9, 0)), (torch.complex128, 0, (7, 5))])
 def test_the_loops_compile_as_resident_ones(source, value, held, capability):
     program = compiler.Program(
@@ -53,6 +53,13 @@ def test_the_loops_compile_as_resident_ones(source, value, held, capability):
 @pytest.mark.parametrize("value", DTYPES)
 def test_the_relay_compiles(value):
     program = compiler.Program("relay", value, torch.int64 if value.is_complex else torch.int32, group=2, held=8)
+    assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("value", DTYPES)
+def test_merged_rows_compile(value):
+    index = torch.int64 if value.is_complex else torch.int32
+    program = compiler.Program("merged_rows", value, index, index, balanced=True, block=4, bundle=16 // value.itemsize)
     assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
 
 

@@ -88,9 +88,10 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 def _prepare(
     method: Recurrence, matrix: Packed, inverse_pivots: Tensor | None, sweeps: Sweeps | None, r: Tensor
 ) -> Loop:
-    (systems, columns, n), vectors, name = r.shape, method.work_vectors(sweeps), method.name
+    (systems, columns, n), name = r.shape, method.name
     kind = {"jacobi": inverse_pivots is not None, "sweeps": sweeps is not None}
-    whole_bundles = columns + -columns % matrix.layout.bundle_for(name, r.dtype, columns, sweeps=kind["sweeps"])
+    teams = matrix.layout.teams(name, name, r.dtype, systems, columns, **kind)
+    whole_bundles, vectors = columns + -columns % teams.bundle, method.work_vectors(sweeps) + teams.further_vectors
     x, work = torch.empty_like(r), r.new_empty(systems * whole_bundles * vectors * n)
     shadow, projections = (
         r if method.shadow is None else method.shadow,

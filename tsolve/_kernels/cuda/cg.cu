@@ -1,9 +1,9 @@
-// Conjugate gradients with two barriers an iteration.
+// Conjugate gradients with two barriers an iteration, for what cg_one_sum.cu does not suit.
 //
 // s = A p follows from s <- A z + beta s, so the product need not wait for the new p. The step in x is put off
 // until p is read anyway, and r = z / m is stored only for sweeps.
 //
-// Traffic for each row, unless the loop is resident: its entries, six vector reads and four writes. Jacobi adds one read.
+// Traffic for each row: its entries, six vector reads and four writes. Jacobi adds one read.
 #include "krylov.cuh"
 
 struct Scalars {
@@ -83,7 +83,6 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) 
           z.put(i, z_i);
           rhos = rhos + real_dot(r_i, z_i), squares = squares + real_dot(r_i, r_i);
         });
-    team.announce(z);
     Pair<double, double> sums;
     if constexpr (JACOBI) sums = team.sum(Pair<Each<double>, Each<double>>{rhos, squares});
     else sums.first = sums.second = team.sum(squares);

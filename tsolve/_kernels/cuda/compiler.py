@@ -30,7 +30,7 @@ _C_TYPES = {
 MAX_THREADS, FLAT_THREADS, RELAY_THREADS = 1024, 256, 512
 
 # The bytes that one column of a sum over a team may take.
-MAX_SUM_BYTES = 32
+MAX_SUM_BYTES = 48
 
 # A resident team's blocks all read each other's sums. With fewer readers to a copy, they hold up its writers less.
 MAX_RESIDENT_BLOCKS, COPIES_OF_SUMS = 256, 4

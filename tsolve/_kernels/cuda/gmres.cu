@@ -6,7 +6,7 @@
 // Traffic for each row in step j: its entries, and about 2.5 j vector reads and writes.
 #include "krylov.cuh"
 
-constexpr int GROUP_SIZE = MAX_SUM_BYTES / sizeof(Wide);
+constexpr int GROUP_SIZE = 32 / sizeof(Wide);
 
 // A second pass is made once a cycle's residual, or a vector in its first pass, has shrunk to this share.
 constexpr double SHRUNK = 0.05;

@@ -104,8 +104,13 @@ struct Task {
   template <class T>
   T begin(LoopTeam& team, Each<T> product, Each<double> squares) const {
     const auto sums = team.sum(Pair<Each<T>, Each<double>>{product, squares});
-    if (threadIdx.x < BUNDLE) state()[FIRST_SQUARES] = sums.second;
+    begin_at(sums.second);
     return sums.first;
+  }
+
+  // A sum must follow before the first step is counted.
+  void begin_at(double squares) const {
+    if (threadIdx.x < BUNDLE) state()[FIRST_SQUARES] = squares;
   }
 
   void stop_if(bool condition, int reason) {

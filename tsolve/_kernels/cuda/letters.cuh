@@ -3,7 +3,7 @@
 //
 // That takes one trip through the L2 cache. Storing, fencing, counting arrivals and then loading takes three.
 #pragma once
-#include "scalars.cuh"
+#include "bundle.cuh"
 
 template <class T>
 class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
@@ -65,26 +65,36 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   Word words_[WORDS];
 };
 
-// For k from `first` to below `end` in strides, wait for the letter at address(k), and call take(k, its value). DEPTH
-// are awaited together. Those past the end repeat the first: given any condition, the compiler looks at one after another.
+// Wait for the letters at address(first + k stride) together, where `first` is below `end`. Those past the end repeat the
+// first: given any condition, the compiler looks at one after another.
+template <int DEPTH, class Address>
+auto await(int first, int end, int stride, unsigned round, Address address) {
+  decltype(address(0)) at[DEPTH];
+  decltype(address(0)->look()) seen[DEPTH];
+#pragma unroll
+  for (int k = 0; k < DEPTH; ++k) at[k] = address(first + k * stride < end ? first + k * stride : first);
+  for (unsigned late = 1; late;) {
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) seen[k] = at[k]->look();
+    late = 0;
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) late |= seen[k].lateness(round);
+  }
+  Each<decltype(seen->value()), DEPTH> values;
+#pragma unroll
+  for (int k = 0; k < DEPTH; ++k) values.at[k] = seen[k].value();
+  return values;
+}
+
+// For k from `first` to below `end` in strides, wait for the letter at address(k), and call take(k, its value).
 template <int DEPTH, class Address, class Take>
 void collect(int first, int end, int stride, unsigned round, Address address, Take take) {
 #pragma unroll 1
   for (; first < end; first += DEPTH * stride) {
-    decltype(address(0)) at[DEPTH];
-    decltype(address(0)->look()) seen[DEPTH];
-#pragma unroll
-    for (int k = 0; k < DEPTH; ++k) at[k] = address(first + k * stride < end ? first + k * stride : first);
-    for (unsigned late = 1; late;) {
-#pragma unroll
-      for (int k = 0; k < DEPTH; ++k) seen[k] = at[k]->look();
-      late = 0;
-#pragma unroll
-      for (int k = 0; k < DEPTH; ++k) late |= seen[k].lateness(round);
-    }
+    const auto values = await<DEPTH>(first, end, stride, round, address);
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
-      if (first + k * stride < end) take(first + k * stride, seen[k].value());
+      if (first + k * stride < end) take(first + k * stride, values.at[k]);
     }
   }
 }

@@ -6,6 +6,7 @@ that only allocates and launches.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..profile import Profile
 from .balanced_csr import BalancedCsr, longest_whole_row
 from .entries import aligned, bundle_for
 from .launcher import WARP, FlatLaunch, Plans, in_use, kernel, lane_bits
+from .merged_rows import MERGED_ROWS, Unions, merge_rows
 
 # The entries of a row that one lane should have, so that it keeps several loads in flight.
 _ENTRIES_PER_LANE = 8
@@ -39,6 +41,7 @@ _KERNELS = {
     "both_gradients": ("wide_products", 4),
     "sample_rows": ("wide_products", 2),
 }
+_ON_MERGED_ROWS = {"times_many_columns": ("merged_rows", 3), "both_gradients": ("merged_rows", 2)}
 
 
 def suits_blocks(profile: Profile) -> bool:
@@ -51,7 +54,6 @@ class Multiplier:
     def __init__(self, profile: Profile) -> None:
         self._profile, self._rows = profile, BalancedCsr(profile)
         self._block = profile.block if suits_blocks(profile) else 1
-        self._groups = self._rows.pieces + profile.height // self._block
         self._plans = Plans[Any]()
 
     def product(self, dtype: torch.dtype, shape: torch.Size) -> Product:
@@ -86,15 +88,26 @@ class Multiplier:
     def _plan_product(self, dtype: torch.dtype, shape: torch.Size) -> Product:
         (systems, _, columns), bundle = as_systems(shape), bundle_for(dtype, as_systems(shape)[2])
         if columns >= _SMALLEST_GROUP * bundle:
-            group = 1 << lane_bits(columns // bundle)
-            runs, threads = systems * -(-columns // (group * bundle)), self._groups * group
-            choices: dict[str, Any] = {"block": self._block, "bundle": bundle, "group": group}
-            launch = self._launch("times_many_columns", dtype, shape, runs, threads, **choices)
-        elif columns == 1:
-            launch = self._launch_for_vector(dtype, shape)
-        else:
-            launch = self._launch_by_rows("times_few_columns", dtype, shape)
-        return self._with_result(launch, dtype, shape, bundle)
+            strips = -(-columns // (bundle << lane_bits(columns // bundle)))
+            return self._by_groups("times_many_columns", dtype, shape, systems * strips, self._block)
+        if columns == 1:
+            return self._with_result(self._launch_for_vector(dtype, shape), dtype, shape)
+        return self._with_result(self._launch_by_rows("times_few_columns", dtype, shape), dtype, shape)
+
+    @cached_property
+    def _unions(self) -> Unions | None:
+        return merge_rows(self._profile)
+
+    def _by_groups(
+        self, name: str, dtype: torch.dtype, shape: torch.Size, runs: int, block: int
+    ) -> Callable[..., Tensor]:
+        """A bundle of half-precision columns takes too many registers for merged rows."""
+        bundle = bundle_for(dtype, columns := as_systems(shape)[2])
+        unions = self._unions if block == 1 and dtype.itemsize > 2 else None
+        block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // bundle)
+        threads = (self._rows.pieces + -(-self._profile.height // block)) * group
+        launch = self._launch(name, dtype, shape, runs, threads, unions=unions, block=block, bundle=bundle, group=group)
+        return self._with_result(launch, dtype, shape, *(unions.arrays if unions else ()))
 
     def _launch_for_vector(self, dtype: torch.dtype, shape: torch.Size, suffix: str = "") -> FlatLaunch:
         profile, rows = self._profile, self._rows
@@ -109,7 +122,7 @@ class Multiplier:
         length = math.sqrt(profile.mean_row * min(profile.longest_row, longest_whole_row(profile)))
         across = lane_bits(columns // (bundle := bundle_for(dtype, columns)))
         lanes = across + lane_bits(length / _ENTRIES_PER_LANE, WARP >> across)
-        threads = self._groups << lanes if columns else 0
+        threads = (self._rows.pieces + profile.height // self._block) << lanes if columns else 0
         return self._launch(name, dtype, shape, systems, threads, (lanes, across), block=self._block, bundle=bundle)
 
     def _plan_gradients(self, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
@@ -118,9 +131,7 @@ class Multiplier:
         # The strips' dot products add up in the result, which half precision would round each time.
         if columns < _SMALLEST_GROUP * bundle or (dtype.itemsize == 2 and columns > group * bundle):
             return None
-        threads = (self._rows.pieces + self._profile.height) * group
-        launch = self._launch("both_gradients", dtype, shape, systems, threads, bundle=bundle, group=group)
-        multiply = self._with_result(launch, dtype, shape, bundle)
+        multiply = self._by_groups("both_gradients", dtype, shape, systems, 1)
 
         def gradients(values: Tensor, order: Tensor | None, y_bar: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
             x, values_bar = aligned(x, bundle), torch.empty_like(values)
@@ -144,13 +155,13 @@ class Multiplier:
         return sample
 
     def _with_result(
-        self, launch: FlatLaunch, dtype: torch.dtype, shape: torch.Size, bundle: int
+        self, launch: FlatLaunch, dtype: torch.dtype, shape: torch.Size, *arrays: Tensor
     ) -> Callable[..., Tensor]:
         """Allocate y, launch on the Operands and any further addresses, and join the pieces of rows that were split."""
-        rows, (systems, _, columns), note_stream = self._rows, as_systems(shape), self._stream_noter()
+        rows, (systems, _, columns), note_stream = self._rows, as_systems(shape), self._stream_noter(*arrays)
         result, scratch = product_shape(shape, self._profile.height), systems * rows.pieces * columns
         join = self._launch("join_pieces", dtype, shape, systems, rows.splits * columns * WARP) if scratch else None
-        accumulator = torch.promote_types(dtype, torch.float32)
+        accumulator, bundle = torch.promote_types(dtype, torch.float32), bundle_for(dtype, columns)
 
         def multiply(values: Tensor, order: Tensor | None, x: Tensor, *further: int) -> Tensor:
             x, y = x if bundle == 1 else aligned(x, bundle), x.new_empty(result)
@@ -173,16 +184,19 @@ class Multiplier:
         systems: int,
         threads: int,
         bits: tuple[int, int] = (0, 0),
+        unions: Unions | None = None,
         **choices: Any,
     ) -> FlatLaunch:
-        rows, (source, at_once), whole = self._rows, _KERNELS[name], longest_whole_row(self._profile)
+        rows, whole = self._rows, longest_whole_row(self._profile)
+        source, at_once = (_ON_MERGED_ROWS if unions else _KERNELS)[name]
         program = rows.program._replace(source=source, stored=dtype, blocks_at_once=at_once, **choices)
         struct = self._profile.height, *as_systems(shape)[1:], rows.piece_tiles.data_ptr(), whole, *bits
-        return FlatLaunch(kernel(program, name, rows.piece_tiles.device), systems, threads, rows.struct, struct)
+        structs = (rows.struct, struct, unions.struct) if unions else (rows.struct, struct)
+        return FlatLaunch(kernel(program, name, rows.piece_tiles.device), systems, threads, *structs)
 
-    def _stream_noter(self) -> Callable[[int | None, Tensor | None], None]:
+    def _stream_noter(self, *further: Tensor) -> Callable[[int | None, Tensor | None], None]:
         """It also keeps the arrays alive for as long as a plan that has their addresses."""
-        arrays, known = (*self._rows.arrays, self._rows.piece_tiles), set()
+        arrays, known = (*self._rows.arrays, self._rows.piece_tiles, *further), set()
 
         def note_stream(stream: int | None, order: Tensor | None) -> None:
             if (stream, order is None) not in known:

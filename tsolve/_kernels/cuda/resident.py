@@ -10,7 +10,7 @@ from ..profile import slice_widths
 from ..untracked import untracked
 from .compiler import COPIES_OF_SUMS, MAX_RESIDENT_BLOCKS, MAX_SUM_BYTES, Program
 from .launcher import WARP, kernel, multiprocessors, shared_bytes
-from .teams import CACHE_LINE, MIN_UNITS_PER_BLOCK, Teams
+from .teams import CACHE_LINE, CG_WITH_ONE_SUM, MIN_UNITS_PER_BLOCK, Teams
 
 # The loops that can stay on the chip, with the work vectors that they use without Jacobi and with it.
 _VECTORS = {"cg": (3, 3), "bicgstab": (4, 6), "minres": (4, 6)}
@@ -106,11 +106,12 @@ class Residence:
             held = 0
         pairs = max(0, min(fitting, needed - held))
 
-        function = kernel(program._replace(resident=True, held=held, threads=_THREADS, group=group), name, self._device)
+        program = program._replace(resident=True, held=held, threads=_THREADS, group=group)
+        function = kernel(program._replace(source=CG_WITH_ONE_SUM) if name == "cg" else program, name, self._device)
         function.allow_all_shared_memory()
         struct = *self._struct, rows, halo, vectors, pairs, *(array.data_ptr() for array in parts.arrays)
-        # A letter is twice the size of its value.
-        mailbox = 2 * (2 * COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size)
+        # There are two sets of letters, and a letter is twice the size of its value.
+        mailbox = 4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size)
         return Teams(
             function, 1, parts.blocks, _THREADS, _whole(mailbox, CACHE_LINE), struct, fixed + pairs * each_pair
         )

@@ -1,8 +1,9 @@
 // A loop's team and vectors, on the chip. The blocks work as the ranks of a distributed solve do: each on its own rows,
 // with letters for sums and halos. A thread has the same rows in every pass, so nothing else needs a barrier.
 //
-// No wait can last, since all blocks get the same sums and so send the same letters. No letter is overwritten unread: a
-// sum lies between any two halos, and sums alternate between two sets of letters.
+// No wait can last, since all blocks get the same sums and so send the same letters. No letter is overwritten unread: sums
+// and halos each alternate between two sets of letters, and a block has read a halo before it adds to the sum that
+// precedes the next halo but one.
 //
 // A block has exactly THREADS threads.
 #pragma once
@@ -66,44 +67,51 @@ class LoopTeam : public Team {
     for_each<1>(
         n_, [=](Index i) { return x[i].at[0]; },
         [&](Index i, Value x_i) {
-          if (wanted & 1) elements_[i].send(x_i, halos_);
+          if (wanted & 1) element(i)->send(x_i, halos_);
           wanted >>= 1;
         });
   }
 
-  // The first warp sends the block's sum and adds up all. The others meanwhile receive the halo.
   template <class Terms>
   auto sum(Terms terms) {
-    auto value = quick_warp_sum(own(terms));
-    using T = decltype(value);
-    static_assert(sizeof(T) <= MAX_SUM_BYTES);
-    alignas(16) __shared__ T of_warp[THREADS / WARP], total;
-    if (lane() == 0) of_warp[threadIdx.x / WARP] = value;
-    __syncthreads();
-    ++meetings_;
-    if (threadIdx.x < WARP) {
-      value = quick_warp_sum(lane() < THREADS / WARP ? of_warp[lane()] : T{});
-      if (lane() < COPIES_OF_SUMS) sums<T>(lane())[block_].send(value, meetings_);
-      value = {};
-      collect<sizeof(T) <= 16 ? 5 : 3>(
-          lane(), blocks_, WARP, meetings_, [&](int k) { return sums<T>(block_ % COPIES_OF_SUMS) + k; },
-          [&](int, T term) { value = value + term; });
-      __syncwarp();
-      value = quick_warp_sum(value);
-      if (lane() == 0) total = value;
-    } else if (halo_ == SENT) {
-      receive_halo<WARP>();
-    }
+    const auto total = sum_while(own(terms), [&](int first, int stride) {
+      if (halo_ == SENT) receive_halo(first, stride);
+    });
     if (halo_ == SENT) halo_ = HERE;
-    __syncthreads();
     return total;
+  }
+
+  // As `sum`, where a multiple of y will next be subtracted from the vector that was last multiplied. The halo of y
+  // travels meanwhile, and its first part waits in registers.
+  template <class Terms>
+  auto sum_before_subtracting(Work y, Terms terms) {
+    announce(y);
+    halo_ = BEHIND, early_ = {};
+    return sum_while(terms, [&](int, int) {
+      if (receiver() < halo_count_) early_ = await<EARLY>(receiver(), halo_count_, RECEIVERS, halos_, halo_letters());
+    });
+  }
+
+  // x <- x - alpha y, which is the next to be multiplied. A block does the same to its copy of the others' elements.
+  Work subtract(Work x, Real alpha, Work y) {
+    for_each(n_, [&](Index i) { x.put(i, x[i] - alpha * y[i]); });
+    if (halo_ != BEHIND) return x;
+    const auto take = [&](int k, Value y_k) { room_.halo()[k] = room_.halo()[k] - alpha * y_k; };
+#pragma unroll
+    for (int k = 0; k < EARLY; ++k) {
+      if (receiver() + k * RECEIVERS < halo_count_) take(receiver() + k * RECEIVERS, early_.at[k]);
+    }
+    collect<2>(EARLY * RECEIVERS + threadIdx.x, halo_count_, THREADS, halos_, halo_letters(), take);
+    halo_ = HERE;
+    __syncthreads();
+    return x;
   }
 
   // For each row i, call finish(i, fetch(i), (A x)[i]).
   template <class Fetch, class Finish>
   void multiply(Work x, Fetch fetch, Finish finish) {
     if (halo_ == OLD) announce(x);
-    if (halo_ == SENT) receive_halo<0>(), __syncthreads();
+    if (halo_ == SENT) receive_halo(threadIdx.x, THREADS), __syncthreads();
     halo_ = OLD;
     const int skipped = x.data - room_.vector(0);
     const auto gather = [&](int place) { return room_.halo()[place < room_.halo_length ? place : place + skipped]; };
@@ -115,12 +123,60 @@ class LoopTeam : public Team {
  private:
   using Rows = unsigned long long;  // A bit for each of this thread's.
 
-  // The mailbox has the two sets of sums, and then a letter for each row.
+  // The mailbox has the two sets of sums, and then two letters for each row.
   static constexpr int SUM_BYTES = MAX_RESIDENT_BLOCKS * 2 * MAX_SUM_BYTES;
 
-  template <class T>
-  Letter<T>* sums(int copy) const {
-    return reinterpret_cast<Letter<T>*>(sums_ + (meetings_ % 2 * COPIES_OF_SUMS + copy) * SUM_BYTES);
+  Letter<double>* sums(int copy, int part) const {
+    char* all = sums_ + (meetings_ % 2 * COPIES_OF_SUMS + copy) * SUM_BYTES;
+    return reinterpret_cast<Letter<double>*>(all) + part * MAX_RESIDENT_BLOCKS;
+  }
+
+  Letter<Value>* element(Index row) const { return elements_ + (halos_ % 2 ? n_ : 0) + row; }
+
+  struct HaloLetters {
+    const Letter<Value>* first;
+    const int* rows;
+    const Letter<Value>* operator()(int k) const { return first + rows[k]; }
+  };
+
+  HaloLetters halo_letters() const { return {element(0), room_.halo_rows()}; }
+
+  // The threads that no sum needs, numbered from 0. The others get a number beyond any halo.
+  static constexpr int RECEIVERS = THREADS - 5 * WARP, EARLY = sizeof(Value) <= 8 ? 4 : 2;
+  static int receiver() { return threadIdx.x >= THREADS - RECEIVERS ? THREADS - 1 - threadIdx.x : 1 << 20; }
+
+  // For each double in T, one warp sends the block's sum and adds up all. The other threads call
+  // meanwhile(their number, their count).
+  template <class T, class Meanwhile>
+  T sum_while(T value, Meanwhile meanwhile) {
+    constexpr int PARTS = sizeof(T) / 8, WARPS = THREADS / WARP;
+    static_assert(sizeof(T) <= MAX_SUM_BYTES && PARTS * WARP + RECEIVERS <= THREADS);
+    __shared__ double of_warp[PARTS][WARPS];
+    alignas(16) __shared__ Doubles<PARTS> total;
+    Doubles<PARTS> terms;
+    memcpy(&terms, &value, sizeof(T));
+    const int warp = threadIdx.x / WARP;
+    const double mine = sums_in_fours(terms);
+    if (lane() % 4 == 0 && lane() / 4 < PARTS) of_warp[lane() / 4][warp] = mine;
+    __syncthreads();
+    ++meetings_;
+    if (warp < PARTS) {
+      const double of_block = sums_in_fours<1>({lane() < WARPS ? of_warp[warp][lane()] : 0});
+      if (lane() < COPIES_OF_SUMS) sums(lane(), warp)[block_].send(of_block, meetings_);
+      double of_blocks = 0;
+      collect<5>(
+          lane(), blocks_, WARP, meetings_, [&](int k) { return sums(block_ % COPIES_OF_SUMS, warp) + k; },
+          [&](int, double term) { of_blocks += term; });
+      __syncwarp();
+      of_blocks = sums_in_fours<1>({of_blocks});
+      if (lane() == 0) total.at[warp] = of_blocks;
+    } else {
+      meanwhile(threadIdx.x - PARTS * WARP, THREADS - PARTS * WARP);
+    }
+    __syncthreads();
+    terms = total;
+    memcpy(&value, &terms, sizeof(T));
+    return value;
   }
 
   // Call finish(i, fetch(i), its part of together(rows)). A group that would overrun repeats its first row.
@@ -144,11 +200,9 @@ class LoopTeam : public Team {
     }
   }
 
-  template <int FIRST_THREAD>
-  void receive_halo() const {
-    collect<sizeof(Value) <= 8 ? 3 : 2>(
-        threadIdx.x - FIRST_THREAD, halo_count_, THREADS - FIRST_THREAD, halos_,
-        [&](int k) { return elements_ + room_.halo_rows()[k]; }, [&](int k, Value x_k) { room_.halo()[k] = x_k; });
+  void receive_halo(int first, int stride) const {
+    collect<sizeof(Value) <= 8 ? 3 : 2>(first, halo_count_, stride, halos_, halo_letters(),
+                                        [&](int k, Value x_k) { room_.halo()[k] = x_k; });
   }
 
   const Room room_;
@@ -160,5 +214,6 @@ class LoopTeam : public Team {
   Letter<Value>* const elements_;
   Rows wanted_ = 0;  // Those that another block multiplies.
   unsigned halos_ = 0;
-  enum { OLD, SENT, HERE } halo_ = OLD;
+  enum { OLD, SENT, BEHIND, HERE } halo_ = OLD;  // BEHIND is by one subtraction.
+  Each<Value, EARLY> early_{};
 };

@@ -8,7 +8,7 @@ from ..profile import SLICE, Profile, slice_widths
 from .compiler import MAX_THREADS, Program
 from .launcher import multiprocessors
 from .resident import Residence
-from .teams import Storage, Teams
+from .teams import CG_WITH_ONE_SUM, Storage, Teams
 
 # A lane walks a row by itself, waiting for memory as it goes. That beats load-balanced CSR while the longest row is
 # short, or within this factor of what each lane of the whole device has to do anyway.
@@ -16,6 +16,9 @@ _SHORT_ROW, _LONG_ROW_FACTOR = 32, 8
 
 # The most work that padding may add, beyond what is too little to matter.
 _PADDING_FACTOR, _FREE_PADDING = 1.5, 4096
+
+# CG with one sum saves three passes over a vector, but gathers from two. That pays up to this mean row.
+_LONGEST_FOR_ONE_SUM, _THREADS_FOR_ONE_SUM = 12, 768
 
 
 def suits_slices(profile: Profile) -> bool:
@@ -48,4 +51,9 @@ class SlicedEll(Storage):
         slices[:, 1] += _repeats_so_far(is_repeat) << 32
 
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
-        return self._residence.teams(program, name, tasks) or super()._form_teams(program, name, tasks)
+        if (resident := self._residence.teams(program, name, tasks)) is not None:
+            return resident
+        if name == "cg" and program.streaming and not program.sweeps and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:
+            program = program._replace(source=CG_WITH_ONE_SUM, threads=_THREADS_FOR_ONE_SUM)
+            return super()._form_teams(program, name, tasks)._replace(further_vectors=2)
+        return super()._form_teams(program, name, tasks)

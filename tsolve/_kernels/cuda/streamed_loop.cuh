@@ -28,6 +28,14 @@ struct Work {
   }
 };
 
+// x - alpha y, which is worked out wherever it is read.
+struct Difference {
+  Work x, y;
+  Real alpha;
+
+  Values operator[](Index i) const { return x[i] - alpha * y[i]; }
+};
+
 class LoopTeam : public Team {
  public:
   LoopTeam(const Crew& crew, const Matrix& A, const Value* values, Value* work)
@@ -39,6 +47,13 @@ class LoopTeam : public Team {
   void restore_vectors() const {}
   void save_vectors() const {}
   void announce(Work) const {}
+
+  template <class Terms>
+  auto sum_before_subtracting(Work, Terms terms) {
+    return sum(terms);
+  }
+
+  Difference subtract(Work x, Real alpha, Work y) const { return {x, y, alpha}; }
 
   // For each row i, call finish(i, fetch(i), (A x)[i]).
   template <class Vector, class Fetch, class Finish>

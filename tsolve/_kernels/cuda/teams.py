@@ -26,6 +26,7 @@ MIN_UNITS_PER_BLOCK = 4
 CACHE_LINE = 128
 
 _LOOPS = ("cg", "bicgstab", "minres", "gmres")
+CG_WITH_ONE_SUM = "cg_one_sum"
 
 
 def _mailbox_bytes(blocks: int, bundle: int) -> int:
@@ -53,6 +54,8 @@ class Teams(NamedTuple):
     mailbox_bytes: int
     struct: tuple[int, ...]
     shared_bytes: int = 0
+    further_vectors: int = 0
+    """That a loop needs beyond its method's."""
 
 
 class Storage:
@@ -70,11 +73,23 @@ class Storage:
         self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
         self._teams = Plans[Teams]()
 
-    def bundle_for(self, source: str, dtype: torch.dtype, columns: int, *, sweeps: bool) -> int:
-        """How many right-hand sides share a pass. A small matrix stays in the L1 cache, and needs no sharing."""
-        if columns == 1 or self.work <= _WORK_FOR_ONE_BLOCK or sweeps or source == "gmres":
-            return 1
-        return 4 if columns > 2 and dtype.itemsize == 4 else 2  # More than 16 bytes would spill registers.
+    def teams(
+        self,
+        source: str,
+        name: str,
+        dtype: torch.dtype,
+        systems: int,
+        columns: int,
+        *,
+        jacobi: bool = False,
+        sweeps: bool = False,
+    ) -> Teams:
+        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is not None:
+            return teams
+        program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
+        if source in _LOOPS:
+            program = self._tuned_for_iterating(program, systems, columns)
+        return self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
 
     def launch(
         self,
@@ -90,12 +105,8 @@ class Storage:
         meanwhile: Meanwhile = None,
     ) -> None:
         """Launch name(crew, matrix, *arguments) with one team for each bundle. With a table, see `exchange`."""
-        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is None:
-            program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
-            if source in _LOOPS:
-                program = self._tuned_for_iterating(program, systems, columns)
-            teams = self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
-        function, bundle, blocks, threads, mailbox_bytes, struct, shared = teams
+        teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
+        function, bundle, blocks, threads, mailbox_bytes, struct, shared, _ = teams
         per_system, like = -(-columns // bundle), self.csr.cols
         tasks = systems * per_system
         mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
@@ -120,7 +131,11 @@ class Storage:
         if self.work <= _WORK_FOR_ONE_BLOCK:
             threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _IN_A_CROWD
             return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
-        if (bundle := self.bundle_for(program.source, program.stored, columns, sweeps=program.sweeps)) > 1:
+        # Several right-hand sides share a pass, of which a small matrix in the L1 cache has no need.
+        if columns > 1 and not program.sweeps and program.source != "gmres":
+            bundle = (
+                4 if columns > 2 and program.stored.itemsize == 4 else 2
+            )  # More than 16 bytes would spill registers.
             return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
         # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
         # bundles, whose teams find in the cache what the others have just read of the matrix.)

@@ -36,29 +36,29 @@ T warp_sum(T value, int lanes = WARP, int stride = 1) {
   return value;
 }
 
-// The same for the whole warp and a T made of doubles. Where there are tensor cores, they do it in two products with
-// ones: the first leaves a lane with two of the sums over four lanes, and the second adds up four lanes again.
-template <class T>
-T quick_warp_sum(T value) {
+// Lanes 4k to 4k + 3 get the whole warp's sum of terms.at[k]. Where there are tensor cores, they do it in products with
+// ones: row k of a first result gathers the sums over four lanes, and a second adds up each row. If one sum is not finite,
+// the others may be NaN.
+template <int N>
+double sums_in_fours(Doubles<N> terms) {
+  static_assert(4 * N <= WARP);
 #if __CUDA_ARCH__ >= 800
-  const auto product = [](double a, double b) {
-    Pair<double, double> c;
-    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%4, %4};"
-        : "=d"(c.first), "=d"(c.second)
-        : "d"(a), "d"(b), "d"(0.0));
+  const auto add_product = [](Pair<double, double> c, double a, double b) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(c.first), "+d"(c.second)
+                 : "d"(a), "d"(b));
     return c;
   };
-  double parts[sizeof(T) / 8];
-  memcpy(parts, &value, sizeof(T));
+  Pair<double, double> fours{};
 #pragma unroll
-  for (double& part : parts) {
-    const auto fours = product(1, part);
-    part = product(fours.first + fours.second, 1).first;
-  }
-  memcpy(&value, parts, sizeof(T));
-  return value;
+  for (int k = 0; k < N; ++k) fours = add_product(fours, N == 1 || lane() / 4 == k, terms.at[k]);
+  return add_product({}, fours.first + fours.second, 1).first;
 #else
-  return warp_sum(value);
+  const Doubles<N> sums = warp_sum(terms);
+  double mine = sums.at[0];
+#pragma unroll
+  for (int k = 1; k < N; ++k) mine = lane() / 4 == k ? sums.at[k] : mine;
+  return mine;
 #endif
 }
 

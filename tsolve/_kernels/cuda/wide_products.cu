@@ -2,33 +2,7 @@
 //
 // A group of lanes reads its entries one for each lane, a round ahead, and passes them around. So it waits only for the
 // gathers, and has eight of them in flight.
-#include "products.cuh"
-
-constexpr int DEPTH = 8;
-
-// One T from each lane of a warp, for all to read. That takes a quarter of the L1 cache's time that shuffles would.
-template <class T>
-struct Board {
-  static T* all() {
-    alignas(16) __shared__ T slots[BLOCK][FLAT_THREADS];
-    return slots[0];
-  }
-
-  static void post(int line, T mine) { all()[line * FLAT_THREADS + threadIdx.x] = mine; }
-
-  // From DEPTH lanes of this one's group, starting at `first` modulo the group.
-  static Each<T, DEPTH> read(int line, int first, int group) {
-    constexpr int PACK = 16 / sizeof(T);
-    const T* at = all() + line * FLAT_THREADS + (threadIdx.x & -group) + first % group;
-    Each<T, DEPTH> found;
-#pragma unroll
-    for (int k = 0; k < DEPTH; k += PACK) {
-      const auto pack = load_together<PACK>(at + k);
-      for (int j = 0; j < PACK; ++j) found.at[k + j] = pack.at[j];
-    }
-    return found;
-  }
-};
+#include "wide_products.cuh"
 
 struct Entry {
   Index col;
@@ -78,19 +52,12 @@ void multiply_strip(const BalancedCsr& A, const Span& span, const Operands& give
   }
 }
 
-// The columns are cut into strips of a bundle for each lane. A strip counts as a system of its own, so the strips run
-// one after another, and one strip of x may fit in a cache where all of x would not.
 FLAT_KERNEL times_many_columns(Flat flat, BalancedCsr A, Shape shape, Operands given) {
-  const int columns = shape.columns, strips = (columns - 1) / (GROUP * BUNDLE) + 1;
-  const int column = (unsigned(flat.system()) % strips * GROUP + threadIdx.x % GROUP) * BUNDLE;
-  given.select(unsigned(flat.system()) / strips, A, shape);
-  multiply_strip<false>(A, Span(A, shape, flat.thread() / GROUP), given, columns, column, [](int, Each<Stored>*) {});
+  const Strip strip(flat, shape);
+  given.select(strip.system, A, shape);
+  const Span span(A, shape, flat.thread() / GROUP);
+  multiply_strip<false>(A, span, given, shape.columns, strip.column, [](int, Each<Stored>*) {});
 }
-
-struct GradientOperands : Operands {
-  const Stored* forward_x;
-  Stored* values_bar;
-};
 
 // Both gradients of a product, on its transposed pattern, where x is the incoming gradient. The one for its dense
 // operand is conj(A) x, and the one for its values takes the dot product of the same rows of x with a row of that
@@ -99,21 +66,13 @@ FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, GradientOperan
   given.select(flat.system(), A, shape);
   const int columns = shape.columns, own = threadIdx.x % GROUP;
   const Span span(A, shape, flat.thread() / GROUP);
-  const Stored* u = given.forward_x + (flat.system() * shape.height + span.row) * columns;
+  const Stored* u = given.forward_x + int64(span.row) * columns;
   for (int strip = 0; strip < columns; strip += GROUP * BUNDLE) {
     const int column = strip + own * BUNDLE;
     const Values u_row = column < columns ? cast<Value>(load_together(u + column)) : Values{};
     multiply_strip<true>(A, span, given, columns, column, [&](int first, Each<Stored>* x_rows) {
-      Value dots[DEPTH] = {};
-#pragma unroll
-      for (int k = 0; k < DEPTH; ++k) {
-        for (int j = 0; j < BUNDLE; ++j) dots[k] = dots[k] + Value(x_rows[k].at[j]) * conjugate(u_row.at[j]);
-        if (column >= columns) dots[k] = Value(0);
-      }
-      const Value dot = warp_sum(sum_for_each_lane(dots), GROUP, DEPTH);
-      if (own >= DEPTH || first + own >= span.length) return;
-      Stored& result = given.values_bar[flat.system() * A.entries + given.place(span.begin + first + own)];
-      result = Stored(strip ? Value(result) + dot : dot);
+      const Value dot = dots_over_group(x_rows, u_row, column < columns);
+      if (own < DEPTH && first + own < span.length) given.add_to_gradient(given.place(span.begin + first + own), column, dot);
     });
   }
 }

@@ -1,0 +1,61 @@
+"""Products on CUDA in which neighbouring rows share their gathers."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import DTYPES, assert_near, poisson, random_like, sparse
+
+from tsolve._kernels.cuda import merged_rows
+
+pytestmark = pytest.mark.cuda
+
+
+def ragged_band(height, width, reach, density=0.8):
+    """With empty rows, some of which fill whole groups."""
+    rows, cols = np.indices((height, width))
+    kept = (abs(rows - cols) <= reach) & (np.random.default_rng(0).random((height, width)) < density)
+    kept[5], kept[40:52] = False, False
+    return sp.csr_array(kept.astype(float))
+
+
+# Each with whether it is merged, and then whether its transpose is.
+PATTERNS = {
+    "short rows": (lambda: ragged_band(301, 297, 3), True, True),
+    "rows of several rounds": (lambda: ragged_band(202, 315, 45), True, True),
+    "the longest rows": (lambda: ragged_band(303, 255, 400, 1), True, False),
+    "little in common": (lambda: poisson(17), False, False),
+}
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_size(monkeypatch):
+    monkeypatch.setattr(merged_rows, "_FEWEST_ENTRIES", 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("columns", [32, 36, 64, 131, 280])
+@pytest.mark.parametrize("kind", PATTERNS)
+def test_a_batch_and_its_gradients_match_dense_torch(kind, columns, dtype):
+    make, *are_merged = PATTERNS[kind]
+    A = sparse(make(), dtype, "cuda")
+    values, x = (random_like(A, 2, *shape).requires_grad_() for shape in ([A.pattern.nnz], [A.shape[1], columns]))
+    A, y_bar = A.with_values(values), random_like(A, 2, A.shape[0], columns)
+    found, expected = ([y, *torch.autograd.grad(y, (values, x), y_bar)] for y in (A @ x, A.to_dense() @ x))
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, 50 * torch.finfo(dtype).eps)
+    structure = A.pattern._structure
+    assert [side.product_layout._unions is not None for side in (structure.by_rows, structure.by_cols)] == are_merged
+
+
+def test_an_inf_reaches_only_the_rows_that_have_its_column():
+    matrix = ragged_band(301, 297, 3)
+    A = sparse(matrix, device="cuda")
+    x, y_bar = random_like(A, 297, 64), random_like(A, 301, 64)
+    x[[0, 101]] = y_bar[[0, 202]] = torch.inf
+    y = A.with_values(A.values.requires_grad_()) @ x.requires_grad_()
+    y.backward(y_bar)
+    for found, operator, operand in ((y, matrix, x), (x.grad, matrix.T, y_bar)):
+        np.testing.assert_allclose(found.detach().cpu(), operator @ operand.detach().cpu().numpy(), atol=1e-12)
+    rows, cols = A.pattern.rows, A.pattern.cols
+    assert torch.equal(A.values.grad.isfinite(), y_bar[rows, 0].isfinite() & x[cols, 0].isfinite())

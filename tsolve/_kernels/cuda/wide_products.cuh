@@ -1,0 +1,69 @@
+// What the products with many columns share. A group of lanes has a bundle of columns each, and DEPTH gathers in flight.
+#pragma once
+#include "products.cuh"
+
+constexpr int DEPTH = 8;
+
+// One T from each lane of a warp, for all to read. That takes a quarter of the L1 cache's time that shuffles would.
+template <class T>
+struct Board {
+  static T* all() {
+    alignas(16) __shared__ T slots[BLOCK][FLAT_THREADS];
+    return slots[0];
+  }
+
+  static void post(int line, T mine) { all()[line * FLAT_THREADS + threadIdx.x] = mine; }
+
+  // From DEPTH lanes of this one's group, starting at `first` modulo the group.
+  static Each<T, DEPTH> read(int line, int first, int group) {
+    constexpr int PACK = 16 / sizeof(T);
+    const T* at = all() + line * FLAT_THREADS + (threadIdx.x & -group) + first % group;
+    Each<T, DEPTH> found;
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += PACK) {
+      const auto pack = load_together<PACK>(at + k);
+      for (int j = 0; j < PACK; ++j) found.at[k + j] = pack.at[j];
+    }
+    return found;
+  }
+};
+
+// The columns are cut into strips of a bundle for each lane. A strip counts as a system of its own, so the strips run
+// one after another, and one strip of x may fit in a cache where all of x would not.
+struct Strip {
+  int system, column;
+
+  Strip(Flat flat, const Shape& shape) {
+    const int strips = (int(shape.columns) - 1) / (GROUP * BUNDLE) + 1;
+    system = unsigned(flat.system()) / strips;
+    column = (unsigned(flat.system()) % strips * GROUP + threadIdx.x % GROUP) * BUNDLE;
+  }
+};
+
+struct GradientOperands : Operands {
+  const Stored* forward_x;
+  Stored* values_bar;
+
+  void select(int64 system, const BalancedCsr& A, const Shape& shape) {
+    Operands::select(system, A, shape);
+    forward_x += system * shape.height * shape.columns, values_bar += system * A.entries;
+  }
+
+  // The share of the strip that this column is in. The strips come in their order.
+  void add_to_gradient(Index place, int column, Value dot) const {
+    values_bar[place] = Stored(column < GROUP * BUNDLE ? dot : Value(values_bar[place]) + dot);
+  }
+};
+
+// Lane k of the group, modulo DEPTH, gets the dot product of u with the k-th row, over the lanes that have columns.
+inline Value dots_over_group(const Each<Stored>* rows, Values u, bool has_columns) {
+  Value dots[DEPTH] = {};
+#pragma unroll
+  for (int k = 0; k < DEPTH; ++k) {
+    for (int j = 0; j < BUNDLE; ++j) dots[k] = dots[k] + Value(rows[k].at[j]) * conjugate(u.at[j]);
+  }
+  if (__any_sync(ALL_LANES, !has_columns)) {
+    for (Value& dot : dots) dot = has_columns ? dot : Value(0);
+  }
+  return warp_sum(sum_for_each_lane(dots), GROUP, DEPTH);
+}
