@@ -66,6 +66,13 @@ def vectorised_then_differentiated(f, theta, b):
     return torch.autograd.grad(jacobian.square().sum(), theta)
 
 
+def mapped_backward(f, theta, b):
+    """The forward pass knows nothing of vmap."""
+    leaves = theta.clone().requires_grad_(), b.clone().requires_grad_()
+    x = f(*leaves)
+    return func.vmap(lambda x_bar: torch.autograd.grad(x, leaves, x_bar), -1)(stacked(x.detach()))
+
+
 BOTH = (0, 1)
 ANY_DTYPE = {
     "dual numbers": dual_numbers,
@@ -77,6 +84,7 @@ ANY_DTYPE = {
     "vmap over b": lambda f, theta, b: func.vmap(f, (None, 2))(theta, stacked(b)),
     "nested vmap": lambda f, *x: func.vmap(func.vmap(f, (1, None)), (None, 2))(*map(stacked, x)),
     "vmap of grad": lambda f, *x: func.vmap(func.grad(scalar(f), BOTH), (1, 2))(*map(stacked, x)),
+    "vmap of a backward pass": mapped_backward,
     "grad of vmap": lambda f, theta, b: func.grad(scalar(func.vmap(f, (None, 2))), BOTH)(theta, stacked(b)),
 }
 REAL_ONLY = {

@@ -40,11 +40,15 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
     check_dense("b", b)
     fold, dtype, pattern = fold_for(A.shape, b), common_dtype("A", A.values, "b", b), A.pattern
     # With the other entries at zero, the derivative rules of a solve on the whole pattern are those of the triangle.
-    values = folded_values(_zero_outside(pattern, converted(A.values, dtype), upper, unitriangular))
-    b = fold.dense(converted(b, dtype))
-    b = stacked(b, values, pattern._count) if pattern._batch else b
+    values, b = _zero_outside(pattern, converted(A.values, dtype), upper, unitriangular), converted(b, dtype)
+    is_traced = torch.compiler.is_compiling()
+    # For one system, the views that folding takes would cost a GPU's host as much as the solve does.
+    is_folded = bool(fold.batch) or is_traced or torch._C._are_functorch_transforms_active()
+    if is_folded:
+        values, b = folded_values(values), fold.dense(b)
+        b = stacked(b, values, pattern._count) if pattern._batch else b
 
-    if torch.compiler.is_compiling():
+    if is_traced:
         from . import _traced_solve
 
         shapes = fold.matrix_batch, fold.batch, fold.columns
@@ -52,7 +56,7 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
     else:
         substitution = Substitution(pattern._structure, fold, upper=upper, unit=unitriangular, backend=backend)
         x, _ = primitive.solve(substitution, b, None, (values,))
-    return fold.unfold(unstacked(x, fold, A.shape[-1]) if pattern._batch else x)
+    return fold.unfold(unstacked(x, fold, A.shape[-1]) if pattern._batch else x) if is_folded else x
 
 
 def _zero_outside(pattern: Pattern, values: Tensor, upper: bool, unit: bool) -> Tensor:

@@ -2,6 +2,8 @@
 
 With λ = A⁻ᴴ x̄, the gradient is λ for b and the pullback of −λ xᴴ for A's params. The tangent is
 A⁻¹ (ḃ − Ȧ x). Only x and the params are saved, so memory does not depend on the iterations.
+
+As the products do, a substitution also takes one system by itself. It then has no report.
 """
 
 import functools
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from .._driver.lstsq_request import FOR_MATRIX
 from . import forms, transforms
+from .products import as_system
 
 
 class Solves(Protocol):
@@ -22,7 +25,7 @@ class Solves(Protocol):
     def form(self) -> Any: ...
     def solve(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> tuple[Tensor, Any]: ...
     def release(self) -> None: ...
 
 
@@ -32,6 +35,8 @@ def solve(request: Solves, b: Tensor, x0: Tensor | None, params: Sequence[Tensor
 
 
 def _derivative_solve(request: Solves, role: str, adjoint: bool, b: Tensor, params: Sequence[Tensor]) -> Tensor:
+    if b.ndim < 3 and torch._C._are_functorch_transforms_active():
+        return _derivative_solve(request, role, adjoint, as_system(b), [p[None] for p in params]).view(b.shape)
     if transforms.is_batched_gradient(b):
         return transforms.on_each_slice(lambda b, _: _derivative_solve(request, role, adjoint, b, params), b, b)
     return _Solve.apply(request, role, adjoint, b, None, *params)[0]
@@ -50,10 +55,11 @@ class _Solve(transforms.Primitive):
         return request.solve(role, adjoint, b, x0, params)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
         ctx.request, _, ctx.adjoint, _, _, *params = inputs
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(output[1])
+        if output[1] is not None:
+            ctx.mark_non_differentiable(output[1])
         ctx.save_for_backward(output[0], *params)
         ctx.save_for_forward(output[0], *params)
 

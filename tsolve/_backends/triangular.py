@@ -5,7 +5,7 @@ import cmath
 import torch
 from torch import Tensor
 
-from .._kernels.indexing import expand_starts
+from .._kernels.indexing import as_systems, expand_starts
 from .._kernels.interface import MISSING_PIVOT, UNIT_PIVOT
 from .._kernels.untracked import untracked
 from .._pattern.canonical import Canonical
@@ -17,10 +17,10 @@ from .systems import Systems
 def substitute(
     library: Library, canonical: Canonical, values: Tensor, b: Tensor, *, upper: bool, unit: bool
 ) -> tuple[Tensor, bool]:
-    """The (systems, n, columns) solution, and whether it is finite. It is NaN in a row that cannot be solved."""
+    """The solution in the shape of b, and whether it is finite. It is NaN in a row that cannot be solved."""
     backend, device = library.backend, library.workplace(b.device)
     triangle, sources, diagonal = _triangle(canonical, upper, unit)
-    values = canonical.gather(values)
+    values, sides = torch.atleast_2d(canonical.gather(values)), b.view(as_systems(b.shape))
     if sources is not None:
         stand_ins = values.new_zeros(len(values), 2)
         stand_ins[:, UNIT_PIVOT], stand_ins[:, MISSING_PIVOT] = 1, 0
@@ -32,12 +32,14 @@ def substitute(
         values = values.index_copy(1, diagonal.long(), pivots.where(pivots != 0, 1))
     matrices = Systems(triangle, values, triangle.height, device, split=False)
     results = (
-        backend.substitute(backend.load(matrices[at]), side, upper=upper) for at, side in enumerate(b.to(device))
+        backend.substitute(backend.load(matrices[at]), sides[at].to(device), upper=upper) for at in range(len(sides))
     )
-    x = torch.stack([library.checked(result, b.shape[1:], b) for result in results])
+    # Not a view, which autograd would not let the user change in place.
+    x = b.new_empty(b.shape)
+    torch.stack([library.checked(result, sides.shape[1:], b) for result in results], out=x.view_as(sides))
     if not has_zeros and cmath.isfinite((x.sum() + pivots.sum()).item()):
         return x, True
-    x.masked_fill_((~pivots.isfinite() | (pivots == 0)).unsqueeze(2), torch.nan)
+    x.view_as(sides).masked_fill_((~pivots.isfinite() | (pivots == 0)).unsqueeze(2), torch.nan)
     return x, bool(x.isfinite().all())
 
 

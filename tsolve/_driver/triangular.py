@@ -9,6 +9,7 @@ from torch import Tensor
 from .._backends.library import NATIVE, library_named
 from .._backends.triangular import substitute
 from .._kernels import kernels_for, plain
+from .._kernels.indexing import as_systems
 from .._pattern.structure import Structure
 from .errors import SolveError
 from .explain import failure_subject, non_finite_entry, non_finite_side
@@ -29,9 +30,10 @@ class Substitution:
 
     def solve(
         self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """x as (systems, n, columns), and an empty report."""
-        (values,), report = params, torch.empty(b.shape[0], 0, b.shape[2], dtype=torch.float64, device="cpu")
+    ) -> tuple[Tensor, Tensor | None]:
+        """x in the shape of b, and an empty report unless that is one system by itself."""
+        (values,), (systems, _, columns) = params, as_systems(b.shape)
+        report = torch.empty(systems, 0, columns, dtype=torch.float64, device="cpu") if b.ndim == 3 else None
         if b.numel() == 0:
             return b.new_empty(b.shape), report
         canonical = self.form.by_cols if adjoint else self.form.by_rows
@@ -42,7 +44,9 @@ class Substitution:
         else:
             x, is_finite = substitute(self._library, canonical, matrix, plain(b), upper=upper, unit=self._unit)
         if not is_finite:
-            raise self._failure(role, plain(values), plain(b), x)
+            raise self._failure(
+                role, torch.atleast_2d(plain(values)), *(t.view(as_systems(b.shape)) for t in (plain(b), x))
+            )
         return x, report
 
     def release(self) -> None:

@@ -241,7 +241,7 @@ class Kernels(Protocol):
         """The order in which this device solves for the rows."""
 
     def substitute(self, schedule: Any, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
-        """The (systems, n, columns) solution, and whether it and the diagonal are finite."""
+        """The solution, and whether it and the diagonal are finite. The shapes are those of a product's operands."""
 
     def arrange_sweeps(self, sweeps: Sequence[Any], scratch: int) -> Sweeps:
         """From the list that `sweeps.py` describes."""

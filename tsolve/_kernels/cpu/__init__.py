@@ -146,9 +146,9 @@ def schedule(triangle: Triangle) -> tuple[Any, ...]:
 
 
 def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
-    (systems, n, columns), x, failed = b.shape, new_result(b, b.shape), np.zeros(1, bool)
-    work = (values.shape[1] + n) * columns
-    triangular.substitute(systems, work, *schedule, values.numpy(), b.numpy(), x.numpy(), failed)
+    (systems, n, columns), x, failed = (shape := as_systems(b.shape)), new_result(b, b.shape), np.zeros(1, bool)
+    work, arrays = (values.shape[-1] + n) * columns, (b.numpy().reshape(shape), x.numpy().reshape(shape))
+    triangular.substitute(systems, work, *schedule, np.atleast_2d(values.numpy()), *arrays, failed)
     return x, not failed[0]
 
 

@@ -53,13 +53,14 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
         stepped,
         [&](Index i) { return Row{z[i], t[i], p[i], puts_off ? Values{} : x[i], JACOBI ? task.inverse_pivots[i] : 1}; },
         [&](Index i, Row old, Values product) {
+          const Real m = JACOBI ? old.m : 1;
           const Values z_i = RESIDENT ? old.z : old.z - alpha * old.t;
-          const Values p_i = z_i + beta * old.p, t_i = old.m * product + beta * old.t;
+          const Values p_i = z_i + beta * old.p, t_i = m * product + beta * old.t;
           if (!puts_off) x.put(i, (RESIDENT ? old.x : old.x + owed * (old.p - old.z)) + alpha * old.p, 1);
           if (!RESIDENT) next_z.put(i, z_i);
           p.put(i, p_i), next_t.put(i, t_i);
 
-          const Values r_i = 1 / old.m * z_i, Ap_i = 1 / old.m * t_i;
+          const Values r_i = 1 / m * z_i, Ap_i = 1 / m * t_i;
           const auto add = [&](int sum, Values a, Values b) { terms.at[sum] += real_dot(a, b).at[0]; };
           add(RHO, r_i, z_i), add(CURVATURE, p_i, Ap_i), add(Z_WITH_AP, z_i, Ap_i), add(T_WITH_AP, t_i, Ap_i);
           if (JACOBI) add(SQUARES, r_i, r_i);

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..indexing import as_systems
 from .compiler import RELAY_THREADS, Program
 from .launcher import WARP, FlatLaunch, Kernel, Plans, kernel, lane_bits, multiprocessors, shared_bytes
 
@@ -72,15 +73,15 @@ class Relay:
 
     def suits(self, b: Tensor) -> bool:
         """Each column takes a multiprocessor, so many would wait for each other."""
-        rounds = -(-len(b) * b.shape[2] // multiprocessors(self._device))
+        rounds = -(-b.numel() // self._n // multiprocessors(self._device))
         return rounds < self._advantage and (self._ring + 1) * b.element_size() <= shared_bytes(self._device)
 
     def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
         line_up, relay = self._kernels.get(b.dtype) or self._load(b.dtype)
-        (systems, n, columns), lanes = b.shape, self._n * self._group
+        (systems, n, columns), lanes = as_systems(b.shape), self._n * self._group
         length = lanes * self._held + _CHUNK * -(-n * (1 + columns) // _CHUNK)
         lineup, x, failed = (columns, length, b.new_empty(systems * length)), torch.empty_like(b), np.zeros(1)
-        FlatLaunch(line_up, systems, lanes, self._course, lineup)(values.shape[1], values.data_ptr(), b.data_ptr())
+        FlatLaunch(line_up, systems, lanes, self._course, lineup)(values.shape[-1], values.data_ptr(), b.data_ptr())
         shared = (self._ring + 1) * b.element_size()
         relay.exchange(
             systems * columns, RELAY_THREADS, self._course, lineup, x, cooperative=False, table=failed, shared=shared

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..indexing import cut_ranges
+from ..indexing import as_systems, cut_ranges
 from ..interface import UNIT_PIVOT, Triangle
 from ..untracked import untracked
 from .compiler import ENTRIES_AT_ONCE, MAX_THREADS, Program
@@ -99,9 +99,9 @@ class Schedule:
     def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
         if self._relay is not None and self._relay.suits(b):
             return self._relay.substitute(values, b)
-        teams = self._teams.get((b.dtype, b.shape)) or self._form_teams(b, values.shape[1])
+        teams = self._teams.get((b.dtype, b.shape)) or self._form_teams(b, values.shape[-1])
         x, failed = torch.empty_like(b), np.zeros(1)
-        helpers = b.new_empty(len(b), self.helpers, b.shape[2]) if self.helpers else None
+        helpers = b.new_empty(b.numel() // self._n * self.helpers) if self.helpers else None
         for unsolved in (x,) if helpers is None else (x, helpers):
             teams.kernel.set_all_bits(unsolved)
         arguments = *teams.arguments, values, b, x, helpers
@@ -111,7 +111,7 @@ class Schedule:
         return x, not failed[0]
 
     def _form_teams(self, b: Tensor, entries: int) -> _Teams:
-        systems, _, columns = b.shape
+        systems, _, columns = as_systems(b.shape)
         across_bits = lane_bits(columns, WARP >> self._part_bits)
         step_bits = max(self._part_bits + across_bits, self._fewest_lane_bits)
         per_system = -(-columns // (1 << across_bits))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..indexing import as_systems
 from ..interface import UNIT_PIVOT, Triangle
 
 Level = tuple[Tensor, Tensor, Tensor]
@@ -25,10 +26,11 @@ def schedule(triangle: Triangle) -> tuple[Triangle, list[Level]]:
 
 
 def substitute(schedule: tuple[Triangle, list[Level]], values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
-    (triangle, levels), x = schedule, torch.empty_like(b)
+    (triangle, levels), result = schedule, torch.empty_like(b)
+    values, b, x = torch.atleast_2d(values), b.view(shape := as_systems(b.shape)), result.view(shape)
     pivots, is_stored = (triangle.pivots == UNIT_PIVOT).to(values.dtype).repeat(len(values), 1), triangle.pivots >= 0
     pivots[:, is_stored] = values[:, triangle.pivots[is_stored]]
     for rows, entries, places in levels:
         terms = values[:, triangle.sources[entries], None] * x[:, triangle.cols[entries]]
         x[:, rows] = b[:, rows].index_add_(1, places, terms, alpha=-1) / pivots[:, rows, None]
-    return x, bool(x.isfinite().all() & pivots.isfinite().all())
+    return result, bool(x.isfinite().all() & pivots.isfinite().all())
