@@ -67,7 +67,8 @@ def test_a_loop_is_resident_only_within_the_shared_memory(kilobytes, dtype, fits
         monkeypatch.setattr(module, "kernel", lambda *_: function)
         monkeypatch.setattr(module, "multiprocessors", lambda _: 20)
     monkeypatch.setattr(resident, "shared_bytes", lambda _: 1024 * kilobytes)
-    monkeypatch.setattr(teams, "cache_bytes", lambda _: 2**22)
+    for module in (teams, sliced_ell):
+        monkeypatch.setattr(module, "cache_bytes", lambda _: 2**22)
     monkeypatch.setattr(teams, "in_use", Mock())
     monkeypatch.setattr(sliced_ell, "_repeats_so_far", lambda _: 0)
     layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160))))

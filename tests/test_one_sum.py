@@ -7,7 +7,7 @@ from problems import DTYPES, assert_near, in_blocks, poisson, random_like, relat
 
 import tsolve
 from tsolve._kernels import cuda
-from tsolve._kernels.cuda import resident, teams
+from tsolve._kernels.cuda import resident, sliced_ell, teams
 from tsolve._pattern import recent
 
 pytestmark = pytest.mark.cuda
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.cuda
 def home(request, monkeypatch):
     if request.param == "from memory":
         monkeypatch.setattr(resident, "shared_bytes", lambda _: 0)
-        monkeypatch.setattr(teams, "cache_bytes", lambda _: 0)
+        for module in (teams, sliced_ell):
+            monkeypatch.setattr(module, "cache_bytes", lambda _: 0)
     monkeypatch.setattr(recent, "_recent", ())
     sources = set()
     for module in (resident, teams):

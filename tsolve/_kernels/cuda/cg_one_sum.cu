@@ -31,12 +31,14 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
   const auto x = task.x;
 
   // In global memory, other blocks still read the old z and t while the new ones are written. So each has two places.
-  const auto place = [&](int first, int side) { return team.vector(RESIDENT ? first : first + 2 * side); };
-  const Work p = team.vector(0);
+  // On the chip, the first vector is the quickest to multiply.
+  const auto z_on = [&](int side) { return team.vector(RESIDENT ? 0 : 3 * side); };
+  const auto t_on = [&](int side) { return team.vector(RESIDENT ? 1 : 3 * side + 1); };
+  const Work p = team.vector(2);
   int side = task.is_new() ? 1 : task.parity();
   if (task.is_new()) {
     team.for_each(A.n, [&](Index i) {
-      place(1, side).put(i, task.precondition(i, task.b[i])), place(2, side).put(i, {}), p.put(i, {});
+      z_on(side).put(i, task.precondition(i, task.b[i])), t_on(side).put(i, {}), p.put(i, {});
     });
     team.wait();
   }
@@ -46,7 +48,7 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
   for (int step = task.is_new() ? -1 : 0; step < all.steps; ++step) {
     const Real alpha = c.alpha, beta = c.beta;
     const bool puts_off = !RESIDENT && side == 0 && beta >= LEAST_BETA_TO_PUT_OFF;
-    const Work z = place(1, side), t = place(2, side), next_z = place(1, !side), next_t = place(2, !side);
+    const Work z = z_on(side), t = t_on(side), next_z = z_on(!side), next_t = t_on(!side);
     const auto stepped = team.subtract(z, alpha, t);
     Doubles<JACOBI ? 5 : 4> terms{};
     team.multiply(
@@ -77,6 +79,6 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
     c = {length, (rho + length * (length * sums.at[T_WITH_AP] - 2 * sums.at[Z_WITH_AP])) * (1 / rho), curvature};
   }
 
-  if (owed != 0) team.for_each(A.n, [&](Index i) { x.put(i, x[i] + owed * (p[i] - place(1, side)[i]), 1); });
+  if (owed != 0) team.for_each(A.n, [&](Index i) { x.put(i, x[i] + owed * (p[i] - z_on(side)[i]), 1); });
   task.suspend(team, c);
 }

@@ -65,6 +65,14 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   Word words_[WORDS];
 };
 
+// In cycles on an H100. Looking for a letter while it is on its way holds it up, so it pays to wait that long first.
+constexpr unsigned HALO_TRIP = 500, SUM_TRIP = 700;
+
+inline void pause(unsigned cycles) {
+  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) {
+  }
+}
+
 // Wait for the letters at address(first + k stride) together, where `first` is below `end`. Those past the end repeat the
 // first: given any condition, the compiler looks at one after another.
 template <int DEPTH, class Address>

@@ -88,6 +88,7 @@ class LoopTeam : public Team {
     announce(y);
     halo_ = BEHIND, early_ = {};
     return sum_while(terms, [&](int, int) {
+      pause(HALO_TRIP);
       if (receiver() < halo_count_) early_ = await<EARLY>(receiver(), halo_count_, RECEIVERS, halos_, halo_letters());
     });
   }
@@ -163,6 +164,7 @@ class LoopTeam : public Team {
     if (warp < PARTS) {
       const double of_block = sums_in_fours<1>({lane() < WARPS ? of_warp[warp][lane()] : 0});
       if (lane() < COPIES_OF_SUMS) sums(lane(), warp)[block_].send(of_block, meetings_);
+      pause(SUM_TRIP);
       double of_blocks = 0;
       collect<5>(
           lane(), blocks_, WARP, meetings_, [&](int k) { return sums(block_ % COPIES_OF_SUMS, warp) + k; },
@@ -201,6 +203,7 @@ class LoopTeam : public Team {
   }
 
   void receive_halo(int first, int stride) const {
+    pause(HALO_TRIP);
     collect<sizeof(Value) <= 8 ? 3 : 2>(first, halo_count_, stride, halos_, halo_letters(),
                                         [&](int k, Value x_k) { room_.halo()[k] = x_k; });
   }

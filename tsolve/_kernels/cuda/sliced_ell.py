@@ -6,7 +6,7 @@ from torch import Tensor
 from ..indexing import offset_dtype
 from ..profile import SLICE, Profile, slice_widths
 from .compiler import MAX_THREADS, Program
-from .launcher import multiprocessors
+from .launcher import cache_bytes, multiprocessors
 from .resident import Residence
 from .teams import CG_WITH_ONE_SUM, Storage, Teams
 
@@ -17,8 +17,9 @@ _SHORT_ROW, _LONG_ROW_FACTOR = 32, 8
 # The most work that padding may add, beyond what is too little to matter.
 _PADDING_FACTOR, _FREE_PADDING = 1.5, 4096
 
-# CG with one sum saves three passes over a vector, but gathers from two. That pays up to this mean row.
-_LONGEST_FOR_ONE_SUM, _THREADS_FOR_ONE_SUM = 12, 768
+# CG with one sum saves three passes over a vector, but gathers from two. That pays if the vectors exceed the
+# cache, up to this mean row.
+_LONGEST_FOR_ONE_SUM = 12
 
 
 def suits_slices(profile: Profile) -> bool:
@@ -53,7 +54,10 @@ class SlicedEll(Storage):
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
         if (resident := self._residence.teams(program, name, tasks)) is not None:
             return resident
-        if name == "cg" and program.streaming and not program.sweeps and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:
-            program = program._replace(source=CG_WITH_ONE_SUM, threads=_THREADS_FOR_ONE_SUM)
-            return super()._form_teams(program, name, tasks)._replace(further_vectors=2)
+        exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)
+        is_plain_cg = name == "cg" and program.streaming and not program.sweeps
+        if is_plain_cg and exceed_cache and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:
+            return (
+                super()._form_teams(program._replace(source=CG_WITH_ONE_SUM), name, tasks)._replace(further_vectors=2)
+            )
         return super()._form_teams(program, name, tasks)
