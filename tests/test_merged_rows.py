@@ -44,18 +44,19 @@ def test_a_batch_and_its_gradients_match_dense_torch(kind, columns, dtype):
     found, expected = ([y, *torch.autograd.grad(y, (values, x), y_bar)] for y in (A @ x, A.to_dense() @ x))
     for pair in zip(found, expected, strict=True):
         assert_near(*pair, 50 * torch.finfo(dtype).eps)
-    structure = A.pattern._structure
-    assert [side.product_layout._unions is not None for side in (structure.by_rows, structure.by_cols)] == are_merged
+    layouts = (side.product_layout for side in (A.pattern._structure.by_rows, A.pattern._structure.by_cols))
+    may_merge = dtype != torch.complex128, dtype == torch.float32
+    assert [vars(layout).get("_unions") is not None for layout in layouts] == [*np.logical_and(are_merged, may_merge)]
 
 
 def test_an_inf_reaches_only_the_rows_that_have_its_column():
     matrix = ragged_band(301, 297, 3)
-    A = sparse(matrix, device="cuda")
+    A = sparse(matrix, torch.float32, "cuda")
     x, y_bar = random_like(A, 297, 64), random_like(A, 301, 64)
     x[[0, 101]] = y_bar[[0, 202]] = torch.inf
     y = A.with_values(A.values.requires_grad_()) @ x.requires_grad_()
     y.backward(y_bar)
     for found, operator, operand in ((y, matrix, x), (x.grad, matrix.T, y_bar)):
-        np.testing.assert_allclose(found.detach().cpu(), operator @ operand.detach().cpu().numpy(), atol=1e-12)
+        np.testing.assert_allclose(found.detach().cpu(), operator @ operand.detach().cpu().numpy(), atol=1e-5)
     rows, cols = A.pattern.rows, A.pattern.cols
     assert torch.equal(A.values.grad.isfinite(), y_bar[rows, 0].isfinite() & x[cols, 0].isfinite())

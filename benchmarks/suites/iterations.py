@@ -41,11 +41,13 @@ CASES = {
 
 
 def bytes_per_cg_step(problem: Problem) -> int:
-    """The least for a loop that keeps nothing on the chip: the values, and ten passes over a vector.
+    """For a loop that keeps nothing on the chip: the values, and its passes over a vector.
 
-    On the CPU each value has a two-byte offset. On a GPU the rows of a grid share theirs.
+    On the CPU each value has a two-byte offset, and there are ten passes. On a GPU the rows of a grid share their offsets,
+    and there are seven.
     """
-    return problem.values.nbytes + 2 * len(problem.values) * problem.b.is_cpu + 10 * problem.b.nbytes
+    offsets, passes = (2 * len(problem.values), 10) if problem.b.is_cpu else (0, 7)
+    return problem.values.nbytes + offsets + passes * problem.b.nbytes
 
 
 def on_grids(bench: Bench) -> None:

@@ -65,8 +65,8 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   Word words_[WORDS];
 };
 
-// In cycles on an H100. Looking for a letter while it is on its way holds it up, so it pays to wait that long first.
-constexpr unsigned HALO_TRIP = 500, SUM_TRIP = 700;
+// In cycles on an H100. Looking for a letter while it is on its way holds it up, so it pays to pause first.
+constexpr unsigned HALO_TRIP = 300, SUM_TRIP = 650;
 
 inline void pause(unsigned cycles) {
   for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) {

@@ -43,6 +43,12 @@ _KERNELS = {
 }
 _ON_MERGED_ROWS = {"times_many_columns": ("merged_rows", 3), "both_gradients": ("merged_rows", 2)}
 
+# In the others, four rows at once take so many registers that merging them is a loss.
+_DTYPES_FOR_MERGED_ROWS = {
+    "times_many_columns": (torch.float32, torch.float64, torch.complex64),
+    "both_gradients": (torch.float32,),
+}
+
 
 def suits_blocks(profile: Profile) -> bool:
     return profile.block > 1 and profile.longest_row <= longest_whole_row(profile)
@@ -101,9 +107,8 @@ class Multiplier:
     def _by_groups(
         self, name: str, dtype: torch.dtype, shape: torch.Size, runs: int, block: int
     ) -> Callable[..., Tensor]:
-        """A bundle of half-precision columns takes too many registers for merged rows."""
         bundle = bundle_for(dtype, columns := as_systems(shape)[2])
-        unions = self._unions if block == 1 and dtype.itemsize > 2 else None
+        unions = self._unions if block == 1 and dtype in _DTYPES_FOR_MERGED_ROWS[name] else None
         block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // bundle)
         threads = (self._rows.pieces + -(-self._profile.height // block)) * group
         launch = self._launch(name, dtype, shape, runs, threads, unions=unions, block=block, bundle=bundle, group=group)
