@@ -43,8 +43,8 @@ CASES = {
 def bytes_per_cg_step(problem: Problem) -> int:
     """For a loop that keeps nothing on the chip: the values, and its passes over a vector.
 
-    On the CPU each value has a two-byte offset, and there are ten passes. On a GPU the rows of a grid share their offsets,
-    and there are seven.
+    On the CPU each value has a two-byte offset, and there are ten passes. On a GPU the rows of a grid share their
+    offsets, and there are seven.
     """
     offsets, passes = (2 * len(problem.values), 10) if problem.b.is_cpu else (0, 7)
     return problem.values.nbytes + offsets + passes * problem.b.nbytes

@@ -1,9 +1,10 @@
-"""How long a user waits: for the first solve of a process, and for Ctrl-C.
+"""How long a user waits: for the first solve of a process, for Ctrl-C, and for autograd itself.
 
 The first solve is timed from just after `import torch` (and torch's own start of CUDA) to the end of its backward
 pass, once with empty kernel caches and then in later processes.
 """
 
+import math
 import os
 import signal
 import statistics
@@ -12,12 +13,15 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import tsolve
 
-from ..harness import Bench
+from ..harness import Bench, differentiated
 from ..problems import laplacian
 
 FIRST_SOLVE = """
@@ -59,7 +63,23 @@ def interruption(device: str, method: str) -> float:
     return time.perf_counter() - start - 1
 
 
+class Idle(torch.autograd.Function):
+    """What any Function in Python must do, with no kernel: allocate a result and two gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        return torch.empty_like(a)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(gradient), torch.empty_like(gradient)
+
+
 def run(bench: Bench) -> None:
+    one, functions = torch.ones(1, device=bench.device), {"a Function in Python": Idle.apply, "torch.mul": torch.mul}
+    entrants = {name: partial(differentiated, function, one, one, one) for name, function in functions.items()}
+    bench.race("a pass with next to no work", entrants, error=lambda _: math.nan)
+
     cold, *warm = first_solves(bench.device)
     bench.record("the first solve", "ever", forward_ms=1e3 * cold)
     bench.record("the first solve", "of a later process", forward_ms=1e3 * statistics.median(warm))

@@ -7,18 +7,19 @@
 static_assert(BLOCK == 4);
 
 // A column of the union, and where it is in each of the rows.
-struct alignas(2 * sizeof(Index)) Shared {
+struct alignas(2 * sizeof(Index)) Column {
   static constexpr unsigned NOWHERE = 0xff;
   Index col = 0;
   unsigned bytes = ~0u;
 
   unsigned position(int i) const { return bytes >> 8 * i & 0xff; }
+  void set_position(int i, unsigned position) { bytes = bytes & ~(0xffu << 8 * i) | position << 8 * i; }
 };
 
 struct Unions {
   int64 height;
   const Index *row_starts, *starts;
-  Shared* columns;
+  Column* columns;
 };
 
 // A thread merges one group's rows. It counts their columns if there is no room for them yet.
@@ -29,13 +30,13 @@ FLAT_KERNEL merge_rows(Flat flat, Unions unions, const Index* cols, Index* count
   for (int i = 0; i <= BLOCK; ++i) bounds[i] = unions.row_starts[min(group * BLOCK + i, unions.height)];
   for (int i = 0; i < BLOCK; ++i) next[i] = bounds[i];
   for (;; ++count) {
-    Shared least{-1};
+    Column least{-1};
     for (int i = 0; i < BLOCK; ++i) {
       if (next[i] < bounds[i + 1] && (least.col < 0 || cols[next[i]] < least.col)) least.col = cols[next[i]];
     }
     if (least.col < 0) break;
     for (int i = 0; i < BLOCK; ++i) {
-      if (next[i] < bounds[i + 1] && cols[next[i]] == least.col) least.bytes ^= (Shared::NOWHERE ^ next[i]++ - bounds[i]) << 8 * i;
+      if (next[i] < bounds[i + 1] && cols[next[i]] == least.col) least.set_position(i, next[i]++ - bounds[i]);
     }
     if (!counts) unions.columns[unions.starts[group] + count] = least;
   }
@@ -47,28 +48,29 @@ template <bool GRADIENTS>
 void multiply_merged(const Unions& unions, int64 group, const GradientOperands& given, int columns, int column) {
   const int own = threadIdx.x % GROUP, rows = max(int64(0), min(int64(BLOCK), unions.height - group * BLOCK));
   const Index begin = rows ? unions.starts[group] : 0, length = rows ? unions.starts[group + 1] - begin : 0;
-  const auto shared = [&](int at) { return at < length ? unions.columns[begin + at] : Shared{}; };
+  const auto column_at = [&](int at) { return at < length ? unions.columns[begin + at] : Column{}; };
   const int64 corner = group * BLOCK * columns + column;
   const Stored* x = given.x + min(column, columns - BUNDLE);
 
+  const Stored* forward_x = given.forward_x + corner;
   Values sums[BLOCK] = {}, u[BLOCK] = {};
   Index row_starts[BLOCK] = {};
 #pragma unroll
   for (int i = 0; i < BLOCK; ++i) {
     if (i < rows) row_starts[i] = unions.row_starts[group * BLOCK + i];
-    if (GRADIENTS && i < rows && column < columns) u[i] = cast<Value>(load_together(given.forward_x + corner + i * columns));
+    if (GRADIENTS && i < rows && column < columns) u[i] = cast<Value>(load_together(forward_x + i * columns));
   }
-  Shared next = shared(own);
+  Column next = column_at(own);
   for (int first = 0; __any_sync(ALL_LANES, first < length); first += GROUP) {
-    const Shared mine = next;
-    next = shared(first + GROUP + own);
+    const Column mine = next;
+    next = column_at(first + GROUP + own);
     Index place[BLOCK];
     Value a[BLOCK], dots[BLOCK];
     unsigned has[BLOCK];  // A bit for each of the group's next columns.
 #pragma unroll
     for (int i = 0; i < BLOCK; ++i) {
-      place[i] = mine.position(i) == Shared::NOWHERE ? -1 : given.place(row_starts[i] + mine.position(i));
-      has[i] = __ballot_sync(ALL_LANES, mine.position(i) != Shared::NOWHERE) >> (lane() & -GROUP);
+      place[i] = mine.position(i) == Column::NOWHERE ? -1 : given.place(row_starts[i] + mine.position(i));
+      has[i] = __ballot_sync(ALL_LANES, mine.position(i) != Column::NOWHERE) >> (lane() & -GROUP);
     }
     for (int i = 0; i < BLOCK; ++i) a[i] = place[i] < 0 ? Value(0) : Value(given.values[place[i]]);
     __syncwarp();

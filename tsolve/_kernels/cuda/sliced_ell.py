@@ -57,7 +57,6 @@ class SlicedEll(Storage):
         exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)
         is_plain_cg = name == "cg" and program.streaming and not program.sweeps
         if is_plain_cg and exceed_cache and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:
-            return (
-                super()._form_teams(program._replace(source=CG_WITH_ONE_SUM), name, tasks)._replace(further_vectors=2)
-            )
+            teams = super()._form_teams(program._replace(source=CG_WITH_ONE_SUM), name, tasks)
+            return teams._replace(further_vectors=2)
         return super()._form_teams(program, name, tasks)

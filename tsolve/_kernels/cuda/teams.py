@@ -133,9 +133,7 @@ class Storage:
             return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
         # Several right-hand sides share a pass, of which a small matrix in the L1 cache has no need.
         if columns > 1 and not program.sweeps and program.source != "gmres":
-            bundle = (
-                4 if columns > 2 and program.stored.itemsize == 4 else 2
-            )  # More than 16 bytes would spill registers.
+            bundle = 4 if columns > 2 and program.stored.itemsize == 4 else 2  # Beyond 16 bytes, registers spill.
             return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
         # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
         # bundles, whose teams find in the cache what the others have just read of the matrix.)
