@@ -6,7 +6,9 @@ import scipy.sparse as sp
 import torch
 from problems import DTYPES, assert_near, poisson, random_like, sparse
 
+import tsolve
 from tsolve._kernels.cuda import merged_rows
+from tsolve._pattern import recent, structure
 
 pytestmark = pytest.mark.cuda
 
@@ -31,22 +33,42 @@ PATTERNS = {
 @pytest.fixture(autouse=True)
 def whatever_the_size(monkeypatch):
     monkeypatch.setattr(merged_rows, "_FEWEST_ENTRIES", 1)
+    monkeypatch.setattr(recent, "_recent", ())
+
+
+def merged_sides(A):
+    """Whether products have merged the rows of A, and those of its transpose."""
+    layouts = (side.product_layout for side in (A.pattern._structure.by_rows, A.pattern._structure.by_cols))
+    return [vars(layout).get("_unions") is not None for layout in layouts]
+
+
+def assert_a_batch_matches_dense_torch(A, columns):
+    values, x = (random_like(A, 2, *shape).requires_grad_() for shape in ([A.pattern.nnz], [A.shape[1], columns]))
+    A, y_bar = A.with_values(values), random_like(A, 2, A.shape[0], columns)
+    found, expected = ([y, *torch.autograd.grad(y, (values, x), y_bar)] for y in (A @ x, A.to_dense() @ x))
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, 50 * torch.finfo(A.dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("columns", [32, 36, 64, 131, 280])
 @pytest.mark.parametrize("kind", PATTERNS)
-def test_a_batch_and_its_gradients_match_dense_torch(kind, columns, dtype):
+def test_products_and_gradients(kind, columns, dtype):
     make, *are_merged = PATTERNS[kind]
-    A = sparse(make(), dtype, "cuda")
-    values, x = (random_like(A, 2, *shape).requires_grad_() for shape in ([A.pattern.nnz], [A.shape[1], columns]))
-    A, y_bar = A.with_values(values), random_like(A, 2, A.shape[0], columns)
-    found, expected = ([y, *torch.autograd.grad(y, (values, x), y_bar)] for y in (A @ x, A.to_dense() @ x))
-    for pair in zip(found, expected, strict=True):
-        assert_near(*pair, 50 * torch.finfo(dtype).eps)
-    layouts = (side.product_layout for side in (A.pattern._structure.by_rows, A.pattern._structure.by_cols))
-    may_merge = dtype != torch.complex128, dtype == torch.float32
-    assert [vars(layout).get("_unions") is not None for layout in layouts] == [*np.logical_and(are_merged, may_merge)]
+    assert_a_batch_matches_dense_torch(A := sparse(make(), dtype, "cuda"), columns)
+    assert merged_sides(A) == [*np.logical_and(are_merged, (dtype != torch.complex128, dtype == torch.float32))]
+
+
+@pytest.mark.parametrize("has_duplicates", [False, True])
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+def test_entries_in_any_order(has_duplicates, index, monkeypatch):
+    if index == torch.int64:
+        monkeypatch.setattr(structure, "_LARGEST_FOR_INT32", 0)
+    A = sparse(ragged_band(202, 315, 45), torch.float32, "cuda")
+    order = torch.randperm(A.pattern.nnz + 100 * has_duplicates, device="cuda") % A.pattern.nnz
+    A = tsolve.SparseMatrix.from_coo(A.pattern.rows[order], A.pattern.cols[order], A.values[order], A.shape)
+    assert_a_batch_matches_dense_torch(A, 64)
+    assert all(merged_sides(A)) and A.pattern._structure.rows.dtype == index
 
 
 def test_an_inf_reaches_only_the_rows_that_have_its_column():
@@ -58,5 +80,6 @@ def test_an_inf_reaches_only_the_rows_that_have_its_column():
     y.backward(y_bar)
     for found, operator, operand in ((y, matrix, x), (x.grad, matrix.T, y_bar)):
         np.testing.assert_allclose(found.detach().cpu(), operator @ operand.detach().cpu().numpy(), atol=1e-5)
+    assert all(merged_sides(A))
     rows, cols = A.pattern.rows, A.pattern.cols
     assert torch.equal(A.values.grad.isfinite(), y_bar[rows, 0].isfinite() & x[cols, 0].isfinite())

@@ -29,7 +29,7 @@ class Solves(Protocol):
     def release(self) -> None: ...
 
 
-def solve(request: Solves, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def solve(request: Solves, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]) -> tuple[Tensor, Any]:
     """x and its report."""
     return _Solve.apply(request, "forward", False, b, x0, *params)
 
@@ -51,7 +51,7 @@ class _Solve(transforms.Primitive):
     @staticmethod
     def forward(
         request: Solves, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, *params: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         return request.solve(role, adjoint, b, x0, params)
 
     @staticmethod

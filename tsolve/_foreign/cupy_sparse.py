@@ -59,7 +59,7 @@ def write(matrix: Stored, format: str) -> Any:
 
 def _to_cupy(tensor: Tensor) -> Any:
     """A copy in CuPy's own pool. Memory of torch's would be reused, once dropped, without regard to CuPy's stream."""
-    source = arrays.from_torch(tensor.contiguous())
+    source = cupy.from_dlpack(tensor.contiguous())
     copy = source.copy()
     cupy.cuda.get_current_stream().synchronize()
     return copy

@@ -64,7 +64,7 @@ TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* s
         z, [=](Index i) { return r[i]; },
         [&](Index i, Values s_i, Values t_i) { t.put(i, t_i), sums = sums + Sums{dot(t_i, s_i), real_dot(t_i, t_i)}; });
     const auto [overlap, t_squares] = team.sum(sums);
-    const Value omega = t_squares > 0 ? Value(overlap / t_squares) : Value(0);
+    const Value omega = t_squares > 0 && isfinite(t_squares) ? Value(overlap / t_squares) : Value(0);
 
     sums = {};
     const Values omegas = spread(omega);
