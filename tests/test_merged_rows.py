@@ -56,7 +56,8 @@ def assert_a_batch_matches_dense_torch(A, columns):
 def test_products_and_gradients(kind, columns, dtype):
     make, *are_merged = PATTERNS[kind]
     assert_a_batch_matches_dense_torch(A := sparse(make(), dtype, "cuda"), columns)
-    assert merged_sides(A) == [*np.logical_and(are_merged, (dtype != torch.complex128, dtype == torch.float32))]
+    pays = (True, columns >= 128) if dtype == torch.float32 else (columns >= 64 and dtype.itemsize == 8, False)
+    assert merged_sides(A) == [*np.logical_and(are_merged, pays)]
 
 
 @pytest.mark.parametrize("has_duplicates", [False, True])
@@ -67,14 +68,14 @@ def test_entries_in_any_order(has_duplicates, index, monkeypatch):
     A = sparse(ragged_band(202, 315, 45), torch.float32, "cuda")
     order = torch.randperm(A.pattern.nnz + 100 * has_duplicates, device="cuda") % A.pattern.nnz
     A = tsolve.SparseMatrix.from_coo(A.pattern.rows[order], A.pattern.cols[order], A.values[order], A.shape)
-    assert_a_batch_matches_dense_torch(A, 64)
+    assert_a_batch_matches_dense_torch(A, 128)
     assert all(merged_sides(A)) and A.pattern._structure.rows.dtype == index
 
 
 def test_an_inf_reaches_only_the_rows_that_have_its_column():
     matrix = ragged_band(301, 297, 3)
     A = sparse(matrix, torch.float32, "cuda")
-    x, y_bar = random_like(A, 297, 64), random_like(A, 301, 64)
+    x, y_bar = random_like(A, 297, 128), random_like(A, 301, 128)
     x[[0, 101]] = y_bar[[0, 202]] = torch.inf
     y = A.with_values(A.values.requires_grad_()) @ x.requires_grad_()
     y.backward(y_bar)

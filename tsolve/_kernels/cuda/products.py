@@ -43,10 +43,10 @@ _KERNELS = {
 }
 _ON_MERGED_ROWS = {"times_many_columns": ("merged_rows", 3), "both_gradients": ("merged_rows", 2)}
 
-# In the others, four rows at once take so many registers that merging them is a loss.
-_DTYPES_FOR_MERGED_ROWS = {
-    "times_many_columns": (torch.float32, torch.float64, torch.complex64),
-    "both_gradients": (torch.float32,),
+# Four rows at once take many registers. That pays only in these dtypes, from this many columns.
+_COLUMNS_FOR_MERGED_ROWS = {
+    "times_many_columns": {torch.float32: 0, torch.float64: 64, torch.complex64: 64},
+    "both_gradients": {torch.float32: 128},
 }
 
 
@@ -108,7 +108,8 @@ class Multiplier:
         self, name: str, dtype: torch.dtype, shape: torch.Size, runs: int, block: int
     ) -> Callable[..., Tensor]:
         bundle = bundle_for(dtype, columns := as_systems(shape)[2])
-        unions = self._unions if block == 1 and dtype in _DTYPES_FOR_MERGED_ROWS[name] else None
+        may_merge = block == 1 and columns >= _COLUMNS_FOR_MERGED_ROWS[name].get(dtype, math.inf)
+        unions = self._unions if may_merge else None
         block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // bundle)
         threads = (self._rows.pieces + -(-self._profile.height // block)) * group
         launch = self._launch(name, dtype, shape, runs, threads, unions=unions, block=block, bundle=bundle, group=group)
