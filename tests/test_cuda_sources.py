@@ -60,6 +60,7 @@ def test_the_relay_compiles(value):
 def test_merged_rows_compile(value):
     index = torch.int64 if value.is_complex else torch.int32
     program = compiler.Program("merged_rows", value, index, index, balanced=True, block=4, bundle=16 // value.itemsize)
+    assert compiler.machine_code(program._replace(group=32), (9, 0)).startswith(b"\x7fELF")
     assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
 
 

@@ -24,6 +24,15 @@ struct Row {
 
 enum { RHO, CURVATURE, Z_WITH_AP, T_WITH_AP, SQUARES = JACOBI ? 4 : RHO };
 
+// Of a normal number, by Newton's method. A division branches, so two of them would not overlap.
+inline double reciprocal(double a) {
+  double r;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(r) : "d"(a));
+  const double error = fma(-a, r, 1.0);
+  r = fma(r, fma(error, error, error), r);
+  return fma(r, fma(-a, r, 1.0), r);
+}
+
 TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
   LoopTeam team = all.team(crew, A);
   Task<Real> task(crew, team, A.n, all, states);
@@ -60,23 +69,24 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
           const Values p_i = z_i + beta * old.p, t_i = m * product + beta * old.t;
           if (!puts_off) x.put(i, (RESIDENT ? old.x : old.x + owed * (old.p - old.z)) + alpha * old.p, 1);
           if (!RESIDENT) next_z.put(i, z_i);
-          p.put(i, p_i), next_t.put(i, t_i);
+          p.put(i, p_i), team.put_subtrahend(next_t, i, t_i);
 
           const Values r_i = 1 / m * z_i, Ap_i = 1 / m * t_i;
           const auto add = [&](int sum, Values a, Values b) { terms.at[sum] += real_dot(a, b).at[0]; };
           add(RHO, r_i, z_i), add(CURVATURE, p_i, Ap_i), add(Z_WITH_AP, z_i, Ap_i), add(T_WITH_AP, t_i, Ap_i);
           if (JACOBI) add(SQUARES, r_i, r_i);
         });
-    const auto sums = team.sum_before_subtracting(next_t, terms);
+    const auto sums = team.sum_before_subtracting(terms);
+    const double rho = sums.at[RHO], curvature = sums.at[CURVATURE];
+    const double length = Real(rho * reciprocal(curvature)), over_rho = reciprocal(rho);
     owed = puts_off ? alpha / beta : 0, side = !side;
     if (step < 0) task.begin_at(sums.at[SQUARES]);
     else task.count_step(sums.at[SQUARES]);
 
-    const double rho = sums.at[RHO], curvature = sums.at[CURVATURE], length = Real(rho / curvature);
     task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, INDEFINITE);
     task.stop_if(!isfinite(length), BREAKDOWN);
     if (!task.running()) break;
-    c = {length, (rho + length * (length * sums.at[T_WITH_AP] - 2 * sums.at[Z_WITH_AP])) * (1 / rho), curvature};
+    c = {length, (rho + length * (length * sums.at[T_WITH_AP] - 2 * sums.at[Z_WITH_AP])) * over_rho, curvature};
   }
 
   if (owed != 0) team.for_each(A.n, [&](Index i) { x.put(i, x[i] + owed * (p[i] - z_on(side)[i]), 1); });

@@ -43,67 +43,77 @@ FLAT_KERNEL merge_rows(Flat flat, Unions unions, const Index* cols, Index* count
   if (counts) counts[group] = count;
 }
 
+// A round takes DEPTH columns of the union. Of its BLOCK x DEPTH entries a lane loads SHARE, all in one column. Those of a
+// column are then neighbours in memory if this is a transpose, and those of a row if it is not.
+constexpr int SHARE = BLOCK * DEPTH / GROUP;
+
 // One group's rows times a bundle of x's columns. With GRADIENTS, this is both_gradients of wide_products.cu.
 template <bool GRADIENTS>
 void multiply_merged(const Unions& unions, int64 group, const GradientOperands& given, int columns, int column) {
   const int own = threadIdx.x % GROUP, rows = max(int64(0), min(int64(BLOCK), unions.height - group * BLOCK));
   const Index begin = rows ? unions.starts[group] : 0, length = rows ? unions.starts[group + 1] - begin : 0;
-  const auto column_at = [&](int at) { return at < length ? unions.columns[begin + at] : Column{}; };
   const int64 corner = group * BLOCK * columns + column;
-  const Stored* x = given.x + min(column, columns - BUNDLE);
+  const Stored *x = given.x + min(column, columns - BUNDLE), *forward_x = given.forward_x + corner;
+  const auto row_of = [&](int j) { return (j * GROUP + own) / DEPTH; };
 
-  const Stored* forward_x = given.forward_x + corner;
   Values sums[BLOCK] = {}, u[BLOCK] = {};
-  Index row_starts[BLOCK] = {};
-#pragma unroll
-  for (int i = 0; i < BLOCK; ++i) {
-    if (i < rows) row_starts[i] = unions.row_starts[group * BLOCK + i];
-    if (GRADIENTS && i < rows && column < columns) u[i] = cast<Value>(load_together(forward_x + i * columns));
+  Index row_starts[SHARE];
+  for (int j = 0; j < SHARE; ++j) row_starts[j] = row_of(j) < rows ? unions.row_starts[group * BLOCK + row_of(j)] : 0;
+  for (int i = 0; GRADIENTS && i < BLOCK; ++i) {
+    if (i < rows && column < columns) u[i] = cast<Value>(load_together(forward_x + i * columns));
   }
-  Column next = column_at(own);
-  for (int first = 0; __any_sync(ALL_LANES, first < length); first += GROUP) {
-    const Column mine = next;
-    next = column_at(first + GROUP + own);
-    Index place[BLOCK];
-    Value a[BLOCK], dots[BLOCK];
-    unsigned has[BLOCK];  // A bit for each of the group's next columns.
-#pragma unroll
-    for (int i = 0; i < BLOCK; ++i) {
-      place[i] = mine.position(i) == Column::NOWHERE ? -1 : given.place(row_starts[i] + mine.position(i));
-      has[i] = __ballot_sync(ALL_LANES, mine.position(i) != Column::NOWHERE) >> (lane() & -GROUP);
+
+  // An entry takes three loads, each of which needs the last. They are a round apart, and the third joins the gathers.
+  const auto column_at = [&](int first) {
+    return first + own % DEPTH < length ? unions.columns[begin + first + own % DEPTH] : Column{};
+  };
+  const auto places_in = [&](Column of) {
+    Each<Index, SHARE> places;
+    for (int j = 0; j < SHARE; ++j) {
+      const unsigned position = of.position(row_of(j));
+      places.at[j] = position == Column::NOWHERE ? -1 : given.place(row_starts[j] + position);
     }
-    for (int i = 0; i < BLOCK; ++i) a[i] = place[i] < 0 ? Value(0) : Value(given.values[place[i]]);
-    __syncwarp();
-    Board<Index>::post(0, mine.col);
-    __syncwarp();
+    return places;
+  };
+  Column current = column_at(0), next = column_at(DEPTH);
+  Each<Index, SHARE> places = places_in(current);
 
 #pragma unroll 1
-    for (int at = 0; at < GROUP && __any_sync(ALL_LANES, first + at < length); at += DEPTH) {
-      const auto cols = Board<Index>::read(0, at, GROUP);
-      Each<Stored> x_rows[DEPTH];
+  for (int first = 0; __any_sync(ALL_LANES, first < length); first += DEPTH) {
+    __syncwarp();
+    Board<Index>::post(0, current.col);
+    __syncwarp();
+    const auto cols = Board<Index>::read(0, 0, GROUP);
+    Each<Stored> x_rows[DEPTH];
 #pragma unroll
-      for (int k = 0; k < DEPTH; ++k) x_rows[k] = load_together(x + int64(cols.at[k]) * columns);
-      if (at == 0) {  // Only now, so that the values and the first rows of x travel together.
-        for (int i = 0; i < BLOCK; ++i) Board<Value>::post(i, GRADIENTS ? conjugate(a[i]) : a[i]);
-        __syncwarp();
-      }
-#pragma unroll
-      for (int i = 0; i < BLOCK; ++i) {
-        const auto factors = Board<Value>::read(i, at, GROUP);
-#pragma unroll
-        for (int k = 0; k < DEPTH; ++k) {  // A zero in place of an entry would spread an Inf in x.
-          if (has[i] >> k & 1) sums[i] = sums[i] + factors.at[k] * cast<Value>(x_rows[k]);
-        }
-        has[i] >>= DEPTH;
-        if constexpr (GRADIENTS) {
-          const Value dot = dots_over_group(x_rows, u[i], column < columns);
-          if (own >= at) dots[i] = dot;
-        }
-      }
+    for (int k = 0; k < DEPTH; ++k) x_rows[k] = load_together(x + int64(cols.at[k]) * columns);
+    Value a[SHARE];
+    for (int j = 0; j < SHARE; ++j) a[j] = places.at[j] < 0 ? Value(0) : Value(given.values[places.at[j]]);
+    const auto next_places = places_in(next);
+    current = next, next = column_at(first + 2 * DEPTH);
+
+    unsigned has[SHARE];  // A bit for each lane of the group.
+    for (int j = 0; j < SHARE; ++j) {
+      has[j] = __ballot_sync(ALL_LANES, places.at[j] >= 0) >> (lane() & -GROUP);
+      Board<Value>::post(j, GRADIENTS ? conjugate(a[j]) : a[j]);
     }
-    for (int i = 0; GRADIENTS && i < BLOCK; ++i) {
-      if (place[i] >= 0) given.add_to_gradient(place[i], column, dots[i]);
+    __syncwarp();
+    Value dots[BLOCK];
+#pragma unroll
+    for (int i = 0; i < BLOCK; ++i) {
+      const int j = i * DEPTH / GROUP, lead = i * DEPTH % GROUP;
+      const auto factors = Board<Value>::read(j, lead, GROUP);
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) {  // A zero in place of an entry would spread an Inf in x.
+        if (has[j] >> (lead + k) & 1) sums[i] = sums[i] + factors.at[k] * cast<Value>(x_rows[k]);
+      }
+      if (GRADIENTS) dots[i] = dots_over_depth(x_rows, u[i], column < columns);
     }
+    if (GRADIENTS) {
+      const Value dot = sum_for_each_lane(dots, DEPTH);
+      if (places.at[0] >= 0) given.add_to_gradient(places.at[0], column, dot);
+    }
+    places = next_places;
   }
 #pragma unroll
   for (int i = 0; i < BLOCK; ++i) {
@@ -117,9 +127,11 @@ FLAT_KERNEL times_many_columns(Flat flat, BalancedCsr A, Shape shape, Unions uni
   multiply_merged<false>(unions, flat.thread() / GROUP, {given}, shape.columns, strip.column);
 }
 
+#if GROUP == 32  // Then each dot product ends in the lane that has its entry.
 FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, Unions unions, GradientOperands given) {
   given.select(flat.system(), A, shape);
   for (int strip = 0; strip < shape.columns; strip += GROUP * BUNDLE) {
     multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns, strip + threadIdx.x % GROUP * BUNDLE);
   }
 }
+#endif

@@ -16,7 +16,7 @@ from .teams import CACHE_LINE, CG_WITH_ONE_SUM, MIN_UNITS_PER_BLOCK, Teams
 _VECTORS = {"cg": (3, 3), "bicgstab": (4, 6), "minres": (4, 6)}
 
 # Such a thread has 128 registers, and this many are left for entries.
-_THREADS, _GROUP, _SPARE_REGISTERS = 512, 2, 56
+_THREADS, _GROUP, _SPARE_REGISTERS, _SPARE_IN_PLAIN_CG = 512, 2, 56, 70
 
 # A thread marks its rows in 64 bits.
 _MOST_PLACES = 64 * _THREADS
@@ -100,8 +100,9 @@ class Residence:
 
         each_pair, needed = 2 * rows * (size + _PLACE_BYTES), -(-parts.longest_row // 2)
         group, fitting = 1 if rows <= _THREADS else _GROUP, (room - fixed) // each_pair
+        spare = _SPARE_IN_PLAIN_CG if name == "cg" and not program.jacobi else _SPARE_REGISTERS
         # Each number of held pairs is a kernel to compile, so it is rounded up to a power of two.
-        held = min(1 << (needed - 1).bit_length(), _SPARE_REGISTERS // (group * (1 + size // 2)))
+        held = min(1 << (needed - 1).bit_length(), spare // (group * (1 + size // 2)))
         if rows > group * _THREADS or held + fitting < needed:
             held = 0
         pairs = max(0, min(fitting, needed - held))

@@ -67,7 +67,7 @@ class LoopTeam : public Team {
     for_each<1>(
         n_, [=](Index i) { return x[i].at[0]; },
         [&](Index i, Value x_i) {
-          if (wanted & 1) element(i)->send(x_i, halos_);
+          if (wanted & 1) element(i, halos_)->send(x_i, halos_);
           wanted >>= 1;
         });
   }
@@ -81,12 +81,16 @@ class LoopTeam : public Team {
     return total;
   }
 
-  // As `sum`, where a multiple of y will next be subtracted from the vector that was last multiplied. The halo of y
-  // travels meanwhile, and its first part waits in registers.
+  // A multiple of y will be subtracted from the vector that is being multiplied. So y_i leaves at once, for the next halo.
+  void put_subtrahend(Work y, Index i, Values y_i) const {
+    y.put(i, y_i);
+    if (wanted_ >> unsigned(i - first_) / THREADS & 1) element(i, halos_ + 1)->send(y_i.at[0], halos_ + 1);
+  }
+
+  // As `sum`, once all of y is put. The first part of its halo arrives meanwhile, and waits in registers.
   template <class Terms>
-  auto sum_before_subtracting(Work y, Terms terms) {
-    announce(y);
-    halo_ = BEHIND, early_ = {};
+  auto sum_before_subtracting(Terms terms) {
+    ++halos_, halo_ = BEHIND, early_ = {};
     return sum_while(terms, [&](int, int) {
       pause(HALO_TRIP);
       if (receiver() < halo_count_) early_ = await<EARLY>(receiver(), halo_count_, RECEIVERS, halos_, halo_letters());
@@ -132,7 +136,7 @@ class LoopTeam : public Team {
     return reinterpret_cast<Letter<double>*>(all) + part * MAX_RESIDENT_BLOCKS;
   }
 
-  Letter<Value>* element(Index row) const { return elements_ + (halos_ % 2 ? n_ : 0) + row; }
+  Letter<Value>* element(Index row, unsigned round) const { return elements_ + (round % 2 ? n_ : 0) + row; }
 
   struct HaloLetters {
     const Letter<Value>* first;
@@ -140,7 +144,7 @@ class LoopTeam : public Team {
     const Letter<Value>* operator()(int k) const { return first + rows[k]; }
   };
 
-  HaloLetters halo_letters() const { return {element(0), room_.halo_rows()}; }
+  HaloLetters halo_letters() const { return {element(0, halos_), room_.halo_rows()}; }
 
   // The threads that no sum needs, numbered from 0. The others get a number beyond any halo.
   static constexpr int RECEIVERS = THREADS - 5 * WARP, EARLY = sizeof(Value) <= 8 ? 4 : 2;

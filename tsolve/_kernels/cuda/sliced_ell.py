@@ -21,6 +21,9 @@ _PADDING_FACTOR, _FREE_PADDING = 1.5, 4096
 # cache, up to this mean row.
 _LONGEST_FOR_ONE_SUM = 12
 
+# That leaves a thread 72 registers, and so room for more loads in flight.
+_THREADS_FOR_ONE_SUM = 896
+
 
 def suits_slices(profile: Profile) -> bool:
     vectors = 4 * profile.height
@@ -57,6 +60,6 @@ class SlicedEll(Storage):
         exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)
         is_plain_cg = name == "cg" and program.streaming and not program.sweeps
         if is_plain_cg and exceed_cache and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:
-            teams = super()._form_teams(program._replace(source=CG_WITH_ONE_SUM), name, tasks)
-            return teams._replace(further_vectors=2)
+            program = program._replace(source=CG_WITH_ONE_SUM, threads=_THREADS_FOR_ONE_SUM)
+            return super()._form_teams(program, name, tasks)._replace(further_vectors=2)
         return super()._form_teams(program, name, tasks)

@@ -48,8 +48,10 @@ class LoopTeam : public Team {
   void save_vectors() const {}
   void announce(Work) const {}
 
+  void put_subtrahend(Work y, Index i, Values y_i) const { y.put(i, y_i); }
+
   template <class Terms>
-  auto sum_before_subtracting(Work, Terms terms) {
+  auto sum_before_subtracting(Terms terms) {
     return sum(terms);
   }
 

@@ -63,16 +63,16 @@ double sums_in_fours(Doubles<N> terms) {
 }
 
 // Lane k of each group of N gets the group's sum of terms[k]. At each step a lane hands over the half of its terms
-// that it will not need, so that is N - 1 exchanges and not N log N.
+// that it will not need, so that is N - 1 exchanges and not N log N. The lanes of a group are `stride` apart.
 template <int N, class T>
-T sum_for_each_lane(T (&terms)[N]) {
+T sum_for_each_lane(T (&terms)[N], int stride = 1) {
 #pragma unroll
   for (int half = N / 2; half; half /= 2) {
-    const bool keeps_upper = threadIdx.x & half;
+    const bool keeps_upper = threadIdx.x & half * stride;
 #pragma unroll
     for (int k = 0; k < half; ++k) {
       const T lower = terms[k], upper = terms[k + half];
-      terms[k] = (keeps_upper ? upper : lower) + from_partner(keeps_upper ? lower : upper, half);
+      terms[k] = (keeps_upper ? upper : lower) + from_partner(keeps_upper ? lower : upper, half * stride);
     }
   }
   return terms[0];

@@ -71,7 +71,7 @@ FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, GradientOperan
     const int column = strip + own * BUNDLE;
     const Values u_row = column < columns ? cast<Value>(load_together(u + column)) : Values{};
     multiply_strip<true>(A, span, given, columns, column, [&](int first, Each<Stored>* x_rows) {
-      const Value dot = dots_over_group(x_rows, u_row, column < columns);
+      const Value dot = warp_sum(dots_over_depth(x_rows, u_row, column < columns), GROUP, DEPTH);
       if (own >= DEPTH || first + own >= span.length) return;
       given.add_to_gradient(given.place(span.begin + first + own), column, dot);
     });

@@ -55,8 +55,8 @@ struct GradientOperands : Operands {
   }
 };
 
-// Lane k of the group, modulo DEPTH, gets the dot product of u with the k-th row, over the lanes that have columns.
-inline Value dots_over_group(const Each<Stored>* rows, Values u, bool has_columns) {
+// Lane k of each DEPTH lanes gets their part of the dot product of u with the k-th row.
+inline Value dots_over_depth(const Each<Stored>* rows, Values u, bool has_columns) {
   Value dots[DEPTH] = {};
 #pragma unroll
   for (int k = 0; k < DEPTH; ++k) {
@@ -65,5 +65,5 @@ inline Value dots_over_group(const Each<Stored>* rows, Values u, bool has_column
   if (__any_sync(ALL_LANES, !has_columns)) {
     for (Value& dot : dots) dot = has_columns ? dot : Value(0);
   }
-  return warp_sum(sum_for_each_lane(dots), GROUP, DEPTH);
+  return sum_for_each_lane(dots);
 }
