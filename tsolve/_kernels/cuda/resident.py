@@ -100,7 +100,8 @@ class Residence:
 
         each_pair, needed = 2 * rows * (size + _PLACE_BYTES), -(-parts.longest_row // 2)
         group, fitting = 1 if rows <= _THREADS else _GROUP, (room - fixed) // each_pair
-        spare = _SPARE_IN_PLAIN_CG if name == "cg" and not program.jacobi else _SPARE_REGISTERS
+        is_plain_cg = name == "cg" and not program.jacobi and not program.stored.is_complex
+        spare = _SPARE_IN_PLAIN_CG if is_plain_cg else _SPARE_REGISTERS
         # Each number of held pairs is a kernel to compile, so it is rounded up to a power of two.
         held = min(1 << (needed - 1).bit_length(), spare // (group * (1 + size // 2)))
         if rows > group * _THREADS or held + fitting < needed:
