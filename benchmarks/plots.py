@@ -12,7 +12,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 Row = dict[str, str]
 
@@ -60,7 +60,9 @@ def _panel(axes: Axes, libraries: dict[str, list[Row]], column: str) -> None:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
         axes.set_xlim(low / 1.5, high * 1.5)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=5))
+        # Within a decade, LogLocator falls back on so many linear ticks that their labels collide.
+        logarithmic = LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=5)
+        axes.xaxis.set_major_locator(MaxNLocator(3, steps=(1, 2, 5)) if high < 2.5 * low else logarithmic)
         axes.xaxis.set_major_formatter("{x:.0e}" if column == "error" else "{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
@@ -76,7 +78,7 @@ def figure_of(rows: list[Row]) -> Figure:
     }
     columns = [column for column in _PANELS if any(row[column] for row in rows)] or ["forward_ms"]
     heights = [0.85 + 0.26 * len(libraries) for libraries in cases.values()]
-    figure = Figure(figsize=(3 + 2.3 * len(columns), 0.9 + sum(heights)), dpi=90, layout="constrained")
+    figure = Figure(figsize=(3 + 2.3 * max(2, len(columns)), 0.9 + sum(heights)), dpi=90, layout="constrained")
     figure.suptitle(f"{rows[0]['suite']} on {rows[0]['hardware']}, {rows[0]['threads']}: left is better")
     parts = figure.subfigures(len(cases), 1, height_ratios=heights, squeeze=False)[:, 0]
     for part, (case, libraries) in zip(parts, cases.items(), strict=True):
