@@ -21,8 +21,10 @@ from problems import (
 
 import tsolve
 from tsolve._kernels import kernels_for, portable
+from tsolve._kernels.cuda import resident
 from tsolve._kernels.indexing import Csr, expand_starts
 from tsolve._kernels.profile import profile_of
+from tsolve._pattern import recent
 from tsolve._pattern.triangle import triangle_of
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
@@ -247,6 +249,8 @@ def test_loops_take_the_same_steps(method, jacobi, dtype, shape, columns, device
     ],
 )
 def test_columns_that_share_a_pass_each_stop_on_their_own(method, shape, columns, dtype, device, monkeypatch):
+    monkeypatch.setattr(resident, "shared_bytes", lambda _: 0)  # On the chip, the columns would not share.
+    monkeypatch.setattr(recent, "_recent", ())
     A = loop_problem(shape, method, dtype, device)
     b, kernels = random_like(A, A.shape[0], columns), kernels_for(device)
     b[:, 1] *= 0.05

@@ -3,7 +3,7 @@
 Their tables are checked on any machine, by following them in NumPy.
 """
 
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -56,26 +56,40 @@ def test_uneven_runs_of_rows_are_not_made_resident():
     assert resident._partition(indices_of(sp.block_diag((banded(64, 20), tridiagonal(640)), "csr")), 64) is None
 
 
+def launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, columns):
+    """The layout, and the host's plan for a loop on 20 multiprocessors with that much shared memory."""
+    function = MagicMock(resident_blocks=20)
+    for module in (teams, resident):
+        monkeypatch.setattr(module, "kernel", lambda *_: function)
+        monkeypatch.setattr(module, "multiprocessors", lambda _: 20)
+    monkeypatch.setattr(resident, "shared_bytes", lambda _: 1024 * kilobytes)
+    for module in (teams, resident, sliced_ell):
+        monkeypatch.setattr(module, "cache_bytes", lambda _: 2**22)
+    monkeypatch.setattr(teams, "in_use", Mock())
+    monkeypatch.setattr(sliced_ell, "_repeats_so_far", lambda _: 0)
+    layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160))))
+    function.reset_mock()
+    layout.launch("cg", "cg", dtype, 1, columns, table=np.zeros(1))
+    return layout, function.launch.call_args_list
+
+
 @pytest.mark.parametrize(
     ("kilobytes", "dtype", "fits"),
     [(227, torch.complex128, True), (64, torch.float32, True), (64, torch.complex128, False)],
 )
 def test_a_loop_is_resident_only_within_the_shared_memory(kilobytes, dtype, fits, monkeypatch):
-    """The host's plan for a GPU of 20 multiprocessors. Nothing is launched."""
-    function = Mock(resident_blocks=20)
-    for module in (teams, resident):
-        monkeypatch.setattr(module, "kernel", lambda *_: function)
-        monkeypatch.setattr(module, "multiprocessors", lambda _: 20)
-    monkeypatch.setattr(resident, "shared_bytes", lambda _: 1024 * kilobytes)
-    for module in (teams, sliced_ell):
-        monkeypatch.setattr(module, "cache_bytes", lambda _: 2**22)
-    monkeypatch.setattr(teams, "in_use", Mock())
-    monkeypatch.setattr(sliced_ell, "_repeats_so_far", lambda _: 0)
-    layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160))))
-    layout.launch("cg", "cg", dtype, 1, 1, table=np.zeros(1))
-    asked = function.exchange.call_args.kwargs["shared"]
+    layout, (launch,) = launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, 1)
+    asked = launch.kwargs["shared"]
     assert 3 * 160**2 * dtype.itemsize / 20 < asked < 1024 * kilobytes if fits else asked == 0
     assert len(layout._residence._partitions) == fits
+
+
+@pytest.mark.parametrize(("columns", "turns"), [(3, [3]), (4, [2, 2]), (8, [3, 3, 2])])
+def test_tasks_beyond_the_chip_s_room_take_even_turns(columns, turns, monkeypatch):
+    _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, columns)
+    grids, _, crews = zip(*(launch.args[:3] for launch in launches), strict=True)
+    assert [grid / crew[2] for grid, crew in zip(grids, crews, strict=True)] == turns and max(grids) <= 20
+    assert [crew[-1] for crew in crews] == [0, *np.cumsum(turns[:-1])]
 
 
 def test_a_slice_knows_how_far_back_its_run_of_repeats_began():
@@ -133,9 +147,9 @@ def residents(monkeypatch):
     """Whether each loop that was planned is resident."""
     verdicts, teams = [], resident.Residence.teams
 
-    def recording(self, program, name, tasks):
-        found = teams(self, program, name, tasks)
-        verdicts.extend([found is not None] * (name in resident._VECTORS))
+    def recording(self, program, tasks):
+        found = teams(self, program, tasks)
+        verdicts.extend([found is not None] * (program.source in resident._VECTORS))
         return found
 
     monkeypatch.setattr(resident.Residence, "teams", recording)
@@ -192,6 +206,31 @@ def test_a_batch_converges_to_the_same_bits_each_time_beside_a_nan(method, is_re
     for x, info in runs:
         assert info.converged.tolist() == [True, False, True] and torch.equal(x[::2], runs[0][0][::2])
     assert np.linalg.norm(A.to_scipy() @ x[2].cpu().numpy() - b[2].cpu().numpy()) <= 1e-8 * float(b[2].norm())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_tasks_that_take_turns_each_stop_on_their_own(method, dtype, residents, monkeypatch):
+    """Two at once, so a turn can span two systems, and the last is not full."""
+    monkeypatch.setattr(resident, "multiprocessors", lambda _: 5)
+    A = uneven(poisson(71, shift=2), method, dtype)
+    A, b = A.with_values(A.values * A.values.new_tensor([[3], [2], [1]])), random_like(A, 3, A.shape[0], 13)
+    b *= torch.logspace(0, -2, 13, device="cuda")
+    b[1, :, 4], b[2, 77, 0] = 0, torch.nan
+    options = {"method": method, "preconditioner": "jacobi", "rtol": 0, "atol": 0.05}
+    x, info = tsolve.solve_ex(A, b, **options)
+    assert all(residents) and residents and (~info.converged).nonzero().tolist() == [[2, 0]]
+    assert info.iterations[1, 4] == 0 < info.iterations[0, -1] < info.iterations[0, 0]
+    for member in range(3):
+        one, columns = A.with_values(A.values[member]), slice(member // 2, None)
+        by_function = {"preconditioner": (1 / one.diagonal()).mul}
+        expected, its_info = tsolve.solve_ex(one, b[member, :, columns], **options | by_function)
+        assert torch.equal(info.iterations[member, columns], its_info.iterations)
+        assert_near(x[member, :, columns], expected, 2000 * torch.finfo(dtype).eps)
+
+    monkeypatch.setattr(cuda, "LOOPS", cuda.LOOPS._replace(steps_per_launch=lambda *_: 2))
+    assert_near(tsolve.solve_ex(A, b, **options)[0][:2], x[:2], 4 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.cuda

@@ -170,6 +170,8 @@ class Loop(NamedTuple):
     goes on to the end of its cycle."""
     projections: Tensor | None = None
     """GMRES's, of its last cycle."""
+    at_once: int | None = None
+    """If the tasks take turns, how many share a launch."""
 
 
 class Loops(NamedTuple):

@@ -57,7 +57,8 @@ def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
             checks.append(problem.check(loop.x))
 
     while running:
-        steps = min(max(1, loops.steps_per_launch(matrix, running) // passes), watch.next_check - taken)
+        together = min(running, loop.at_once or running)
+        steps = min(max(1, loops.steps_per_launch(matrix, together) // passes), watch.next_check - taken)
         checks.clear()
         if listener is not None:
             steps, before = min(steps, method.restart or 1) if listener.every_step else steps, state.copy()

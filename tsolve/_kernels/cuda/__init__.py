@@ -103,7 +103,7 @@ def _prepare(
         arrays = matrix.values, inverse_pivots, r, shadow, x, work, projections, columns, vectors, steps
         matrix.layout.launch(name, name, r.dtype, systems, columns, arrays, M, table=state, meanwhile=meanwhile, **kind)
 
-    return Loop(x, advance, projections)
+    return Loop(x, advance, projections, teams.at_once)
 
 
 def _steps_per_launch(matrix: Packed, tasks: int) -> int:

@@ -10,14 +10,15 @@ import math
 import sys
 import threading
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..interface import Meanwhile, Reals
+from ..interface import Reals
 from .compiler import FLAT_THREADS, Program, machine_code
 
 WARP = 32
@@ -144,33 +145,26 @@ class Kernel:
         table = array("q", addresses)
         return self.start(blocks, threads, table.buffer_info()[0], cooperative, shared)
 
-    def set_all_bits(self, tensor: Tensor) -> None:
-        """Before the next launch. It spares the host the three torch operations that would do it."""
+    def fill(self, tensor: Tensor, word: int) -> None:
+        """Every four bytes, before the next launch. It spares the host the torch operations that would do it."""
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         with self._context as driver:
-            _check(driver.cuMemsetD32Async(tensor.data_ptr(), 0xFFFFFFFF, tensor.nbytes // 4, stream))
+            _check(driver.cuMemsetD32Async(tensor.data_ptr(), word, tensor.nbytes // 4, stream))
 
-    def exchange(
-        self,
-        blocks: int,
-        threads: int,
-        *arguments: Argument,
-        cooperative: bool,
-        table: Reals,
-        meanwhile: Meanwhile = None,
-        shared: int = 0,
-    ) -> None:
-        """Launch with `table` as a last argument that the kernel may read and write, and wait for the kernel."""
+    def wait(self) -> None:
+        with self._context as driver:
+            _check(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self._device)))
+
+    @contextmanager
+    def sharing(self, table: Reals) -> Iterator[int]:
+        """An address at which kernels may read and write the table. Leaving waits for them."""
         block = doubles, address = _pinned.take(table.size)
         pinned = doubles[: table.size].reshape(table.shape)
         pinned[...] = table
         try:
-            self.launch(blocks, threads, *arguments, address, cooperative=cooperative, shared=shared)
-            if meanwhile is not None:
-                meanwhile()
-        finally:  # Even after Ctrl-C, the kernel must be done with the pinned memory.
-            with self._context as driver:
-                _check(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self._device)))
+            yield address
+        finally:  # Even after Ctrl-C, the kernels must be done with the pinned memory.
+            self.wait()
         table[...] = pinned
         _pinned.spare.append(block)
 

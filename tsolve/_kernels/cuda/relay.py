@@ -83,9 +83,8 @@ class Relay:
         lineup, x, failed = (columns, length, b.new_empty(systems * length)), torch.empty_like(b), np.zeros(1)
         FlatLaunch(line_up, systems, lanes, self._course, lineup)(values.shape[-1], values.data_ptr(), b.data_ptr())
         shared = (self._ring + 1) * b.element_size()
-        relay.exchange(
-            systems * columns, RELAY_THREADS, self._course, lineup, x, cooperative=False, table=failed, shared=shared
-        )
+        with relay.sharing(failed) as address:
+            relay.launch(systems * columns, RELAY_THREADS, self._course, lineup, x, address, shared=shared)
         return x, not failed[0]
 
     def _load(self, dtype: torch.dtype) -> tuple[Kernel, Kernel]:

@@ -9,7 +9,7 @@ from ..indexing import Csr, expand_starts
 from ..profile import slice_widths
 from ..untracked import untracked
 from .compiler import COPIES_OF_SUMS, MAX_RESIDENT_BLOCKS, MAX_SUM_BYTES, Program
-from .launcher import WARP, kernel, multiprocessors, shared_bytes
+from .launcher import WARP, cache_bytes, kernel, multiprocessors, shared_bytes
 from .teams import CACHE_LINE, CG_WITH_ONE_SUM, MIN_UNITS_PER_BLOCK, Teams
 
 # The loops that can stay on the chip, with the work vectors that they use without Jacobi and with it.
@@ -79,14 +79,30 @@ class Residence:
         self._csr, self._struct, self._n, self._device = csr, struct, len(csr.starts) - 1, csr.cols.device
         self._partitions: dict[int, _Partition] = {}
 
-    def teams(self, program: Program, name: str, tasks: int) -> Teams | None:
-        """With a multiprocessor for each block. None unless this is a loop whose vectors fit there."""
-        if name not in _VECTORS or program.bundle > 1 or program.sweeps or program.one_block:
+    def teams(self, program: Program, tasks: int) -> Teams | None:
+        """With a multiprocessor for each block. None unless this is a loop for which one task's vectors fit there.
+
+        The tasks take turns, as many at once as the chip and half of the L2 cache hold, with their entries.
+        """
+        entries, units = len(self._csr.cols), multiprocessors(self._device)
+        if program.source not in _VECTORS or program.sweeps or program.one_block or entries > _MOST_ENTRIES:
             return None
-        vectors, size, slices = _VECTORS[name][program.jacobi], program.stored.itemsize, -(-self._n // WARP)
-        blocks = min(multiprocessors(self._device) // tasks, slices // MIN_UNITS_PER_BLOCK, MAX_RESIDENT_BLOCKS)
-        room = shared_bytes(self._device) - _KERNELS_OWN_BYTES
-        if blocks < 2 or vectors * self._n * size > blocks * room or len(self._csr.cols) > _MOST_ENTRIES:
+        size, chip = program.stored.itemsize, units * shared_bytes(self._device)
+        vector_bytes = _VECTORS[program.source][program.jacobi] * self._n * size
+        fitting = (chip + cache_bytes(self._device) // 2) // (vector_bytes + entries * (size + _PLACE_BYTES))
+        most = min(max(1, fitting), chip // vector_bytes, units // 2)
+        while most:
+            turns = -(-tasks // most)
+            if (teams := self._teams_of(program, at_once := -(-tasks // turns))) is not None:
+                return teams
+            most = at_once // 2
+        return None
+
+    def _teams_of(self, program: Program, at_once: int) -> Teams | None:
+        name, size, slices = program.source, program.stored.itemsize, -(-self._n // WARP)
+        blocks = min(multiprocessors(self._device) // at_once, slices // MIN_UNITS_PER_BLOCK, MAX_RESIDENT_BLOCKS)
+        vectors, room = _VECTORS[name][program.jacobi], shared_bytes(self._device) - _KERNELS_OWN_BYTES
+        if blocks < 2 or vectors * self._n * size > blocks * room:
             return None
         rows = WARP * -(-slices // blocks)
         with untracked(self._device):
@@ -114,6 +130,5 @@ class Residence:
         struct = *self._struct, rows, halo, vectors, pairs, *(array.data_ptr() for array in parts.arrays)
         # There are two sets of letters, and a letter is twice the size of its value.
         mailbox = 4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size)
-        return Teams(
-            function, 1, parts.blocks, _THREADS, _whole(mailbox, CACHE_LINE), struct, fixed + pairs * each_pair
-        )
+        mailbox, shared = _whole(mailbox, CACHE_LINE), fixed + pairs * each_pair
+        return Teams(function, 1, parts.blocks, _THREADS, mailbox, struct, shared, at_once=at_once)

@@ -17,12 +17,6 @@ struct ResidentEll : SlicedEll {
   const bool* is_in_a_halo;
 };
 
-// So that the compiler keeps it, and does not work it out again at each use.
-inline int in_register(int number) {
-  asm("" : "+r"(number));
-  return number;
-}
-
 // The parts of a block's shared memory. resident.py adds up the same.
 class Room {
  public:
@@ -35,9 +29,9 @@ class Room {
 
   explicit Room(const ResidentEll& A)
       : rows(A.rows), halo_length(A.halo), vectors(A.vectors), pairs(A.pairs),
-        values_(in_register((halo_length + vectors * rows) * int(sizeof(Value)))),
-        places_(in_register(values_ + pairs * rows * int(sizeof(TwoValues)))),
-        halo_rows_(in_register(places_ + pairs * rows * 4)) {}
+        values_(kept((halo_length + vectors * rows) * int(sizeof(Value)))),
+        places_(kept(values_ + pairs * rows * int(sizeof(TwoValues)))),
+        halo_rows_(kept(places_ + pairs * rows * 4)) {}
 
   Value* halo() const { return at<Value>(0); }
   Value* vector(int number) const { return halo() + halo_length + number * rows; }

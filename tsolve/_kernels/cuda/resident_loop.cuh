@@ -31,8 +31,8 @@ class LoopTeam : public Team {
         halo_count_(A.halo_starts[block_ + 1] - A.halo_starts[block_]),
         rows_(A, values, first_, count_),
         work_(work),
-        sums_(in_register(mailbox_)),
-        elements_(in_register(reinterpret_cast<Letter<Value>*>(mailbox_ + 2 * COPIES_OF_SUMS * SUM_BYTES))) {
+        sums_(kept(mailbox_)),
+        elements_(kept(reinterpret_cast<Letter<Value>*>(mailbox_ + 2 * COPIES_OF_SUMS * SUM_BYTES))) {
     for (int k = threadIdx.x; k < halo_count_; k += THREADS) room_.halo_rows()[k] = A.halo_rows[A.halo_starts[block_] + k];
     for_each(n_, [&](Index i) { wanted_ |= Rows(A.is_in_a_halo[i]) << (i - first_) / THREADS; });
   }

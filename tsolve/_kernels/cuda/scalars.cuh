@@ -100,6 +100,21 @@ struct Doubles {
 
 struct Nothing {};
 
+// In registers. The compiler would rather work a number or an address out again at each use.
+template <class T>
+T kept(T value) {
+  if constexpr (sizeof(T) == 4) asm("" : "+r"(value));
+  else asm("" : "+l"(value));
+  return value;
+}
+
+template <class T>
+T* kept(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Loads and stores of what an iteration touches only once. When STREAMING, it is the first to leave the caches.
 template <class T> T load_evicting(const T* at) { return __ldcs(at); }
 template <class R> Complex<R> load_evicting(const Complex<R>* at) { return {__ldcs(&at->re), __ldcs(&at->im)}; }

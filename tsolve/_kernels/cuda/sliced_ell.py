@@ -54,9 +54,11 @@ class SlicedEll(Storage):
         self.launch("packing", "find_repeats", torch.float32, 1, 1, is_repeat)
         slices[:, 1] += _repeats_so_far(is_repeat) << 32
 
+    def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
+        alone = self._tuned_for_iterating(program, 1, 1)
+        return self._residence.teams(alone, systems * columns) or super()._teams_for_loop(program, systems, columns)
+
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
-        if (resident := self._residence.teams(program, name, tasks)) is not None:
-            return resident
         exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)
         is_plain_cg = name == "cg" and program.streaming and not program.sweeps
         if is_plain_cg and exceed_cache and self.slots <= _LONGEST_FOR_ONE_SUM * self.n:

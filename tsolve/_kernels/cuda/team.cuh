@@ -16,8 +16,10 @@ struct Crew {
   char* mailboxes;
   int64 mailbox_bytes;
   char* scratch;  // For the matrix's own use.
+  int64 first_task;  // Of this launch. Only resident teams take turns.
 
-  int64 task() const { return ONE_BLOCK ? blockIdx.x : blockIdx.x / unsigned(blocks_per_team); }
+  int64 team() const { return ONE_BLOCK ? blockIdx.x : blockIdx.x / unsigned(blocks_per_team); }
+  int64 task() const { return RESIDENT ? first_task + team() : team(); }
   int64 system() const { return unsigned(task()) / unsigned(tasks_per_system); }
   int64 task_of_system() const { return task() - system() * tasks_per_system; }
 
@@ -38,16 +40,8 @@ inline unsigned arrivals(const unsigned* counter) {
   return count;
 }
 
-// The compiler would rather work an address out again at each use than spend registers on it. A small or resident
-// team has registers to spare, and its speed is set by the number of instructions.
-template <class T>
-T* in_register(T* pointer) {
-  if constexpr (ONE_BLOCK || RESIDENT) {
-    asm("" : "+l"(pointer));
-    __builtin_assume(__isGlobal(pointer));
-  }
-  return pointer;
-}
+// A small or resident team has registers to spare, and its speed is set by the number of instructions.
+template <class T> T* in_register(T* pointer) { return ONE_BLOCK || RESIDENT ? kept(pointer) : pointer; }
 
 static_assert(!ONE_BLOCK || BUNDLE == 1);
 
@@ -56,7 +50,7 @@ class Team {
   explicit Team(const Crew& crew)
       : blocks_(ONE_BLOCK ? 1 : crew.blocks_per_team),
         block_(blockIdx.x % blocks_),
-        mailbox_(crew.mailboxes + crew.task() * crew.mailbox_bytes) {}
+        mailbox_(crew.mailboxes + crew.team() * crew.mailbox_bytes) {}
 
   int thread() const { return block_ * blockDim.x + threadIdx.x; }
   int threads() const { return ONE_BLOCK ? THREADS : blocks_ * blockDim.x; }

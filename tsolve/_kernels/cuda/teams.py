@@ -25,6 +25,9 @@ MIN_UNITS_PER_BLOCK = 4
 
 CACHE_LINE = 128
 
+# Ctrl-C has to wait for these.
+_TURNS_IN_THE_QUEUE = 16
+
 _LOOPS = ("cg", "bicgstab", "minres", "gmres")
 CG_WITH_ONE_SUM = "cg_one_sum"
 
@@ -41,7 +44,7 @@ def launch_teams(
     blocks = max(1, min(function.resident_blocks // tasks, warps // MIN_UNITS_PER_BLOCK))
     threads, mailbox_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _mailbox_bytes(blocks, 1)
     mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
-    crew = tasks, columns, blocks, mailboxes, mailbox_bytes, None
+    crew = tasks, columns, blocks, mailboxes, mailbox_bytes, None, 0
     function.launch(tasks * blocks, threads, crew, *arguments, cooperative=blocks > 1)
 
 
@@ -56,6 +59,8 @@ class Teams(NamedTuple):
     shared_bytes: int = 0
     further_vectors: int = 0
     """That a loop needs beyond its method's."""
+    at_once: int | None = None
+    """If there is room for only so many teams, the tasks take turns."""
 
 
 class Storage:
@@ -88,8 +93,8 @@ class Storage:
             return teams
         program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
         if source in _LOOPS:
-            program = self._tuned_for_iterating(program, systems, columns)
-        return self._teams.keep(key, self._form_teams(program, name, systems * -(-columns // program.bundle)))
+            return self._teams.keep(key, self._teams_for_loop(program, systems, columns))
+        return self._teams.keep(key, self._form_teams(program, name, systems * columns))
 
     def launch(
         self,
@@ -104,28 +109,38 @@ class Storage:
         table: Reals | None = None,
         meanwhile: Meanwhile = None,
     ) -> None:
-        """Launch name(crew, matrix, *arguments) with one team for each bundle. With a table, see `exchange`."""
+        """Launch name(crew, matrix, *arguments) with one team for each bundle. A table is a last argument that the
+        kernel may read and write, and then this waits for the kernel."""
         teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
-        function, bundle, blocks, threads, mailbox_bytes, struct, shared, _ = teams
+        if table is None:
+            self._start(teams, systems, columns, arguments)
+            in_use(*self.arrays)
+            return
+        with teams.kernel.sharing(table) as address:
+            self._start(teams, systems, columns, (*arguments, address))
+            if meanwhile is not None:
+                meanwhile()
+
+    def _start(self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...]) -> None:
+        function, bundle, blocks, threads, mailbox_bytes, struct, shared, _, at_once = teams
         per_system, like = -(-columns // bundle), self.csr.cols
         tasks = systems * per_system
-        mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
+        at_once = at_once or tasks
+        mailboxes = like.new_empty(at_once * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
         scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
         scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        arguments = (tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch), struct, *arguments
-        if table is None:
-            function.launch(tasks * blocks, threads, *arguments, cooperative=blocks > 1)
-            in_use(*self.arrays)
-        else:
-            function.exchange(
-                tasks * blocks,
-                threads,
-                *arguments,
-                cooperative=blocks > 1,
-                table=table,
-                meanwhile=meanwhile,
-                shared=shared,
-            )
+        for turn, first in enumerate(range(0, tasks, at_once)):
+            if turn and turn % _TURNS_IN_THE_QUEUE == 0:
+                function.wait()
+            if mailboxes is not None:
+                function.fill(mailboxes, 0)
+            crew = tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch, first
+            grid = min(at_once, tasks - first) * blocks
+            function.launch(grid, threads, crew, struct, *arguments, cooperative=blocks > 1, shared=shared)
+
+    def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
+        program = self._tuned_for_iterating(program, systems, columns)
+        return self._form_teams(program, program.source, systems * -(-columns // program.bundle))
 
     def _tuned_for_iterating(self, program: Program, systems: int, columns: int) -> Program:
         if self.work <= _WORK_FOR_ONE_BLOCK:

@@ -103,11 +103,10 @@ class Schedule:
         x, failed = torch.empty_like(b), np.zeros(1)
         helpers = b.new_empty(b.numel() // self._n * self.helpers) if self.helpers else None
         for unsolved in (x,) if helpers is None else (x, helpers):
-            teams.kernel.set_all_bits(unsolved)
-        arguments = *teams.arguments, values, b, x, helpers
-        teams.kernel.exchange(
-            teams.blocks, teams.threads, *arguments, cooperative=teams.cooperative, table=failed, meanwhile=None
-        )
+            teams.kernel.fill(unsolved, 0xFFFFFFFF)
+        with teams.kernel.sharing(failed) as address:
+            arguments = *teams.arguments, values, b, x, helpers, address
+            teams.kernel.launch(teams.blocks, teams.threads, *arguments, cooperative=teams.cooperative)
         return x, not failed[0]
 
     def _form_teams(self, b: Tensor, entries: int) -> _Teams:
@@ -127,7 +126,7 @@ class Schedule:
             program, blocks = program._replace(one_block=True, threads=threads), 1
 
         arguments = (
-            (tasks, per_system, blocks, 0, 0, 0),
+            (tasks, per_system, blocks, 0, 0, 0, 0),
             self._struct,
             (entries, columns, step_bits, across_bits, self._part_bits),
         )
