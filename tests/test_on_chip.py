@@ -147,8 +147,8 @@ def residents(monkeypatch):
     """Whether each loop that was planned is resident."""
     verdicts, teams = [], resident.Residence.teams
 
-    def recording(self, program, tasks):
-        found = teams(self, program, tasks)
+    def recording(self, program, *tasks):
+        found = teams(self, program, *tasks)
         verdicts.extend([found is not None] * (program.source in resident._VECTORS))
         return found
 

@@ -27,6 +27,9 @@ _MOST_IMBALANCE = 2
 # With more entries, reading them is most of a step wherever the vectors are. Partitioning needs some 30 bytes for each.
 _MOST_ENTRIES = 2**24
 
+# Of a row's entries, for several columns to take turns.
+_MOST_OFF_THE_CHIP = 8
+
 _EXTENT_BYTES, _PLACE_BYTES, _ROW_NUMBER_BYTES, _KERNELS_OWN_BYTES = 8, 2, 4, 2048
 
 
@@ -36,6 +39,15 @@ class _Partition(NamedTuple):
     """Room for the largest."""
     longest_row: int
     arrays: tuple[Tensor, ...]
+
+
+class _Spread(NamedTuple):
+    at_once: int
+    rows: int
+    """For each block."""
+    parts: _Partition
+    fixed_bytes: int
+    """Of shared memory, before any entries."""
 
 
 def _whole(count: int, unit: int) -> int:
@@ -79,43 +91,22 @@ class Residence:
         self._csr, self._struct, self._n, self._device = csr, struct, len(csr.starts) - 1, csr.cols.device
         self._partitions: dict[int, _Partition] = {}
 
-    def teams(self, program: Program, tasks: int) -> Teams | None:
-        """With a multiprocessor for each block. None unless this is a loop for which one task's vectors fit there.
+    @property
+    def _room(self) -> int:
+        return shared_bytes(self._device) - _KERNELS_OWN_BYTES
 
-        The tasks take turns, as many at once as the chip and half of the L2 cache hold, with their entries.
-        """
-        entries, units = len(self._csr.cols), multiprocessors(self._device)
-        if program.source not in _VECTORS or program.sweeps or program.one_block or entries > _MOST_ENTRIES:
+    def teams(self, program: Program, systems: int, columns: int) -> Teams | None:
+        """With a multiprocessor for each block. None unless this is a loop that gains from staying there."""
+        name, size, entries = program.source, program.stored.itemsize, len(self._csr.cols)
+        if name not in _VECTORS or program.sweeps or program.one_block or entries > _MOST_ENTRIES:
             return None
-        size, chip = program.stored.itemsize, units * shared_bytes(self._device)
-        vector_bytes = _VECTORS[program.source][program.jacobi] * self._n * size
-        fitting = (chip + cache_bytes(self._device) // 2) // (vector_bytes + entries * (size + _PLACE_BYTES))
-        most = min(max(1, fitting), chip // vector_bytes, units // 2)
-        while most:
-            turns = -(-tasks // most)
-            if (teams := self._teams_of(program, at_once := -(-tasks // turns))) is not None:
-                return teams
-            most = at_once // 2
-        return None
-
-    def _teams_of(self, program: Program, at_once: int) -> Teams | None:
-        name, size, slices = program.source, program.stored.itemsize, -(-self._n // WARP)
-        blocks = min(multiprocessors(self._device) // at_once, slices // MIN_UNITS_PER_BLOCK, MAX_RESIDENT_BLOCKS)
-        vectors, room = _VECTORS[name][program.jacobi], shared_bytes(self._device) - _KERNELS_OWN_BYTES
-        if blocks < 2 or vectors * self._n * size > blocks * room:
+        vectors = _VECTORS[name][program.jacobi]
+        if (spread := self._spread(systems * columns, vectors, size)) is None:
             return None
-        rows = WARP * -(-slices // blocks)
-        with untracked(self._device):
-            if (parts := self._partitions.get(rows) or _partition(self._csr, rows)) is None:
-                return None
-        halo = parts.halo
-        fixed = (halo + vectors * rows) * size + halo * _ROW_NUMBER_BYTES + rows // WARP * _EXTENT_BYTES
-        if fixed > room:
-            return None
-        parts = self._partitions.setdefault(rows, parts)  # Another thread may have taken the addresses of its own.
+        at_once, rows, parts, fixed = spread
 
         each_pair, needed = 2 * rows * (size + _PLACE_BYTES), -(-parts.longest_row // 2)
-        group, fitting = 1 if rows <= _THREADS else _GROUP, (room - fixed) // each_pair
+        group, fitting = 1 if rows <= _THREADS else _GROUP, (self._room - fixed) // each_pair
         is_plain_cg = name == "cg" and not program.jacobi and not program.stored.is_complex
         spare = _SPARE_IN_PLAIN_CG if is_plain_cg else _SPARE_REGISTERS
         # Each number of held pairs is a kernel to compile, so it is rounded up to a power of two.
@@ -123,12 +114,36 @@ class Residence:
         if rows > group * _THREADS or held + fitting < needed:
             held = 0
         pairs = max(0, min(fitting, needed - held))
+        # Each turn would read most of the matrix in every step, where a bundle of columns reads it once.
+        if columns > 2 and at_once < systems * columns and 2 * (needed - held - pairs) > _MOST_OFF_THE_CHIP:
+            return None
 
+        parts = self._partitions.setdefault(rows, parts)  # Another thread may have taken the addresses of its own.
         program = program._replace(resident=True, held=held, threads=_THREADS, group=group)
         function = kernel(program._replace(source=CG_WITH_ONE_SUM) if name == "cg" else program, name, self._device)
         function.allow_all_shared_memory()
-        struct = *self._struct, rows, halo, vectors, pairs, *(array.data_ptr() for array in parts.arrays)
+        struct = *self._struct, rows, parts.halo, vectors, pairs, *(array.data_ptr() for array in parts.arrays)
         # There are two sets of letters, and a letter is twice the size of its value.
-        mailbox = 4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size)
-        mailbox, shared = _whole(mailbox, CACHE_LINE), fixed + pairs * each_pair
-        return Teams(function, 1, parts.blocks, _THREADS, mailbox, struct, shared, at_once=at_once)
+        mailbox = _whole(4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size), CACHE_LINE)
+        return Teams(function, 1, parts.blocks, _THREADS, mailbox, struct, fixed + pairs * each_pair, at_once=at_once)
+
+    def _spread(self, tasks: int, vectors: int, size: int) -> _Spread | None:
+        """The tasks take turns: as many at once as have room for their vectors on the chip, and for their entries in
+        the rest of it and half of the L2 cache."""
+        units, slices, vector_bytes = multiprocessors(self._device), -(-self._n // WARP), vectors * self._n * size
+        chip, entry_bytes = units * self._room, len(self._csr.cols) * (size + _PLACE_BYTES)
+        with_entries = (chip + cache_bytes(self._device) // 2) // (vector_bytes + entry_bytes)
+        most = min(max(1, with_entries), chip // vector_bytes, units // 2)
+        while most > 0:
+            at_once = -(-tasks // -(-tasks // most))  # The turns are even.
+            if (blocks := min(units // at_once, slices // MIN_UNITS_PER_BLOCK, MAX_RESIDENT_BLOCKS)) < 2:
+                return None
+            rows = WARP * -(-slices // blocks)
+            with untracked(self._device):
+                parts = self._partitions.get(rows) or _partition(self._csr, rows)
+            if parts is not None:
+                fixed = vectors * rows * size + parts.halo * (size + _ROW_NUMBER_BYTES) + rows // WARP * _EXTENT_BYTES
+                if fixed <= self._room:
+                    return _Spread(at_once, rows, parts, fixed)
+            most = at_once // 2
+        return None

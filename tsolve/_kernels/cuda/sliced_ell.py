@@ -56,7 +56,7 @@ class SlicedEll(Storage):
 
     def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
         alone = self._tuned_for_iterating(program, 1, 1)
-        return self._residence.teams(alone, systems * columns) or super()._teams_for_loop(program, systems, columns)
+        return self._residence.teams(alone, systems, columns) or super()._teams_for_loop(program, systems, columns)
 
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
         exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)
