@@ -66,6 +66,16 @@ def test_python_threads_get_the_bits_of_a_lone_solve(method, device, two_threads
 
 
 @pytest.mark.cuda
+def test_a_product_can_be_a_thread_s_first_use_of_the_gpu():
+    A = sparse(poisson(20), device="cuda")
+    x = random_like(A, 400, 3)
+    expected, _ = A @ x, [A @ x for _ in range(3)]
+    del _  # Then the allocator has their memory to give, and makes no call that would bind the thread to a context.
+    with ThreadPoolExecutor(1) as pool:
+        assert all(torch.equal(y, expected) for y in pool.submit(lambda: [A @ x, A @ x]).result())
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("method", METHODS)
 def test_side_streams(method):
     A = sparse(poisson(150, shift=1.0), device="cuda")

@@ -57,6 +57,12 @@ class _Context:
         _check(_driver().cuDeviceGet(byref(ordinal), device))
         _check(_driver().cuDevicePrimaryCtxRetain(byref(self._handle), ordinal))
 
+    def adopt(self) -> None:
+        """Make it current for good in a thread that has none, as torch's first kernel there would."""
+        _check(_driver().cuCtxGetCurrent(byref(current := c_void_p())))
+        if not current:
+            _check(_driver().cuCtxSetCurrent(self._handle))
+
     def __enter__(self) -> ctypes.CDLL:
         driver = _driver()
         _check(driver.cuCtxPushCurrent_v2(self._handle))
@@ -133,9 +139,12 @@ class Kernel:
         launch = self._launch_cooperatively if cooperative else self._launch
         settings = self._function, blocks, 1, 1, threads, 1, 1, shared, c_void_p(stream), c_void_p(addresses), None
         # The right context is nearly always current. If it is not, the driver refuses before it does anything.
-        if torch._C._cuda_getDevice() != self._device or launch(*settings):
-            with self._context:
-                _check(launch(*settings))
+        if torch._C._cuda_getDevice() == self._device:
+            if not launch(*settings):
+                return stream
+            self._context.adopt()
+        with self._context:
+            _check(launch(*settings))
         return stream
 
     def launch(
