@@ -154,3 +154,19 @@ def test_side_streams():
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10_000_000)
             assert torch.equal(A @ (x + 0), expected)
+
+
+@pytest.mark.cuda
+def test_more_columns_than_the_kernels_can_count_are_refused():
+    A = tsolve.eye(1, device="cuda")
+    with pytest.raises(ValueError, match="split them"):
+        A @ A.values.new_ones(1, 1).expand(1, 2**31)
+
+
+@pytest.mark.parametrize("columns", [36, 131, 280])
+def test_a_last_strip_that_is_not_full_keeps_an_inf_an_inf(columns, device):
+    A = sparse(arrow(50), torch.float32, device)
+    x, y_bar = torch.ones(2, 50, columns, device=device)
+    y_bar[7, -1] = torch.inf
+    (A.with_values(A.values.requires_grad_()) @ x.requires_grad_()).backward(y_bar)
+    assert torch.equal(A.values.grad, torch.where(A.pattern.rows == 7, torch.inf, float(columns)))

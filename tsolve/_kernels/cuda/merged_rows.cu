@@ -47,20 +47,30 @@ FLAT_KERNEL merge_rows(Flat flat, Unions unions, const Index* cols, Index* count
 // column are then neighbours in memory if this is a transpose, and those of a row if it is not.
 constexpr int SHARE = BLOCK * DEPTH / GROUP;
 
+// A lane gets the warp's sum of u[0]^H row, where u[i] belongs to the row i ^ (lane / DEPTH). Since the quarters of the warp
+// hold the rows in different orders, what a lane hands over is always in the same registers, and it need not select.
+inline Value dot_over_quarters(const Values (&u)[BLOCK], Each<Stored> row) {
+  const auto of_half = [&](int i) { return add_dot(from_partner(add_dot(Value(0), u[i + 2], row), 2 * DEPTH), u[i], row); };
+  return of_half(0) + from_partner(of_half(1), DEPTH);
+}
+
 // One group's rows times a bundle of x's columns. With GRADIENTS, this is both_gradients of wide_products.cu.
 template <bool GRADIENTS>
 void multiply_merged(const Unions& unions, int64 group, const GradientOperands& given, int columns, int column) {
-  const int own = threadIdx.x % GROUP, rows = max(int64(0), min(int64(BLOCK), unions.height - group * BLOCK));
+  const unsigned own = threadIdx.x % GROUP;
+  const int rows = max(int64(0), min(int64(BLOCK), unions.height - group * BLOCK));
   const Index begin = rows ? unions.starts[group] : 0, length = rows ? unions.starts[group + 1] - begin : 0;
   const int64 corner = group * BLOCK * columns + column;
-  const Stored *x = given.x + min(column, columns - BUNDLE), *forward_x = given.forward_x + corner;
+  const Gather<unsigned> x(given.x, columns, column);  // y has over 500 rows, so no GPU has room for 4 GB in each.
+  const auto row_at = [&](int i) { return GRADIENTS ? i ^ own / DEPTH : i; };
   const auto row_of = [&](int j) { return (j * GROUP + own) / DEPTH; };
 
   Values sums[BLOCK] = {}, u[BLOCK] = {};
   Index row_starts[SHARE];
   for (int j = 0; j < SHARE; ++j) row_starts[j] = row_of(j) < rows ? unions.row_starts[group * BLOCK + row_of(j)] : 0;
   for (int i = 0; GRADIENTS && i < BLOCK; ++i) {
-    if (i < rows && column < columns) u[i] = cast<Value>(load_together(forward_x + i * columns));
+    if (row_at(i) >= rows || column >= columns) continue;
+    u[i] = cast<Value>(load_together(given.forward_x + corner + row_at(i) * columns));
   }
 
   // An entry takes three loads, each of which needs the last. They are a round apart, and the third joins the gathers.
@@ -86,50 +96,54 @@ void multiply_merged(const Unions& unions, int64 group, const GradientOperands& 
     const auto cols = Board<Index>::read(0, 0, GROUP);
     Each<Stored> x_rows[DEPTH];
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) x_rows[k] = load_together(x + int64(cols.at[k]) * columns);
+    for (int k = 0; k < DEPTH; ++k) x_rows[k] = x[cols.at[k]];
     Value a[SHARE];
     for (int j = 0; j < SHARE; ++j) a[j] = places.at[j] < 0 ? Value(0) : Value(given.values[places.at[j]]);
     const auto next_places = places_in(next);
     current = next, next = column_at(first + 2 * DEPTH);
 
-    unsigned has[SHARE];  // A bit for each lane of the group.
+    unsigned has[SHARE];  // A bit for each lane of the group, with a byte for each row in this lane's order.
     for (int j = 0; j < SHARE; ++j) {
       has[j] = __ballot_sync(ALL_LANES, places.at[j] >= 0) >> (lane() & -GROUP);
+      if (GRADIENTS) has[j] = __byte_perm(has[j], 0, 0x3210 ^ 0x1111 * row_at(0));
       Board<Value>::post(j, GRADIENTS ? conjugate(a[j]) : a[j]);
     }
     __syncwarp();
-    Value dots[BLOCK];
 #pragma unroll
     for (int i = 0; i < BLOCK; ++i) {
       const int j = i * DEPTH / GROUP, lead = i * DEPTH % GROUP;
-      const auto factors = Board<Value>::read(j, lead, GROUP);
+      const auto factors = Board<Value>::read(j, row_at(i) * DEPTH, GROUP);
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {  // A zero in place of an entry would spread an Inf in x.
         if (has[j] >> (lead + k) & 1) sums[i] = sums[i] + factors.at[k] * cast<Value>(x_rows[k]);
       }
-      if (GRADIENTS) dots[i] = dots_over_depth(x_rows, u[i], column < columns);
     }
     if (GRADIENTS) {
-      const Value dot = sum_for_each_lane(dots, DEPTH);
+      Value dots[DEPTH];
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) dots[k] = dot_over_quarters(u, x_rows[k]);
+      const Value dot = sum_for_each_lane(dots);
       if (places.at[0] >= 0) given.add_to_gradient(places.at[0], column, dot);
     }
     places = next_places;
   }
 #pragma unroll
   for (int i = 0; i < BLOCK; ++i) {
-    if (i < rows && column < columns) store_together(given.y + corner + i * columns, cast<Stored>(sums[i]));
+    if (row_at(i) < rows && column < columns) store_result(given.y + corner + row_at(i) * columns, sums[i]);
   }
 }
 
 FLAT_KERNEL times_many_columns(Flat flat, BalancedCsr A, Shape shape, Unions unions, Operands given) {
   const Strip strip(flat, shape);
   given.select(strip.system, A, shape);
+  given.values = kept(given.values);
   multiply_merged<false>(unions, flat.thread() / GROUP, {given}, shape.columns, strip.column);
 }
 
 #if GROUP == 32  // Then each dot product ends in the lane that has its entry.
 FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, Unions unions, GradientOperands given) {
   given.select(flat.system(), A, shape);
+  given.values = kept(given.values), given.values_bar = kept(given.values_bar);
   for (int strip = 0; strip < shape.columns; strip += GROUP * BUNDLE) {
     multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns, strip + threadIdx.x % GROUP * BUNDLE);
   }

@@ -4,6 +4,18 @@
 #include "balanced_csr.cuh"
 #include "flat.cuh"
 
+// As store_together, which the compiler would here break up into a store for each column.
+inline void store_result(Stored* at, Values sums) {
+  const Each<Stored> row = cast<Stored>(sums);
+  const auto store_as = [&](auto words) {
+    memcpy(&words, &row, sizeof(words));
+    __stwb(reinterpret_cast<decltype(words)*>(at), words);
+  };
+  if constexpr (sizeof(row) == 16) store_as(uint4());
+  else if constexpr (sizeof(row) == 8) store_as(uint2());
+  else store_together(at, row);
+}
+
 struct Shape {
   int64 height, width, columns;
   const Index* piece_tiles;
@@ -54,6 +66,6 @@ struct Span {
 
   void put(const Operands& given, int64 columns, int block_row, int64 column, Values sum) const {
     if (is_piece) *reinterpret_cast<Values*>(given.of_piece + group * columns + column) = sum;
-    else store_together(given.y + (row + block_row) * columns + column, cast<Stored>(sum));
+    else store_result(given.y + (row + block_row) * columns + column, sum);
   }
 };

@@ -29,6 +29,9 @@ _EVEN = 1.3
 # Columns are many if they give this many lanes a bundle each.
 _SMALLEST_GROUP = 8
 
+# The kernels count columns in 32 bits, and step a strip past the last.
+_MOST_COLUMNS = 2**31 - 512
+
 # Each kernel's source, and the blocks at once that it runs fastest with. More would spill registers.
 _KERNELS = {
     "times_vector_by_tiles": ("products", 5),
@@ -193,6 +196,8 @@ class Multiplier:
         unions: Unions | None = None,
         **choices: Any,
     ) -> FlatLaunch:
+        if (columns := as_systems(shape)[2]) > _MOST_COLUMNS:
+            raise ValueError(f"a product on CUDA takes at most {_MOST_COLUMNS:,} columns, got {columns:,}: split them")
         rows, whole = self._rows, longest_whole_row(self._profile)
         source, at_once = (_ON_MERGED_ROWS if unions else _KERNELS)[name]
         program = rows.program._replace(source=source, stored=dtype, blocks_at_once=at_once, **choices)

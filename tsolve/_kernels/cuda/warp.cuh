@@ -63,16 +63,16 @@ double sums_in_fours(Doubles<N> terms) {
 }
 
 // Lane k of each group of N gets the group's sum of terms[k]. At each step a lane hands over the half of its terms
-// that it will not need, so that is N - 1 exchanges and not N log N. The lanes of a group are `stride` apart.
+// that it will not need, so that is N - 1 exchanges and not N log N.
 template <int N, class T>
-T sum_for_each_lane(T (&terms)[N], int stride = 1) {
+T sum_for_each_lane(T (&terms)[N]) {
 #pragma unroll
   for (int half = N / 2; half; half /= 2) {
-    const bool keeps_upper = threadIdx.x & half * stride;
+    const bool keeps_upper = threadIdx.x & half;
 #pragma unroll
     for (int k = 0; k < half; ++k) {
       const T lower = terms[k], upper = terms[k + half];
-      terms[k] = (keeps_upper ? upper : lower) + from_partner(keeps_upper ? lower : upper, half * stride);
+      terms[k] = (keeps_upper ? upper : lower) + from_partner(keeps_upper ? lower : upper, half);
     }
   }
   return terms[0];

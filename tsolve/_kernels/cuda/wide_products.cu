@@ -14,7 +14,7 @@ struct Entry {
 template <bool CONJUGATE, class Visit>
 void multiply_strip(const BalancedCsr& A, const Span& span, const Operands& given, int columns, int column, Visit visit) {
   const int own = threadIdx.x % GROUP;
-  const Stored* x = given.x + min(column, columns - BUNDLE);
+  const Gather<size_t> x(given.x, columns, column);
   const auto entry = [&](int at) {
     Entry found{};
     if (at >= span.length) return found;
@@ -36,9 +36,7 @@ void multiply_strip(const BalancedCsr& A, const Span& span, const Operands& give
     const auto cols = Board<Index>::read(0, first, GROUP);
     Each<Stored> x_rows[DEPTH];
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) {
-      x_rows[k] = first + k < span.length ? load_together(x + int64(cols.at[k]) * columns) : Each<Stored>{};
-    }
+    for (int k = 0; k < DEPTH; ++k) x_rows[k] = first + k < span.length ? x[cols.at[k]] : Each<Stored>{};
 #pragma unroll
     for (int i = 0; i < BLOCK; ++i) {
       const auto a = Board<Value>::read(i, first, GROUP);
@@ -71,7 +69,10 @@ FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, GradientOperan
     const int column = strip + own * BUNDLE;
     const Values u_row = column < columns ? cast<Value>(load_together(u + column)) : Values{};
     multiply_strip<true>(A, span, given, columns, column, [&](int first, Each<Stored>* x_rows) {
-      const Value dot = warp_sum(dots_over_depth(x_rows, u_row, column < columns), GROUP, DEPTH);
+      Value dots[DEPTH];
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) dots[k] = add_dot(Value(0), u_row, x_rows[k]);
+      const Value dot = warp_sum(sum_for_each_lane(dots), GROUP, DEPTH);
       if (own >= DEPTH || first + own >= span.length) return;
       given.add_to_gradient(given.place(span.begin + first + own), column, dot);
     });

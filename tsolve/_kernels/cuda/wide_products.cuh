@@ -28,6 +28,27 @@ struct Board {
   }
 };
 
+alignas(16) __device__ char zeros[16];
+
+// One lane's bundle of columns, in each row of a dense matrix. A lane beyond the last column finds zeros in every row, so
+// its dot products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
+template <class Bytes>
+class Gather {
+ public:
+  Gather(const Stored* x, int columns, int column)
+      : first_(kept(column < columns ? reinterpret_cast<const char*>(x + column) : zeros)),
+        stride_(kept(Bytes(column < columns ? columns * sizeof(Stored) : 0))) {}
+
+  Each<Stored> operator[](Index row) const {
+    const size_t widened = sizeof(Index) == 4 ? size_t(unsigned(row)) : row;
+    return load_together(reinterpret_cast<const Stored*>(first_ + widened * stride_));
+  }
+
+ private:
+  const char* const first_;
+  const Bytes stride_;
+};
+
 // The columns are cut into strips of a bundle for each lane. A strip counts as a system of its own, so the strips run
 // one after another, and one strip of x may fit in a cache where all of x would not.
 struct Strip {
@@ -55,15 +76,8 @@ struct GradientOperands : Operands {
   }
 };
 
-// Lane k of each DEPTH lanes gets their part of the dot product of u with the k-th row.
-inline Value dots_over_depth(const Each<Stored>* rows, Values u, bool has_columns) {
-  Value dots[DEPTH] = {};
-#pragma unroll
-  for (int k = 0; k < DEPTH; ++k) {
-    for (int j = 0; j < BUNDLE; ++j) dots[k] = dots[k] + Value(rows[k].at[j]) * conjugate(u.at[j]);
-  }
-  if (__any_sync(ALL_LANES, !has_columns)) {
-    for (Value& dot : dots) dot = has_columns ? dot : Value(0);
-  }
-  return sum_for_each_lane(dots);
+// start + u^H row.
+inline Value add_dot(Value start, Values u, Each<Stored> row) {
+  for (int j = 0; j < BUNDLE; ++j) start = start + Value(row.at[j]) * conjugate(u.at[j]);
+  return start;
 }
