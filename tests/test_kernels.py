@@ -244,6 +244,7 @@ def test_loops_take_the_same_steps(method, jacobi, dtype, shape, columns, device
     ("shape", "columns", "dtype"),
     [
         ("several threads or blocks", 7, torch.float32),
+        ("several threads or blocks", 3, torch.float64),
         ("power law", 3, torch.complex64),
         ("blocks", 2, torch.complex128),
     ],

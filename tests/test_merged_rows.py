@@ -72,10 +72,11 @@ def test_entries_in_any_order(has_duplicates, index, monkeypatch):
     assert all(merged_sides(A)) and A.pattern._structure.rows.dtype == index
 
 
-def test_an_inf_reaches_only_the_rows_that_have_its_column():
+@pytest.mark.parametrize("columns", [128, 131, 280])
+def test_an_inf_reaches_only_the_rows_that_have_its_column(columns):
     matrix = ragged_band(301, 297, 3)
     A = sparse(matrix, torch.float32, "cuda")
-    x, y_bar = random_like(A, 297, 128), random_like(A, 301, 128)
+    x, y_bar = random_like(A, 297, columns).abs(), random_like(A, 301, columns).abs()
     x[[0, 101]] = y_bar[[0, 202]] = torch.inf
     y = A.with_values(A.values.requires_grad_()) @ x.requires_grad_()
     y.backward(y_bar)
@@ -84,3 +85,4 @@ def test_an_inf_reaches_only_the_rows_that_have_its_column():
     assert all(merged_sides(A))
     rows, cols = A.pattern.rows, A.pattern.cols
     assert torch.equal(A.values.grad.isfinite(), y_bar[rows, 0].isfinite() & x[cols, 0].isfinite())
+    assert not A.values.grad.isnan().any()

@@ -56,7 +56,7 @@ def test_uneven_runs_of_rows_are_not_made_resident():
     assert resident._partition(indices_of(sp.block_diag((banded(64, 20), tridiagonal(640)), "csr")), 64) is None
 
 
-def launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, columns):
+def launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, columns, matrix=None, finished=None):
     """The layout, and the host's plan for a loop on 20 multiprocessors with that much shared memory."""
     function = MagicMock(resident_blocks=20)
     for module in (teams, resident):
@@ -67,9 +67,9 @@ def launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, columns):
         monkeypatch.setattr(module, "cache_bytes", lambda _: 2**22)
     monkeypatch.setattr(teams, "in_use", Mock())
     monkeypatch.setattr(sliced_ell, "_repeats_so_far", lambda _: 0)
-    layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160))))
+    layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160) if matrix is None else matrix)))
     function.reset_mock()
-    layout.launch("cg", "cg", dtype, 1, columns, table=np.zeros(1))
+    layout.launch("cg", "cg", dtype, 1, columns, table=np.zeros(1), finished=finished)
     return layout, function.launch.call_args_list
 
 
@@ -90,6 +90,23 @@ def test_tasks_beyond_the_chip_s_room_take_even_turns(columns, turns, monkeypatc
     grids, _, crews = zip(*(launch.args[:3] for launch in launches), strict=True)
     assert [grid / crew[2] for grid, crew in zip(grids, crews, strict=True)] == turns and max(grids) <= 20
     assert [crew[-1] for crew in crews] == [0, *np.cumsum(turns[:-1])]
+
+
+def test_a_turn_is_left_out_once_all_its_tasks_have_finished(monkeypatch):
+    finished = np.array([1, 0, 1, 1, 1, 1, 1, 0], bool)
+    _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, 8, finished=finished)
+    assert [launch.args[2][-1] for launch in launches] == [0, 6]
+
+
+@pytest.mark.parametrize(("columns", "turns", "is_resident"), [(2, 2, True), (3, 1, False)])
+def test_more_columns_share_long_rows_that_are_off_the_chip(columns, turns, is_resident, monkeypatch):
+    _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, columns, banded(25_000, 15))
+    assert [launch.kwargs["shared"] > 0 for launch in launches] == [is_resident] * turns
+
+
+def test_fewer_tasks_go_at_once_if_their_halos_need_the_room(monkeypatch):
+    _, launches = launches_on_a_small_gpu(monkeypatch, 120, torch.float64, 2, shuffled(poisson(160)))
+    assert [0 < launch.kwargs["shared"] < 120 * 1024 for launch in launches] == [True, True]
 
 
 def test_a_slice_knows_how_far_back_its_run_of_repeats_began():

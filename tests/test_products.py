@@ -157,10 +157,11 @@ def test_side_streams():
 
 
 @pytest.mark.cuda
-def test_more_columns_than_the_kernels_can_count_are_refused():
+def test_more_columns_than_the_kernels_can_count_are_refused(monkeypatch):
+    monkeypatch.setattr("tsolve._kernels.cuda.products._MOST_COLUMNS", 999)
     A = tsolve.eye(1, device="cuda")
-    with pytest.raises(ValueError, match="split them"):
-        A @ A.values.new_ones(1, 1).expand(1, 2**31)
+    with pytest.raises(ValueError, match="at most 999 columns, got 1,000"):
+        A @ A.values.new_ones(1, 1000)
 
 
 @pytest.mark.parametrize("columns", [36, 131, 280])

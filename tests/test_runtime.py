@@ -1,5 +1,6 @@
 """Threads, streams, forks, Ctrl-C, memory and imports."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -17,6 +18,7 @@ from problems import METHODS, poisson, random_like, relative_residual, sparse, s
 
 import tsolve
 from tsolve._driver import handles
+from tsolve._kernels.cuda import launcher
 from tsolve._methods.direct import Factors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")
@@ -66,13 +68,19 @@ def test_python_threads_get_the_bits_of_a_lone_solve(method, device, two_threads
 
 
 @pytest.mark.cuda
-def test_a_product_can_be_a_thread_s_first_use_of_the_gpu():
+def test_a_thread_s_first_product_leaves_it_a_context():
     A = sparse(poisson(20), device="cuda")
     x = random_like(A, 400, 3)
     expected, _ = A @ x, [A @ x for _ in range(3)]
     del _  # Then the allocator has their memory to give, and makes no call that would bind the thread to a context.
+
+    def has_context():
+        launcher._driver().cuCtxGetCurrent(ctypes.byref(current := ctypes.c_void_p()))
+        return bool(current)
+
     with ThreadPoolExecutor(1) as pool:
-        assert all(torch.equal(y, expected) for y in pool.submit(lambda: [A @ x, A @ x]).result())
+        before, y, after = pool.submit(lambda: (has_context(), A @ x, has_context())).result()
+    assert not before and after and torch.equal(y, expected)
 
 
 @pytest.mark.cuda

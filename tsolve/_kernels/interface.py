@@ -171,7 +171,7 @@ class Loop(NamedTuple):
     projections: Tensor | None = None
     """GMRES's, of its last cycle."""
     at_once: int | None = None
-    """If the tasks take turns, how many share a launch."""
+    """If the tasks take turns, how many share a launch. `advance` then lets Ctrl-C be heard every few turns."""
 
 
 class Loops(NamedTuple):

@@ -63,7 +63,8 @@ def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
         if listener is not None:
             steps, before = min(steps, method.restart or 1) if listener.every_step else steps, state.copy()
         # The first launch on a problem of modest size is likely to be the last.
-        loop.advance(state, steps, check_early if steps == watch.next_check else None)
+        is_modest = steps == watch.next_check and together == running
+        loop.advance(state, steps, check_early if is_modest else None)
         if listener is not None:
             _tell(listener, before, state, loop.projections)
         taken += steps

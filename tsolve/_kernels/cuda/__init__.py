@@ -7,6 +7,8 @@ from torch import Tensor
 from .. import portable
 from ..interface import (
     ASYMMETRY_IN_EPSILONS,
+    ITERATIONS,
+    STOP,
     Loop,
     Loops,
     Meanwhile,
@@ -14,6 +16,7 @@ from ..interface import (
     Reals,
     Recurrence,
     Residual,
+    Stop,
     Survey,
     Sweeps,
 )
@@ -101,7 +104,11 @@ def _prepare(
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
         arrays = matrix.values, inverse_pivots, r, shadow, x, work, projections, columns, vectors, steps
-        matrix.layout.launch(name, name, r.dtype, systems, columns, arrays, M, table=state, meanwhile=meanwhile, **kind)
+        # Even a task that stops before its first step needs a launch, which clears its x.
+        may_skip = teams.at_once not in (None, systems * columns) and state[..., ITERATIONS].any()
+        finished = state[..., STOP].ravel() != Stop.RUNNING if may_skip else None
+        job = name, name, r.dtype, systems, columns
+        matrix.layout.launch(*job, arrays, M, table=state, meanwhile=meanwhile, finished=finished, **kind)
 
     return Loop(x, advance, projections, teams.at_once)
 

@@ -47,10 +47,12 @@ FLAT_KERNEL merge_rows(Flat flat, Unions unions, const Index* cols, Index* count
 // column are then neighbours in memory if this is a transpose, and those of a row if it is not.
 constexpr int SHARE = BLOCK * DEPTH / GROUP;
 
-// A lane gets the warp's sum of u[0]^H row, where u[i] belongs to the row i ^ (lane / DEPTH). Since the quarters of the warp
-// hold the rows in different orders, what a lane hands over is always in the same registers, and it need not select.
+// The sum of u[0]^H row over a lane and its like in the other quarters of the warp, where u[i] belongs to the row
+// i ^ (lane / DEPTH). In that order, what a lane hands over is always in the same registers, so it need not select.
 inline Value dot_over_quarters(const Values (&u)[BLOCK], Each<Stored> row) {
-  const auto of_half = [&](int i) { return add_dot(from_partner(add_dot(Value(0), u[i + 2], row), 2 * DEPTH), u[i], row); };
+  const auto of_half = [&](int i) {
+    return add_dot(from_partner(add_dot(Value(0), u[i + 2], row), 2 * DEPTH), u[i], row);
+  };
   return of_half(0) + from_partner(of_half(1), DEPTH);
 }
 

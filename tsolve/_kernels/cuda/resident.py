@@ -27,7 +27,8 @@ _MOST_IMBALANCE = 2
 # With more entries, reading them is most of a step wherever the vectors are. Partitioning needs some 30 bytes for each.
 _MOST_ENTRIES = 2**24
 
-# Of a row's entries, for several columns to take turns.
+# Columns that take turns each read the entries that are off the chip, and a bundle reads them once for all.
+# So beyond this many in a row, bundles are faster.
 _MOST_OFF_THE_CHIP = 8
 
 _EXTENT_BYTES, _PLACE_BYTES, _ROW_NUMBER_BYTES, _KERNELS_OWN_BYTES = 8, 2, 4, 2048
@@ -114,7 +115,6 @@ class Residence:
         if rows > group * _THREADS or held + fitting < needed:
             held = 0
         pairs = max(0, min(fitting, needed - held))
-        # Each turn would read most of the matrix in every step, where a bundle of columns reads it once.
         if columns > 2 and at_once < systems * columns and 2 * (needed - held - pairs) > _MOST_OFF_THE_CHIP:
             return None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Meanwhile, Reals
+from ..interface import Mask, Meanwhile, Reals
 from ..profile import Profile
 from .compiler import MAX_SUM_BYTES, MAX_THREADS, Program
 from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
@@ -26,7 +26,7 @@ MIN_UNITS_PER_BLOCK = 4
 CACHE_LINE = 128
 
 # Ctrl-C has to wait for these.
-_TURNS_IN_THE_QUEUE = 16
+_TURNS_IN_THE_QUEUE = 8
 
 _LOOPS = ("cg", "bicgstab", "minres", "gmres")
 CG_WITH_ONE_SUM = "cg_one_sum"
@@ -108,20 +108,24 @@ class Storage:
         sweeps: bool = False,
         table: Reals | None = None,
         meanwhile: Meanwhile = None,
+        finished: Mask | None = None,
     ) -> None:
         """Launch name(crew, matrix, *arguments) with one team for each bundle. A table is a last argument that the
-        kernel may read and write, and then this waits for the kernel."""
+        kernel may read and write, and then this waits for the kernel. A turn is left out if all its tasks are
+        `finished`."""
         teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
         if table is None:
-            self._start(teams, systems, columns, arguments)
+            self._start(teams, systems, columns, arguments, finished)
             in_use(*self.arrays)
             return
         with teams.kernel.sharing(table) as address:
-            self._start(teams, systems, columns, (*arguments, address))
+            self._start(teams, systems, columns, (*arguments, address), finished)
             if meanwhile is not None:
                 meanwhile()
 
-    def _start(self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...]) -> None:
+    def _start(
+        self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...], finished: Mask | None
+    ) -> None:
         function, bundle, blocks, threads, mailbox_bytes, struct, shared, _, at_once = teams
         per_system, like = -(-columns // bundle), self.csr.cols
         tasks = systems * per_system
@@ -129,7 +133,8 @@ class Storage:
         mailboxes = like.new_empty(at_once * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
         scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
         scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        for turn, first in enumerate(range(0, tasks, at_once)):
+        firsts = [i for i in range(0, tasks, at_once) if finished is None or not finished[i : i + at_once].all()]
+        for turn, first in enumerate(firsts):
             if turn and turn % _TURNS_IN_THE_QUEUE == 0:
                 function.wait()
             if mailboxes is not None:

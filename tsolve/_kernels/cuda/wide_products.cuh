@@ -30,8 +30,8 @@ struct Board {
 
 alignas(16) __device__ char zeros[16];
 
-// One lane's bundle of columns, in each row of a dense matrix. A lane beyond the last column finds zeros in every row, so
-// its dot products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
+// One lane's bundle of columns, in each row of a dense matrix. A lane beyond the last column finds only zeros, so its
+// dot products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
 template <class Bytes>
 class Gather {
  public:
