@@ -5,9 +5,6 @@ import scipy.sparse as sp
 import torch
 
 import tsolve
-from tsolve._driver import preconditioning
-from tsolve._driver.operators import StoredOperator
-from tsolve._preconditioners.swept import Swept
 
 KRYLOV = ["cg", "bicgstab", "minres", "gmres"]
 METHODS = [*KRYLOV, "direct", "auto"]
@@ -105,14 +102,3 @@ def assert_near(actual, expected, tolerance=1e-6):
     """Relative to the largest element, which is how a solve's error behaves."""
     scale = float(expected.detach().abs().max()) if expected.numel() else 1.0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
-
-
-def set_up(A, preconditioner):
-    operator = StoredOperator(A.pattern._structure, torch.atleast_2d(A.values), adjoint=False)
-    return preconditioning._set_up(preconditioner, operator, False)
-
-
-def inverse_of(A, preconditioner, adjoint=False):
-    """A built-in preconditioner as a dense matrix."""
-    identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device).expand(A.shape[:-2].numel(), -1, -1)
-    return Swept(set_up(A, preconditioner), adjoint=adjoint)(identity).mT.reshape(A.shape)

@@ -16,11 +16,9 @@ from problems import (
     default_rtol,
     dominant,
     graph_laplacian,
-    inverse_of,
     poisson,
     random_like,
     relative_residual,
-    set_up,
     sparse,
     tridiagonal,
 )
@@ -28,6 +26,7 @@ from routes import every_backend
 
 import tsolve
 from tsolve._driver import preconditioning
+from tsolve._driver.operators import StoredOperator
 from tsolve._kernels import kernels_for, portable
 from tsolve._methods import compiled
 from tsolve._pattern.triangle import triangle_of
@@ -44,6 +43,17 @@ def diffusion(side, dtype, device, *, hermitian):
     A = tsolve.gallery.convection_diffusion((side, side), (0.0 if hermitian else 0.4, 0.0), kappa).to(device, dtype)
     twist = 0.02j * (A.pattern.rows - A.pattern.cols).sign() if dtype.is_complex else torch.zeros((), device=device)
     return A.with_values(A.values * twist.exp().to(dtype))
+
+
+def set_up(A, preconditioner):
+    operator = StoredOperator(A.pattern._structure, torch.atleast_2d(A.values), adjoint=False)
+    return preconditioning._set_up(preconditioner, operator, False)
+
+
+def inverse_of(A, preconditioner, adjoint=False):
+    """A built-in preconditioner as a dense matrix."""
+    identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device).expand(A.shape[:-2].numel(), -1, -1)
+    return Swept(set_up(A, preconditioner), adjoint=adjoint)(identity).mT.reshape(A.shape)
 
 
 def unpivoted_lu(matrix):
