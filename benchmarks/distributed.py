@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tsolve
-from tsolve._sharding.group import Group
+from tsolve._operators.sharded.group import Group
 from tsolve.distributed import ShardedMatrix
 
 from .peaks import resident, return_free_memory

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import tsolve
-from tsolve._kernels.cuda.compiler import cache_folder
+from tsolve._kernels.cuda.runtime.compiler import cache_folder
 
 from .problems import GRIDS, Problem, laplacian
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tsolve
-from tsolve._backends.library import library_named
+from tsolve._sparse.backends import library_named
 
 from . import formats
 from .harness import Entrant, Pass, Unsupported, differentiated

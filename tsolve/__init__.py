@@ -1,20 +1,23 @@
 """Differentiable sparse linear algebra for PyTorch: right, or it says so."""
 
-import torch as _torch
+import sys as _sys
+
+from torch.serialization import add_safe_globals as _add_safe_globals
 
 from . import backend, compat, distributed, gallery, io, nn
-from ._constructors import block_diag, diags, eye
-from ._convert import as_sparse
-from ._dirichlet import dirichlet
-from ._driver.errors import PrecisionWarning, SolveError
-from ._driver.options import AMG, GMRES, BlockJacobi
-from ._lstsq import lstsq
-from ._matrix import SparseMatrix
-from ._operator import LinearOperator
-from ._products import matmul, sampled_matmul
-from ._solve import Solver, logdet, solve, solve_ex
-from ._sparsity import Pattern
-from ._triangular import solve_triangular
+from ._operators.linear_operator import LinearOperator
+from ._ops.lstsq import lstsq
+from ._ops.matmul import matmul, sampled_matmul
+from ._ops.solve import Solver, logdet, solve, solve_ex
+from ._ops.triangular import solve_triangular
+from ._solvers import info as _info
+from ._solvers.errors import PrecisionWarning, SolveError
+from ._solvers.options import AMG, GMRES, BlockJacobi
+from ._sparse.constructors import block_diag, diags, eye
+from ._sparse.convert import as_sparse
+from ._sparse.dirichlet import dirichlet
+from ._sparse.matrix import SparseMatrix
+from ._sparse.pattern import Pattern
 
 __all__ = [
     "AMG",
@@ -50,5 +53,9 @@ __all__ = [
 for _public in (AMG, GMRES, BlockJacobi, LinearOperator, Pattern, PrecisionWarning, SolveError, Solver, SparseMatrix):
     _public.__module__ = __name__
 
+# Release 0.1 stored an Info under this module name, so that name must always lead to the class.
+_info.Info.__module__ = "tsolve._driver.info"
+_sys.modules[_info.Info.__module__] = _info
+
 # Both are loaded through constructors that check their arguments, so `weights_only=True` may admit them.
-_torch.serialization.add_safe_globals([Pattern, SparseMatrix])
+_add_safe_globals([Pattern, SparseMatrix])

@@ -10,7 +10,7 @@ import torch
 from cupyx.scipy.sparse import linalg
 from torch import Tensor
 
-from tsolve._methods import superlu
+from tsolve._solvers.direct import superlu
 from tsolve.backend import Matrix, Task
 from tsolve_scipy.interface import SciPyInterface
 

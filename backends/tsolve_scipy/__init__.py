@@ -9,7 +9,7 @@ import torch
 from scipy.sparse import linalg
 from torch import Tensor
 
-from tsolve._methods import superlu
+from tsolve._solvers.direct import superlu
 from tsolve.backend import Matrix, Task
 
 from .interface import SciPyInterface

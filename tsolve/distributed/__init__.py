@@ -1,6 +1,6 @@
 """Systems whose rows are spread over the processes of a torch.distributed group."""
 
-from .._sharded_matrix import ShardedMatrix
+from .._operators.sharded.matrix import ShardedMatrix
 from ._split import split
 
 __all__ = ["ShardedMatrix", "split"]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._kernels import plain
-from .._matrix import SparseMatrix
-from .._sharded_matrix import ShardedMatrix, check_sendable
-from .._sharding.group import Group
-from .._sharding.partition import chunk_starts, order_for_halos
-from .._sides import square_matrix
-from .._sparsity import Pattern
+from .._operators.sharded.group import Group
+from .._operators.sharded.matrix import ShardedMatrix, check_sendable
+from .._sparse.matrix import SparseMatrix
+from .._sparse.pattern import Pattern
+from .._sparse.sides import square_matrix
+from ._partition import chunk_starts, order_for_halos
 
 
 class Split(NamedTuple):

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._autograd.transforms import is_recorded
-from .._driver.handles import handle_for
-from .._kernels.untracked import unwrap
-from .._layers import derivatives, masks
-from .._layers.keeper import Keeper
-from .._layers.masks import Structure
-from .._operands import HALF_DTYPES, SOLVABLE_DTYPES, is_dense
-from .._pattern.validation import check_size
+from .._sparse.indices.validation import check_size
+from .._sparse.operands import HALF_DTYPES, SOLVABLE_DTYPES, is_dense
+from .._torch.autograd import is_recorded
+from .._torch.handles import handle_for
+from .._torch.internals import is_transforming
+from .._torch.untracked import unwrap
+from . import _derivatives as derivatives
+from . import _masks as masks
+from ._cache import Keeper
+from ._masks import Structure
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
 _DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
@@ -163,10 +165,10 @@ class SparseLinear(nn.Module):
 
     def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            from .._layers import traced
+            from . import _traced as traced
 
             return traced.linear(self._handle, self.mask, values, x, bias)
-        if torch._C._are_functorch_transforms_active():
+        if is_transforming():
             return derivatives.linear(self._keeper.checked(unwrap(self.mask), values), values, x, bias)
         weight = self._keeper.checked(self.mask, values)
         if is_recorded(values, x, bias):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._layers.masks import Structure, checked_sparsity, checked_structure
 from ._linear import SparseLinear
+from ._masks import Structure, checked_sparsity, checked_structure
 
 _HOOKS = (
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),

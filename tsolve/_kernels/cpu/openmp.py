@@ -16,12 +16,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..._torch.internals import openmp_library
+
 _ENTRY_POINTS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
 def _link() -> bool:
     """Make the entry points known to Numba's linker, and say whether torch's runtime has them all."""
-    library = ctypes.CDLL(torch._C.__file__)  # A lookup searches the libraries that this one loaded.
+    library = ctypes.CDLL(openmp_library())  # A lookup searches the libraries that this one loaded.
     found = [getattr(library, name, None) for name in _ENTRY_POINTS]
     for name, function in zip(_ENTRY_POINTS, found, strict=True):
         # A kernel must link even where it will never start a team, so any address does for a missing one.

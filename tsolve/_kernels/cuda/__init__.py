@@ -21,14 +21,14 @@ from ..interface import (
     Sweeps,
 )
 from ..profile import Profile
-from .balanced_csr import BalancedCsr
-from .entries import sampled_product, sampled_sparse_product, sum_runs
-from .launcher import in_use
+from .formats.balanced_csr import BalancedCsr
+from .formats.sliced_ell import SlicedEll, suits_slices
 from .preconditioners import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse, sweeps_argument
-from .products import Multiplier, suits_blocks
-from .sliced_ell import SlicedEll, suits_slices
-from .teams import Storage
-from .triangular import Schedule
+from .products.entries import sampled_product, sampled_sparse_product, sum_runs
+from .products.multiplier import Multiplier, suits_blocks
+from .runtime.launcher import in_use
+from .runtime.teams import Storage
+from .triangular.schedule import Schedule
 
 __all__ = [
     "apply_sweeps",

@@ -1,0 +1,35 @@
+"""Files that a release wrote must open whole in every later one. Never write these fixtures again: add new ones."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import tsolve
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def test_a_matrix_from_0_1():
+    A = torch.load(STORED / "matrix-0.1.pt", weights_only=True)
+    assert (A.pattern.rows.tolist(), A.pattern.cols.tolist()) == ([1, 0, 0, 0], [1, 0, 1, 0])
+    assert A.pattern.rows.dtype == torch.int32 and A.values.tolist() == [4, 1.5, 1, 0.5]
+    assert tsolve.solve(A, torch.ones(2)).tolist() == pytest.approx([3 / 8, 1 / 4])
+
+
+def test_a_batch_of_different_patterns():
+    A = torch.load(STORED / "batch-0.2.pt", weights_only=True)
+    assert A.shape == (2, 2, 3) and A.pattern.members.tolist() == [1, 0, 1, 1] and A.pattern.rows.dtype == torch.int32
+    assert A.to_dense().tolist() == [[[0, 0, 2], [0, 0, 0]], [[0, 3, 0], [5, 0, 0]]]
+
+
+def test_a_solver_and_an_info_from_0_1():
+    solver, info = torch.load(STORED / "solver-0.1.pt", weights_only=False)
+    assert (info.method, info.preconditioner, info.status.item(), info.adjoint.converged.item()) == (
+        "gmres",
+        None,
+        0,
+        True,
+    )
+    x, again = solver.solve_ex(torch.ones(2))
+    assert x.tolist() == pytest.approx([3 / 8, 1 / 4]) and (again.method, again.preconditioner) == ("gmres", None)

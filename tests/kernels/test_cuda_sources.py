@@ -1,0 +1,94 @@
+"""Every CUDA source compiles, with NVRTC alone. None of this needs a GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from problems import DTYPES
+
+pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile the CUDA sources")
+
+from tsolve._kernels.cuda.runtime import compiler
+
+SOURCES = sorted({path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")} - {"relay", "merged_rows"})
+BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
+SMALL = compiler.Program("packing", torch.float32, torch.int32)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TSOLVE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("value", DTYPES)
+def test_it_compiles(source, value):
+    bundle = 2 if source in BUNDLED and value.itemsize < 16 else 1
+    narrow = compiler.Program(
+        source, value, torch.int32, torch.int16, block=3, bundle=bundle, jacobi=True, streaming=True
+    )
+    index = torch.int32 if source == "preconditioners" else torch.int64
+    wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
+    assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
+    assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["cg", "bicgstab", "minres", "gmres"])
+@pytest.mark.parametrize("value", [torch.float32, torch.complex128])
+def test_the_loops_compile_with_sweeps(source, value):
+    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True)
+    assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["cg_one_sum", "bicgstab", "minres"])
+@pytest.mark.parametrize(("value", "held", "capability"), [(torch.float32, 4, (9, 0)), (torch.complex128, 0, (7, 5))])
+def test_the_loops_compile_as_resident_ones(source, value, held, capability):
+    program = compiler.Program(
+        source, value, torch.int32, jacobi=not held, resident=True, held=held, group=2, threads=512
+    )
+    assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("value", DTYPES)
+def test_the_relay_compiles(value):
+    program = compiler.Program("relay", value, torch.int64 if value.is_complex else torch.int32, group=2, held=8)
+    assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("value", DTYPES)
+def test_merged_rows_compile(value):
+    index = torch.int64 if value.is_complex else torch.int32
+    program = compiler.Program("merged_rows", value, index, index, balanced=True, block=4, bundle=16 // value.itemsize)
+    assert compiler.machine_code(program._replace(group=32), (9, 0)).startswith(b"\x7fELF")
+    assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["products", "wide_products", "entries", "mirror"])
+@pytest.mark.parametrize("value", [torch.float16, torch.bfloat16])
+def test_it_compiles_for_half_precision(source, value):
+    assert compiler.machine_code(compiler.Program(source, value, torch.int32, bundle=8), (7, 5)).startswith(b"\x7fELF")
+
+
+def test_the_mirror_compiles_for_int8():
+    assert compiler.machine_code(compiler.Program("mirror", torch.int8, torch.int32, bundle=16), (8, 0))
+
+
+def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):
+    code = compiler.machine_code(SMALL, (9, 0))
+    (stored,) = empty_cache.iterdir()
+    stored.write_bytes(stored.read_bytes()[:500])
+    assert compiler.machine_code(SMALL, (9, 0)) == code
+    monkeypatch.delattr(compiler, "_compile")
+    assert compiler.machine_code(SMALL, (9, 0)) == code
+
+
+def test_a_cache_that_cannot_be_written_only_warns(empty_cache):
+    empty_cache.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="TSOLVE_CACHE_DIR"):
+        assert compiler.machine_code(SMALL, (9, 0))
+
+
+def test_a_compiler_error_carries_the_log():
+    with pytest.raises(RuntimeError, match=r"could not compile packing.cu[\s\S]*arch"):
+        compiler.machine_code(SMALL, (1, 0))

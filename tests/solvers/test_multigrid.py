@@ -1,0 +1,225 @@
+"""Multigrid against PyAMG's iteration counts, and what a pattern keeps of it."""
+
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import arrow, graph_laplacian, poisson, power_law, random_like, relative_residual, sparse, tridiagonal
+
+import tsolve
+from tsolve._solvers.preconditioners.multigrid import levels
+from tsolve._solvers.preconditioners.multigrid.hierarchy import Hierarchy
+
+
+def anisotropic(side, across, down):
+    return sp.csr_array(sp.kronsum(across * tridiagonal(side), down * tridiagonal(side)))
+
+
+def rotated(side):
+    """Bilinear elements, with a hundred times the diffusion along a line at 30° to the grid."""
+    from pyamg.gallery import diffusion_stencil_2d, stencil_grid
+
+    return stencil_grid(diffusion_stencil_2d(0.01, np.pi / 6, "FE"), (side, side), format="csr")
+
+
+def rigid_motions(shape):
+    axes = torch.arange(1, shape[0] + 1), *(torch.arange(size + 1) for size in shape[1:])
+    points, unit = torch.cartesian_prod(*axes).double(), torch.eye(len(shape), dtype=torch.float64)
+    pairs = itertools.combinations(range(len(shape)), 2)
+    turns = [points[:, a, None] * unit[b] - points[:, b, None] * unit[a] for a, b in pairs]
+    return torch.stack([motion.expand_as(points).flatten() for motion in (*unit, *turns)], 1)
+
+
+PROBLEMS = {
+    "Poisson 2D": lambda: (poisson(256), None),
+    "Poisson 3D": lambda: (tsolve.gallery.poisson((40, 40, 40)).to_scipy(), None),
+    "uneven coefficient": lambda: (
+        tsolve.gallery.poisson((200, 200), torch.randn(200, 200).double().exp()).to_scipy(),
+        None,
+    ),
+    "anisotropic 10": lambda: (anisotropic(150, 1, 0.1), None),
+    "anisotropic 1000": lambda: (anisotropic(150, 1, 1e-3), None),
+    "anisotropic, rotated": lambda: (rotated(100), None),
+    "elasticity 2D": lambda: (tsolve.gallery.elasticity((100, 50)).to_scipy(), (100, 50)),
+    "elasticity 3D": lambda: (tsolve.gallery.elasticity((18, 12, 12)).to_scipy(), (18, 12, 12)),
+}
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_iterations_are_within_half_as_many_again_as_pyamgs(problem, device):
+    pyamg = pytest.importorskip("pyamg")
+    matrix, elements = PROBLEMS[problem]()
+    A, theirs, residuals = sparse(matrix, device=device), sp.csr_matrix(matrix), []
+    theirs.indices, theirs.indptr = theirs.indices.astype(np.int32), theirs.indptr.astype(np.int32)
+    b, option, motions = random_like(A, A.shape[0]), "amg", None
+    if elements is not None:
+        motions, theirs = rigid_motions(elements), theirs.tobsr((len(elements),) * 2)
+        option = tsolve.AMG(motions.to(device), block_size=len(elements))
+    np.random.seed(0)  # PyAMG's estimates of spectral radii draw on it.
+    oracle = pyamg.smoothed_aggregation_solver(theirs, B=None if motions is None else motions.numpy())
+    oracle.solve(b.cpu().numpy(), tol=1e-8, accel="cg", maxiter=300, residuals=residuals)
+    x, info = tsolve.solve_ex(A, b, method="cg", preconditioner=option)
+    assert relative_residual(A, x, b) <= 1e-8 and info.iterations <= 1.5 * (len(residuals) - 1)
+
+
+def steps(A, preconditioner="amg", **options):
+    b = torch.randn(A.shape[-1], dtype=A.dtype, generator=torch.Generator().manual_seed(1)).to(A.device)
+    _, info = tsolve.solve_ex(A, b, **{"method": "cg", "preconditioner": preconditioner, **options})
+    assert info.converged.all()
+    return int(info.iterations.max())
+
+
+def test_iterations_hardly_grow_with_the_grid(device):
+    assert steps(sparse(poisson(400), device=device)) <= steps(sparse(poisson(50), device=device)) + 3
+
+
+def test_the_near_nullspace_takes_effect(device):
+    A, motions = tsolve.gallery.elasticity((160, 10), device=device), rigid_motions((160, 10)).to(device)
+    assert steps(A, tsolve.AMG(motions, 2)) < 0.6 * steps(A, tsolve.AMG(block_size=2)) < 0.6 * steps(A)
+    scales = tsolve.diags(torch.randn(3600, dtype=A.dtype).mul(2).exp().to(device))
+    scaled = scales @ sparse(poisson(60), device=device) @ scales
+    assert steps(scaled, tsolve.AMG(1 / scales.values)) <= 14 < 0.5 * steps(scaled)
+
+
+def test_dependent_vectors_and_vectors_without_blocks_do_no_harm(device):
+    A, ones = sparse(poisson(40), device=device), torch.ones(1600, 1, device=device)
+    assert steps(A, tsolve.AMG(torch.cat((ones, 2 * ones, 0 * ones, ones.cumsum(0)), 1))) <= steps(A) + 1
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [arrow(5000), power_law(5000), sp.diags_array(np.arange(1.0, 1000)), tridiagonal(20_000), sp.csr_array([[2.0]])],
+    ids=["arrow", "power law", "diagonal", "chain", "one row"],
+)
+def test_graphs_that_are_no_grids_keep_a_small_hierarchy(matrix, device):
+    A = sparse(matrix, device=device)
+    assert steps(A) < 25
+    ways = A.pattern._structure.by_rows.kept[Hierarchy, A.dtype].ways
+    assert sum(way.applied.entries + way.coarse.structure.entries for way in ways) < 12 * A.pattern.nnz
+
+
+def test_fixed_rows_and_a_contrast_of_a_billion(device):
+    kappa = torch.full((120, 120), 1e-9, dtype=torch.float64, device=device)
+    kappa[:, :10] = kappa[::20] = kappa[1::20] = 1
+    A = tsolve.gallery.poisson((120, 120), kappa)
+    A, _ = tsolve.dirichlet(A, A.diagonal(), torch.arange(0, 14400, 97, device=device))
+    assert steps(A) < 30
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    calls, build = [], levels.build
+    monkeypatch.setattr(levels, "build", lambda *a: calls.append(None) or build(*a))
+    return calls
+
+
+def on_own_pattern(matrix, device):
+    A = sparse(matrix, device=device)
+    return tsolve.SparseMatrix(tsolve.Pattern(A.pattern.rows, A.pattern.cols, A.shape), A.values)
+
+
+def test_values_that_drift_are_refreshed_on_the_same_aggregates(builds, device):
+    A, log_kappa = on_own_pattern(poisson(100), device), torch.zeros(100, 100, dtype=torch.float64)
+    first = steps(A)
+    for _ in range(5):
+        log_kappa += 0.2 * torch.randn_like(log_kappa)
+        moved = A.with_values(tsolve.gallery.poisson((100, 100), 1e3 * log_kappa.exp()).coalesce().values.to(device))
+        assert steps(moved) <= first + 4
+    assert len(builds) == 1 and steps(A) == first
+
+
+def test_aggregates_that_have_begun_to_hurt_are_rebuilt_at_once(builds, device):
+    A = on_own_pattern(anisotropic(100, 1, 1e-3), device)
+    turned, first = A.with_values(sparse(anisotropic(100, 1e-3, 1), device=device).values), steps(A)
+    assert steps(turned) < 3.5 * first and len(builds) == 2
+    assert steps(turned) <= first + 2 and len(builds) == 2
+
+
+def test_deterministic_mode_forgets_earlier_values(device):
+    A, fresh = (on_own_pattern(poisson(40), device) for _ in range(2))
+    b = random_like(A, 1600)
+    steps(A.with_values(sparse(anisotropic(40, 1, 0.1), device=device).values))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(*(tsolve.solve(matrix, b, preconditioner="amg") for matrix in (A, fresh)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_near_nullspace_that_changes_in_place_is_noticed(builds, device):
+    A, vectors = on_own_pattern(poisson(40), device), torch.ones(1600, dtype=torch.float64, device=device)
+    good = steps(A, tsolve.AMG(vectors))
+    assert steps(A, tsolve.AMG(vectors.clone())) == good and len(builds) == 1
+    vectors[::2] = -1
+    assert steps(A, tsolve.AMG(vectors)) > good and len(builds) == 2
+
+
+@pytest.mark.parametrize("preconditioner", ["amg", "ic0", "ilu0", tsolve.BlockJacobi(4)], ids=str)
+def test_what_is_kept_dies_with_the_pattern(preconditioner, device):
+    A = on_own_pattern(poisson(40), device)
+    steps(A, preconditioner)
+    watched = [weakref.ref(t) for t in (A.values, A.pattern._structure.by_rows)]
+    gc.disable()
+    try:
+        del A
+        assert all(reference() is None for reference in watched)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("side", [12, 60])
+@pytest.mark.parametrize("noise", [1e-13, 1e-10])
+def test_noise_in_the_null_space_is_not_amplified(side, noise, device):
+    A = on_own_pattern(graph_laplacian(side, True), device)
+    b = random_like(A, side**2)
+    x, info = tsolve.solve_ex(A, b - b.mean() + noise, method="cg", preconditioner="amg")
+    assert info.converged and info.iterations < 15 and x.abs().max() < 1e3
+
+
+def test_nor_is_it_by_aggregates_from_a_nonsingular_matrix(device):
+    A = on_own_pattern(graph_laplacian(60, True), device)
+    b = random_like(A, 3600)
+    steps(A.with_values(sparse(poisson(60), device=device).values))
+    x, info = tsolve.solve_ex(A, b - b.mean() + 1e-10, method="cg", preconditioner="amg")
+    assert info.converged and info.iterations < 35 and x.abs().max() < 1e3
+
+
+def test_a_fixed_budget_does_not_depend_on_earlier_values(device):
+    A, fresh = (on_own_pattern(poisson(40), device) for _ in range(2))
+    steps(A.with_values(sparse(poisson(40, shift=1000), device=device).values))
+    b, options = random_like(A, 1600), {"preconditioner": "amg", "rtol": 0, "max_iterations": 8}
+    assert torch.equal(tsolve.solve(A, b, **options), tsolve.solve(fresh, b, **options))
+
+
+def test_a_run_that_failed_sets_no_standard_for_later_ones(device):
+    A = on_own_pattern(poisson(100), device)
+    swamped = A.with_values(A.values.where(A.pattern.rows != A.pattern.cols, 1e-3 * random_like(A, A.pattern.nnz)))
+    options = {"method": "gmres", "preconditioner": "amg", "max_iterations": 300}
+    assert not tsolve.solve_ex(swamped, random_like(A, 10_000), **options)[1].converged
+    steps(turned := A.with_values(sparse(anisotropic(100, 1e-3, 1), device=device).values), method="gmres")
+    assert steps(turned, method="gmres") < 20
+
+
+def test_a_solver_outlives_a_rebuild_that_was_interrupted(monkeypatch, device):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    A = on_own_pattern(anisotropic(40, 1, 1e-3), device)
+    steps(A)
+    turned, b = A.with_values(sparse(anisotropic(40, 1e-3, 1), device=device).values), random_like(A, 1600)
+    solver = tsolve.Solver(turned, preconditioner="amg")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(levels, "build", interrupt)
+        solver.solve(b)
+    assert relative_residual(turned, solver.solve(b), b) <= 1e-8
+
+
+def test_a_large_singular_system_converges_in_single_precision(device):
+    A = sparse(graph_laplacian(300, True), torch.float32, device)
+    b = random_like(A, 90_000)
+    _, info = tsolve.solve_ex(A, b - b.mean() + 1e-7, method="cg", preconditioner="amg", rtol=5e-5)
+    assert info.residual <= 5e-5 and info.iterations < 10

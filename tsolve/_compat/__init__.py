@@ -1,1 +1,0 @@
-"""The parts of `tsolve.compat`. They reach the rest of the library only through its public names."""

@@ -1,0 +1,1 @@
+"""Whole Krylov iterations, each as one kernel."""

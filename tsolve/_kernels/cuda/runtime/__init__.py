@@ -1,0 +1,1 @@
+"""Compile and launch kernels, and the headers that all kernels share."""

@@ -1,0 +1,156 @@
+"""CUDA C++ to machine code by NVRTC, with a cache on disk. It needs no GPU, toolkit or host compiler."""
+
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import interface
+
+_FOLDER = Path(__file__).parents[1]
+
+_C_TYPES = {
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex64: "Complex<float>",
+    torch.complex128: "Complex<double>",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "int64",
+}
+
+MAX_THREADS, FLAT_THREADS, RELAY_THREADS = 1024, 256, 512
+
+# The bytes that one column of a sum over a team may take.
+MAX_SUM_BYTES = 48
+
+# A resident team's blocks all read each other's sums. With fewer readers to a copy, they hold up its writers less.
+MAX_RESIDENT_BLOCKS, COPIES_OF_SUMS = 256, 4
+
+# Entries that a lane waits on together in substitution.
+ENTRIES_AT_ONCE = 4
+
+_STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "FIRST_SQUARES", "CARRIED", "STATE_WIDTH"
+_OF_LOOPS = "STAGNATION", "ABSENT", "GIVEN", "RESULT"
+_CONSTANTS = (
+    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS)}
+    | {stop.name: int(stop) for stop in interface.Stop}
+    | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
+    | {"RELAY_THREADS": RELAY_THREADS, "MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS, "COPIES_OF_SUMS": COPIES_OF_SUMS}
+)
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Program(NamedTuple):
+    """A source file with the choices that it is compiled for. Each is a macro there, in capitals."""
+
+    source: str
+    stored: torch.dtype
+    index_type: torch.dtype
+    offset: torch.dtype = torch.int32
+    balanced: bool = False
+    """Whether the storage is load-balanced CSR, and not sliced ELL."""
+    block: int = 1
+    bundle: int = 1
+    group: int = 8
+    """The lanes that share a row, or in a resident loop the rows that a thread takes at once."""
+    jacobi: bool = False
+    sweeps: bool = False
+    streaming: bool = False
+    resident: bool = False
+    """Whether a loop's vectors stay on the chip."""
+    held: int = 0
+    """How much of a row a thread keeps in registers: pairs of entries in a resident loop, and entries in a relay."""
+    one_block: bool = False
+    threads: int = MAX_THREADS
+    blocks_at_once: int = 1
+    """On one multiprocessor. The compiler limits the registers to make it so."""
+
+    def definitions(self) -> list[str]:
+        choices = {name.upper(): value for name, value in self._asdict().items() if name != "source"}
+        macros = {name: _C_TYPES[v] if isinstance(v, torch.dtype) else int(v) for name, v in choices.items()}
+        return [f"-D{name}={value}" for name, value in (macros | _CONSTANTS).items()]
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise ImportError(
+            "tsolve's CUDA kernels need cuda-bindings and NVRTC. Install tsolve with its extra: pip install '.[cuda]'"
+        ) from error
+    return nvrtc
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TSOLVE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tsolve"
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    """A source includes a header by its file name alone, whatever folder it is in."""
+    return {path.name.encode(): path.read_bytes() for path in sorted(_FOLDER.glob("*/*.cuh"))}
+
+
+def machine_code(program: Program, capability: tuple[int, int]) -> bytes:
+    source = next(_FOLDER.glob(f"*/{program.source}.cu")).read_bytes()
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-std=c++17", "-default-device", *program.definitions()]
+    key = repr((source, _headers(), options, torch.version.cuda)).encode()
+    path = cache_folder() / f"{program.source}-{hashlib.sha256(key).hexdigest()[:32]}.cubin"
+    if (cached := _load(path)) is not None:
+        return cached
+    code = _compile(program.source, source, options)
+    _store(path, code)
+    return code
+
+
+def _compile(name: str, source: bytes, options: list[str]) -> bytes:
+    nvrtc, headers = _nvrtc(), _headers()
+    _, unit = nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), [*headers.values()], [*headers])
+    try:
+        (result,) = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])
+        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(unit)[1])
+            nvrtc.nvrtcGetProgramLog(unit, log)
+            raise RuntimeError(f"NVRTC could not compile {name}.cu ({result.name}):\n{log.decode(errors='replace')}")
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(unit)[1])
+        nvrtc.nvrtcGetCUBIN(unit, code)
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(unit)
+
+
+def _load(path: Path) -> bytes | None:
+    """The driver would crash on a damaged file, so each ends with its own checksum."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[:-_DIGEST_BYTES]
+    return code if hashlib.sha256(code).digest() == stored[-_DIGEST_BYTES:] else None
+
+
+def _store(path: Path, code: bytes) -> None:
+    """Written beside its place and then renamed, so that processes which start together never see half a file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(code + hashlib.sha256(code).digest())
+        os.replace(file.name, path)
+    except OSError as error:
+        warnings.warn(
+            f"tsolve cannot keep compiled kernels in {path.parent} ({error.strerror}), so each process will compile "
+            "them again. Set TSOLVE_CACHE_DIR to a folder that it can write to.",
+            stacklevel=1,
+        )

@@ -1,0 +1,176 @@
+"""The host's side of team.cuh: choose the teams that sweep a stored matrix, and launch them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface import Mask, Meanwhile, Reals
+from ...profile import Profile
+from .compiler import MAX_SUM_BYTES, MAX_THREADS, Program
+from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
+
+# Up to this much work, one block finishes a sweep in less time than several take to meet at a barrier.
+_WORK_FOR_ONE_BLOCK = 32_768
+
+# (threads, blocks at once). A small system by itself needs many warps to hide latency. In a crowd its neighbours do
+# that, and fewer warps spend less on sums.
+_ALONE, _IN_A_CROWD = (512, 1), (256, 2)
+
+# A bundle of columns needs twice the registers.
+_THREADS_FOR_BUNDLES = 512
+
+# A block of a large team gets at least this many units, since each further block slows the barrier a little.
+MIN_UNITS_PER_BLOCK = 4
+
+CACHE_LINE = 128
+
+# Ctrl-C has to wait for these.
+_TURNS_IN_THE_QUEUE = 8
+
+_LOOPS = ("cg", "bicgstab", "minres", "gmres")
+CG_WITH_ONE_SUM = "cg_one_sum"
+
+
+def _mailbox_bytes(blocks: int, bundle: int) -> int:
+    return CACHE_LINE * (1 + -(-2 * blocks * bundle * MAX_SUM_BYTES // CACHE_LINE))
+
+
+def launch_teams(
+    program: Program, name: str, like: Tensor, systems: int, columns: int, warps: int, *arguments: Argument
+) -> None:
+    """Launch name(crew, *arguments) with about that many warps for each task, as far as all can be resident."""
+    function, tasks = kernel(program, name, like.device), systems * columns
+    blocks = max(1, min(function.resident_blocks // tasks, warps // MIN_UNITS_PER_BLOCK))
+    threads, mailbox_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _mailbox_bytes(blocks, 1)
+    mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
+    crew = tasks, columns, blocks, mailboxes, mailbox_bytes, None, 0
+    function.launch(tasks * blocks, threads, crew, *arguments, cooperative=blocks > 1)
+
+
+class Teams(NamedTuple):
+    kernel: Kernel
+    bundle: int
+    blocks: int
+    """For each team."""
+    threads: int
+    mailbox_bytes: int
+    struct: tuple[int, ...]
+    shared_bytes: int = 0
+    further_vectors: int = 0
+    """That a loop needs beyond its method's."""
+    at_once: int | None = None
+    """If there is room for only so many teams, the tasks take turns."""
+
+
+class Storage:
+    """A pattern in one of the formats of storage.cuh."""
+
+    struct: tuple[int, ...]
+    """The kernels' view of it."""
+
+    def __init__(self, profile: Profile, arrays: tuple[Tensor, ...], program: Program, units: int, slots: int) -> None:
+        """A sweep has `units` jobs for a warp, and reads `slots` values, over all members together."""
+        self.csr, self.members, self.n = profile.csr, profile.members, profile.height // profile.members
+        self.arrays, self.program, self.slots, self.pieces = arrays, program, slots, 0
+        self.work = slots // self.members + 4 * self.n
+        """The cost of one system's sweep, with a row's vector updates counted as four entries."""
+        self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
+        self._teams = Plans[Teams]()
+
+    def teams(
+        self,
+        source: str,
+        name: str,
+        dtype: torch.dtype,
+        systems: int,
+        columns: int,
+        *,
+        jacobi: bool = False,
+        sweeps: bool = False,
+    ) -> Teams:
+        if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is not None:
+            return teams
+        program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
+        if source in _LOOPS:
+            return self._teams.keep(key, self._teams_for_loop(program, systems, columns))
+        return self._teams.keep(key, self._form_teams(program, name, systems * columns))
+
+    def launch(
+        self,
+        source: str,
+        name: str,
+        dtype: torch.dtype,
+        systems: int,
+        columns: int,
+        *arguments: Argument,
+        jacobi: bool = False,
+        sweeps: bool = False,
+        table: Reals | None = None,
+        meanwhile: Meanwhile = None,
+        finished: Mask | None = None,
+    ) -> None:
+        """Launch name(crew, matrix, *arguments) with one team for each bundle. A table is a last argument that the
+        kernel may read and write, and then this waits for the kernel. A turn is left out if all its tasks are
+        `finished`."""
+        teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
+        if table is None:
+            self._start(teams, systems, columns, arguments, finished)
+            in_use(*self.arrays)
+            return
+        with teams.kernel.sharing(table) as address:
+            self._start(teams, systems, columns, (*arguments, address), finished)
+            if meanwhile is not None:
+                meanwhile()
+
+    def _start(
+        self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...], finished: Mask | None
+    ) -> None:
+        function, bundle, blocks, threads, mailbox_bytes, struct, shared, _, at_once = teams
+        per_system, like = -(-columns // bundle), self.csr.cols
+        tasks = systems * per_system
+        at_once = at_once or tasks
+        mailboxes = like.new_empty(at_once * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
+        scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
+        scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        firsts = [i for i in range(0, tasks, at_once) if finished is None or not finished[i : i + at_once].all()]
+        for turn, first in enumerate(firsts):
+            if turn and turn % _TURNS_IN_THE_QUEUE == 0:
+                function.wait()
+            if mailboxes is not None:
+                function.fill(mailboxes, 0)
+            crew = tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch, first
+            grid = min(at_once, tasks - first) * blocks
+            function.launch(grid, threads, crew, struct, *arguments, cooperative=blocks > 1, shared=shared)
+
+    def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
+        program = self._tuned_for_iterating(program, systems, columns)
+        return self._form_teams(program, program.source, systems * -(-columns // program.bundle))
+
+    def _tuned_for_iterating(self, program: Program, systems: int, columns: int) -> Program:
+        if self.work <= _WORK_FOR_ONE_BLOCK:
+            threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _IN_A_CROWD
+            return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
+        # Several right-hand sides share a pass, of which a small matrix in the L1 cache has no need.
+        if columns > 1 and not program.sweeps and program.source != "gmres":
+            bundle = 4 if columns > 2 and program.stored.itemsize == 4 else 2  # Beyond 16 bytes, registers spill.
+            return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
+        # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
+        # bundles, whose teams find in the cache what the others have just read of the matrix.)
+        numbers = systems // self.members * self.slots + 4 * systems * columns * self.n
+        footprint = numbers * program.stored.itemsize + self.slots // program.block * program.offset.itemsize
+        return program._replace(streaming=footprint > cache_bytes(self._device))
+
+    def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
+        function, blocks = kernel(program, name, self._device), 1
+        if program.one_block:
+            return Teams(function, 1, 1, program.threads, 0, self.struct)
+        if self.work > _WORK_FOR_ONE_BLOCK:
+            blocks = max(1, min(function.resident_blocks // tasks, self._units // MIN_UNITS_PER_BLOCK))
+        # The fewest warps that need no further round over the units, so that the last round is a full one.
+        rounds = -(-self._units // (blocks * (program.threads // WARP)))
+        warps = -(-self._units // (blocks * rounds))
+        warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
+        return Teams(
+            function, program.bundle, blocks, warps * WARP, _mailbox_bytes(blocks, program.bundle), self.struct
+        )

@@ -1,0 +1,1 @@
+"""Level-scheduled triangular solves."""

@@ -1,1 +1,0 @@
-"""What lies behind `tsolve.nn`: masks, the paths that a product can take, and the choice among them."""

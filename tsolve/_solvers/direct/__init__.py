@@ -1,0 +1,1 @@
+"""Sparse Cholesky and LU factorisations, and the log-determinant."""

@@ -1,0 +1,72 @@
+"""Sparse LU by SciPy's SuperLU, on the host."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...backend import Matrix
+from .device_factors import Solve, Sweeps, by_way_of_host, suits_device
+
+# The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
+_UNSTABLE = 1e-10
+
+
+def _superlu(matrix: Any, **options: Any) -> Any:
+    """The factors, or None if a pivot is exactly zero."""
+    from scipy.sparse.linalg import splu
+
+    try:
+        return splu(matrix, **options)
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        return None
+
+
+def _is_stable(matrix: Any, lu: Any) -> bool:
+    b = matrix @ np.random.default_rng(0).uniform(1, 2, matrix.shape[0])
+    x = lu.solve(b)
+    with np.errstate(all="ignore"):
+        return bool(np.abs(b - matrix @ x).max() <= _UNSTABLE * (abs(matrix) @ np.abs(x)).max())
+
+
+def lower_upper(A: Matrix) -> Any:
+    """SciPy's factors, or None if A is singular.
+
+    An ordering of A + Aᵀ gives about half the fill of a column ordering, but only while the pivots stay
+    on the diagonal. That is safe for definite matrices and for most others, so it is tried and tested.
+    """
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import structural_rank
+
+    values, cols, crow = (t.cpu().numpy() for t in (A.values, A.cols, A.crow))
+    matrix = csr_array((values, cols, crow), shape=A.shape).tocsc()
+    if not matrix.diagonal().all():
+        # SuperLU assumes that it will find a pivot in every column, and can crash if it does not.
+        return _superlu(matrix) if structural_rank(matrix.T) == matrix.shape[0] else None
+    if np.array_equal(matrix.indptr, crow) and np.array_equal(matrix.indices, cols):
+        lu = _superlu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        if lu is not None and _is_stable(matrix, lu):
+            return lu
+    return _superlu(matrix)
+
+
+def _solve(lu: Any, b: Tensor, adjoint: bool) -> Tensor:
+    return torch.from_numpy(lu.solve(b.numpy(), "NH"[adjoint]))
+
+
+def factor(A: Matrix) -> Solve | None:
+    return None if (lu := lower_upper(A)) is None else functools.partial(_solve, lu)
+
+
+def factor_for(device: torch.device, A: Matrix) -> Solve | None:
+    """The same, for right-hand sides on a GPU."""
+    if (lu := lower_upper(A)) is None:
+        return None
+    rows, cols = lu.L.tocoo(copy=False).coords
+    if suits_device(rows, cols, A.shape[0], lu.nnz, device):
+        return Sweeps.of_superlu(lu, device)
+    return by_way_of_host(functools.partial(_solve, lu))

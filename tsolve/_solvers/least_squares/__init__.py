@@ -1,0 +1,1 @@
+"""Least squares by LSMR, to a bound on the error of x."""

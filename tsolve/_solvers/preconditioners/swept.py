@@ -1,0 +1,132 @@
+"""What the built-in preconditioners other than Jacobi share: each is set up once, and applied as a list of sweeps."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._kernels import kernels_for
+from ..._kernels.interface import Sweeps
+from ..._kernels.sweeps import Sweep
+from ..._sparse.indices.positions import distinct_entries
+from ..._sparse.indices.structure import Structure
+
+
+class Entries(NamedTuple):
+    """A batch of square matrices, with finite (copies, entries) values in the order of the structure's CSR."""
+
+    structure: Structure
+    values: Tensor
+
+
+class SetUp(ABC):
+    """An approximate inverse M of A. The same numbers serve Aᴴ, as Mᴴ."""
+
+    name: str
+
+    def __init__(self, A: Entries) -> None:
+        self.members, self.kernels = A.structure.members, kernels_for(A.values.device)
+        self._arranged: dict[bool, Sweeps] = {}
+
+    @abstractmethod
+    def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
+        """The sweeps of M or Mᴴ, and the length of their scratch space."""
+
+    def arranged(self, *, adjoint: bool) -> Sweeps:
+        if (arranged := self._arranged.get(adjoint)) is None:
+            arranged = self._arranged[adjoint] = self.kernels.arrange_sweeps(*self.sweeps(adjoint=adjoint))
+        return arranged
+
+
+class Swept:
+    """M or Mᴴ as a linear map. A batch with different patterns has one M, which is block diagonal."""
+
+    def __init__(self, set_up: SetUp, *, adjoint: bool) -> None:
+        self.set_up, self._adjoint, self.is_by_system = set_up, adjoint, set_up.members == 1
+
+    @property
+    def sweeps(self) -> Sweeps:
+        return self.set_up.arranged(adjoint=self._adjoint)
+
+    def __call__(self, r: Tensor) -> Tensor:
+        kernels, members = self.set_up.kernels, self.set_up.members
+        if self.is_by_system:
+            return kernels.apply_sweeps(self.sweeps, r.contiguous())
+        # A member that has failed must not spread its NaN to the others.
+        joined = r.where(r.isfinite(), 0).unflatten(0, (-1, members)).transpose(1, 2).flatten(2).contiguous()
+        return kernels.apply_sweeps(self.sweeps, joined).unflatten(2, (members, -1)).transpose(1, 2).reshape(r.shape)
+
+
+def narrow_structure(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structure:
+    return check_narrow(Structure.from_coordinates(rows, cols, shape))
+
+
+def check_narrow(structure: Structure) -> Structure:
+    if structure.rows.dtype != torch.int32:
+        raise ValueError("of the built-in preconditioners, only 'jacobi' can have 2³¹ rows or entries")
+    return structure
+
+
+class Completion(NamedTuple):
+    """A pattern in row-major order with a whole diagonal, whose entries come from another's."""
+
+    structure: Structure
+    sources: Tensor | None
+    """For each entry, its place among the other's values, or one past their end for a zero. None if that is its own."""
+    diagonal: Tensor
+
+    def values_from(self, values: Tensor) -> Tensor:
+        if self.sources is None:
+            return values
+        return self.structure.by_rows.take(torch.nn.functional.pad(values, (0, 1)), self.sources)
+
+
+def completed(rows: Tensor, cols: Tensor, sources: Tensor, n: int, entries: int) -> Completion:
+    """Distinct positions, whose values are at `sources` among that many entries, and the diagonal that they lack."""
+    is_missing = torch.ones(n, dtype=torch.bool, device=rows.device)
+    is_missing[rows[rows == cols]] = False
+    missing = is_missing.nonzero().squeeze(1).to(rows.dtype)
+    structure = narrow_structure(torch.cat((rows, missing)), torch.cat((cols, missing)), (n, n))
+    order = structure.by_rows.sorting.order
+    if order is not None or len(missing):
+        sources = torch.cat((sources, sources.new_full(missing.shape, entries)))
+        sources = sources if order is None else sources[order]
+        structure = narrow_structure(*distinct_entries(structure), (n, n))
+    is_same = len(sources) == entries and order is None and not len(missing)
+    return Completion(structure, None if is_same else sources, diagonal_of(structure))
+
+
+def whole_diagonal(structure: Structure) -> Completion:
+    rows, cols = distinct_entries(structure)
+    every_entry = torch.arange(len(cols), dtype=cols.dtype, device=cols.device)
+    return completed(rows, cols, every_entry, structure.shape[0], len(cols))
+
+
+def diagonal_of(structure: Structure) -> Tensor:
+    return (structure.rows == structure.cols).nonzero().squeeze(1).int()
+
+
+def reciprocal_or_zero(x: Tensor) -> Tensor:
+    return x.reciprocal().nan_to_num_(0, 0, 0)
+
+
+def times_vector(structure: Structure, values: Tensor, x: Tensor) -> Tensor:
+    """(copies, entries) values times (copies, n) vectors."""
+    return structure.product(values, x[..., None]).squeeze(-1)
+
+
+def l1_diagonal(pattern: Completion, values: Tensor) -> Tensor:
+    """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|. No eigenvalue of D⁻¹ A exceeds 1, however the unknowns are scaled."""
+    scales = unit_scales(pattern, values)
+    return times_vector(pattern.structure, values.abs(), scales) / scales
+
+
+def unit_scales(pattern: Completion, values: Tensor) -> Tensor:
+    """The S that gives S A S a diagonal of modulus 1, where it is not zero."""
+    return pattern.structure.by_rows.take(values, pattern.diagonal).abs().rsqrt_().nan_to_num_(posinf=1)
+
+
+def on_adjoint(structure: Structure, values: Tensor) -> Tensor:
+    """From values in the structure's own order to those of its conjugate transpose, in row-major order."""
+    return structure.by_cols.gather(values).conj_physical()

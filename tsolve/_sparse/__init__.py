@@ -1,0 +1,1 @@
+"""Sparse matrices: `Pattern`, `SparseMatrix`, and their products and algebra with the derivative rules."""

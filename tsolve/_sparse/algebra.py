@@ -1,0 +1,170 @@
+"""Sums, multiples, products and parts of sparse matrices, each as a pattern with its values.
+
+Which entries a result has is `_pattern/symbolic.py`'s business. Here its values come from the primitives.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .dense_products import sampled
+from .fold import broadcast_batches
+from .indices import symbolic
+from .operands import accumulator_dtype, common_dtype, converted, is_dense
+from .pattern import Pattern
+
+Elementwise = Callable[[Tensor, Any], Tensor]
+
+NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
+
+
+class Stored(NamedTuple):
+    """What a SparseMatrix holds."""
+
+    pattern: Pattern
+    values: Tensor
+
+    def shape(self) -> tuple[int, ...]:
+        return *self.values.shape[:-1], *self.pattern.shape
+
+
+def spread(matrix: Stored, batch: Sequence[int]) -> Stored:
+    """The matrix broadcast until its pattern has this batch."""
+    pattern, values = matrix
+    if tuple(batch) == pattern._batch:
+        return matrix
+    own = (1,) * (len(batch) - len(pattern._batch)) + pattern._batch
+    copies = [size if had == 1 else 1 for size, had in zip(batch, own, strict=True)]
+    values = values.reshape(*values.shape[:-1], *[1] * len(pattern._batch), pattern.nnz)
+    values = values.expand(*values.shape[: -len(batch) - 1], *copies, pattern.nnz)
+    return Stored(pattern._broadcast_to(batch), values.flatten(-len(batch) - 1))
+
+
+def _aligned(matrices: Sequence[Stored], names: Sequence[str]) -> tuple[list[Stored], tuple[int, ...]]:
+    """The matrices in one dtype and on patterns of one batch, and the batch to which their values broadcast."""
+    widest, batch = 0, matrices[0].shape()[:-2]
+    for at, matrix in enumerate(matrices):
+        if (
+            common_dtype(names[widest], matrices[widest].values, names[at], matrix.values)
+            != matrices[widest].values.dtype
+        ):
+            widest = at
+        batch = broadcast_batches(batch, matrix.shape()[:-2], "the operands")
+    dtype, outer = matrices[widest].values.dtype, len(batch) - max([len(m.pattern._batch) for m in matrices])
+    return [spread(Stored(m.pattern, converted(m.values, dtype)), batch[outer:]) for m in matrices], batch[:outer]
+
+
+_SIDES = "the left operand", "the right operand"
+
+
+def _systems(values: Tensor, outer: Sequence[int]) -> Tensor:
+    return values.expand(*outer, values.shape[-1]).reshape(math.prod(outer), values.shape[-1])
+
+
+def _at(target: Pattern, matrix: Stored) -> Tensor:
+    """The matrix's values at the target's entries."""
+    if target._is(matrix.pattern):
+        return matrix.values
+    outer = matrix.values.shape[:-1]
+    return target._resample(matrix.pattern, _systems(matrix.values, outer)).view(*outer, target.nnz)
+
+
+def combine(operation: Elementwise, a: Stored, b: Stored) -> Stored:
+    """A + B or A − B."""
+    if a.pattern._shape != b.pattern._shape:
+        raise ValueError(f"cannot add or subtract shapes {a.shape()} and {b.shape()}")
+    (a, b), _ = _aligned([a, b], _SIDES)
+    if a.pattern._is(b.pattern) and a.pattern._index_dtype == b.pattern._index_dtype:
+        return Stored(a.pattern, operation(a.values, b.values))
+    union = Pattern._derived(symbolic.union, [a.pattern, b.pattern], a.pattern.shape, [a.pattern._count])
+    return Stored(union, operation(_at(union, a), _at(union, b)))
+
+
+def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
+    """A * c or A / c."""
+    if not is_dense(c):
+        return Stored(a.pattern, operation(a.values, _as_number(c)))
+    if any(size != 1 for size in c.shape[-2:]):
+        raise ValueError(
+            f"a factor must be a scalar or of shape (*batch, 1, 1), got {tuple(c.shape)}: write c[..., None, None] "
+            "to scale each member of a batch, or multiply by tsolve.diags(c) to scale rows or columns"
+        )
+    if not (c.is_floating_point() or c.is_complex()):  # A count can be beyond the range of half precision.
+        working = accumulator_dtype(a.values.dtype)
+        pattern, values = scale(operation, Stored(a.pattern, converted(a.values, working)), c.to(working))
+        return Stored(pattern, converted(values, a.values.dtype))
+    common_dtype("the matrix", a.values, "the factor", c)
+    batch, rank = broadcast_batches(a.shape()[:-2], c.shape[:-2], "the matrix and the factor"), len(a.pattern._batch)
+    if all(size == 1 for size in c.shape[-rank - 2 :]):
+        return Stored(a.pattern, operation(a.values, c.reshape(*c.shape[: -rank - 2], 1)))
+    # Each entry gets its member's factor from a sampled product, whose backward sums in a fixed order.
+    pattern, values = spread(a, batch[len(batch) - rank :])
+    height, width = pattern._shape
+    _, factors = sampled(pattern, c.expand(*c.shape[:-2], height, 1), c.new_ones(1, width))
+    return Stored(pattern, operation(values, factors))
+
+
+def _as_number(c: Any) -> Any:
+    c = c.item() if isinstance(c, np.generic) else c
+    if not isinstance(c, NUMBERS):
+        kind = f"a {c.layout} tensor" if isinstance(c, Tensor) else type(c).__name__
+        raise TypeError(f"a factor must be a number or a dense torch tensor, got {kind}. The matrix product is A @ B")
+    return c
+
+
+def multiply(a: Stored, b: Stored, backend: str) -> Stored:
+    """A B = A (Bᵀ)ᵀ, at the entries that it can have."""
+    if a.pattern._shape[1] != b.pattern._shape[0]:
+        raise ValueError(f"cannot multiply shapes {a.shape()} and {b.shape()}")
+    (a, b), outer = _aligned([a, b], _SIDES)
+    shape = *a.pattern.shape[:-1], b.pattern._shape[1]
+    pattern = Pattern._derived(symbolic.product, [a.pattern, b.pattern], shape, [a.pattern._count])
+    u, v = _systems(a.values, outer), _systems(b.values, outer)
+    values = pattern._sampled_sparse_product(a.pattern, u, b.pattern._transposed(), v, backend)
+    return Stored(pattern, values.view(*outer, pattern.nnz))
+
+
+def coalesce(a: Stored) -> Stored:
+    pattern = Pattern._derived(symbolic.distinct, [a.pattern], a.pattern.shape, [a.pattern._count])
+    return Stored(pattern, _at(pattern, a))
+
+
+def _as_offset(name: str, offset: Any, pattern: Pattern) -> int:
+    """Beyond the corners all offsets mean the same, so none can overflow an index."""
+    if not isinstance(offset, (int, np.integer, torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, got {type(offset).__name__}")
+    return max(-pattern._shape[0], min(operator.index(offset), pattern._shape[1]))
+
+
+def triangle(a: Stored, diagonal: int, *, upper: bool) -> Stored:
+    settings = a.pattern._count, _as_offset("diagonal", diagonal, a.pattern), int(upper)
+    pattern = Pattern._derived(symbolic.triangle, [a.pattern], a.pattern.shape, settings)
+    return Stored(pattern, _at(pattern, a))
+
+
+def diagonal_pattern(pattern: Pattern, offset: int = 0) -> tuple[Pattern, int]:
+    """Every place on a diagonal, member by member, and its length."""
+    offset, (height, width) = _as_offset("offset", offset, pattern), pattern._shape
+    length = min(height + min(offset, 0), width - max(offset, 0))
+    settings = pattern._count, offset, length
+    return Pattern._derived(symbolic.diagonal, [pattern], pattern.shape, settings, pattern._count * length), length
+
+
+def diagonal(a: Stored, offset: int) -> Tensor:
+    pattern, length = diagonal_pattern(a.pattern, offset)
+    values = _at(pattern, a)
+    return (values.clone() if values is a.values else values).reshape(*a.shape()[:-2], length)
+
+
+def block_diagonal(blocks: Sequence[Stored]) -> Stored:
+    blocks, outer = _aligned(blocks, [f"matrices[{at}]" for at in range(len(blocks))])
+    patterns = [block.pattern for block in blocks]
+    shape = *patterns[0]._batch, sum([p._shape[0] for p in patterns]), sum([p._shape[1] for p in patterns])
+    values = torch.cat([block.values.expand(*outer, block.pattern.nnz) for block in blocks], -1)
+    pattern = Pattern._derived(symbolic.block_diagonal, patterns, shape, [patterns[0]._count], values.shape[-1])
+    return Stored(pattern, values)

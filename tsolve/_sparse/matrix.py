@@ -1,0 +1,239 @@
+"""The public SparseMatrix."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._interop import is_matrix, read_matrix, torch_tensors
+from . import algebra as _algebra
+from .backends import NATIVE
+from .dense_products import dense_times, times_dense
+from .operands import check_dense, is_dense
+from .pattern import Pattern
+from .shortcuts import repeat_product
+
+
+def _stored(operand: Any) -> _algebra.Stored:
+    return (operand if isinstance(operand, SparseMatrix) else SparseMatrix(*read_matrix(operand)))._stored
+
+
+def _is_sparse(operand: Any) -> bool:
+    return isinstance(operand, SparseMatrix) or (not is_dense(operand) and is_matrix(operand))
+
+
+def _is_known(operand: Any) -> bool:
+    """An operand of any other type gets its turn at the operator."""
+    return isinstance(operand, (SparseMatrix, *_algebra.NUMBERS, np.generic, np.ndarray)) or is_matrix(operand)
+
+
+def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix":
+    if not (_is_known(a) and _is_known(b)):
+        return NotImplemented
+    return SparseMatrix(*_algebra.combine(operation, _stored(a), _stored(b)))
+
+
+class SparseMatrix:
+    """A pattern with values: one matrix, or a batch of them.
+
+    Args:
+        pattern: where the entries are.
+        values: an ordinary dense tensor of shape (*batch, entries), in the order in which the pattern's entries
+            were given. It is not copied, and its gradient arrives in the same order. If the pattern has a batch
+            of its own, the entries are those of all its members, and its dimensions follow those of the values.
+    """
+
+    __array_ufunc__ = None  # Keeps NumPy from treating the matrix as a scalar in `array @ A`.
+
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"pattern must be a tsolve.Pattern, got {type(pattern).__name__}")
+        check_dense("values", values, allow_half=True)
+        if values.shape[-1] != pattern.nnz:
+            raise ValueError(f"values has shape {tuple(values.shape)}, but the pattern has {pattern.nnz} entries")
+        if values.device != pattern.device:
+            raise ValueError(f"values is on {values.device} but the pattern is on {pattern.device}")
+        self._pattern, self._values = pattern, values
+
+    @classmethod
+    def from_coo(cls, rows: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int]) -> "SparseMatrix":
+        """From coordinates in any order. Duplicates add up."""
+        return cls(Pattern._recognised(rows, cols, shape), values)
+
+    @classmethod
+    def from_csr(cls, crow: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int]) -> "SparseMatrix":
+        """From row pointers. A row's columns may be in any order, and duplicates add up."""
+        return cls(Pattern._recognised(crow, cols, shape, compressed=True), values)
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._pattern
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+    @property
+    def shape(self) -> torch.Size:
+        """(*batch, rows, columns)."""
+        return self._values.shape[:-1] + self._pattern.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def mT(self) -> "SparseMatrix":
+        """The transpose. It shares the values, and the analysis of the pattern."""
+        return SparseMatrix(self._pattern._transposed(), self._values)
+
+    @property
+    def mH(self) -> "SparseMatrix":
+        """The conjugate transpose."""
+        return SparseMatrix(self._pattern._transposed(), self._values.conj())
+
+    @property
+    def _stored(self) -> _algebra.Stored:
+        return _algebra.Stored(self._pattern, self._values)
+
+    def with_values(self, values: Tensor) -> "SparseMatrix":
+        return SparseMatrix(self._pattern, values)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseMatrix":
+        """Change the device or the values' dtype. Takes what `Tensor.to` takes."""
+        values = self._values.to(*args, **kwargs)
+        return SparseMatrix(self._pattern.to(values.device), values)
+
+    def coalesce(self) -> "SparseMatrix":
+        """The same matrix with its entries in row-major order and duplicates summed. Stored zeros stay."""
+        pattern, values = _algebra.coalesce(self._stored)
+        return self if values is self._values else SparseMatrix(pattern, values)
+
+    def diagonal(self, offset: int = 0) -> Tensor:
+        """A dense (*batch, length) copy of a diagonal, with zeros where nothing is stored. A positive offset is above
+        the main one."""
+        return _algebra.diagonal(self._stored, offset)
+
+    def tril(self, diagonal: int = 0) -> "SparseMatrix":
+        """The entries on and below a diagonal, as in `torch.tril`."""
+        return SparseMatrix(*_algebra.triangle(self._stored, diagonal, upper=False))
+
+    def triu(self, diagonal: int = 0) -> "SparseMatrix":
+        """The entries on and above a diagonal, as in `torch.triu`."""
+        return SparseMatrix(*_algebra.triangle(self._stored, diagonal, upper=True))
+
+    def to_dense(self) -> Tensor:
+        pattern, values = self._pattern, self._values.movedim(-1, 0)
+        members, rows, cols = pattern._indices()
+        height, width = pattern._shape
+        rows = rows if members is None else members * height + rows
+        dense = values.new_zeros(pattern._count * height, width, *values.shape[1:])
+        dense = dense.index_put((rows, cols), values, accumulate=True)
+        return dense.movedim((0, 1), (-2, -1)).contiguous().view(self.shape)
+
+    def to_torch(self, layout: torch.layout = torch.sparse_csr, blocksize: Sequence[int] | None = None) -> Tensor:
+        """A coalesced copy as a torch COO, CSR, CSC, BSR or BSC tensor, through which gradients flow.
+
+        The compressed layouts keep the index dtype, and need as many entries or blocks in each member of a batch.
+        torch's COO has only int64. BSR and BSC need a `blocksize` of (rows, columns), and fill blocks with zeros.
+        """
+        return torch_tensors.write(self._stored, layout, blocksize)
+
+    def to_scipy(self, format: str = "csr") -> Any:
+        """A coalesced copy as a SciPy sparse array, on the host and without gradients.
+
+        `format` is "csr", "csc", "coo", "bsr", "dia", "lil" or "dok". Only "coo" holds a batch.
+        """
+        from .._interop import scipy_sparse
+
+        return scipy_sparse.write(self._stored, format)
+
+    def to_cupy(self, format: str = "csr") -> Any:
+        """A coalesced copy as a CuPy sparse array, without gradients. The matrix must be on a GPU, where it stays.
+
+        `format` is "csr", "csc" or "coo".
+        """
+        from .._interop import cupy_sparse
+
+        return cupy_sparse.write(self._stored, format)
+
+    def to_jax(self, format: str = "bcsr") -> Any:
+        """A coalesced copy as a JAX sparse array, on the same device and without gradients.
+
+        `format` is "bcsr" or "bcoo", and both hold any batch. Unless JAX's x64 mode is on, double precision is
+        refused and the indices are int32.
+        """
+        from .._interop import jax_sparse
+
+        return jax_sparse.write(self._stored, format)
+
+    def __add__(self, other: Any) -> "SparseMatrix":
+        return _combined(operator.add, self, other)
+
+    def __radd__(self, other: Any) -> "SparseMatrix":
+        if isinstance(other, int) and other == 0:  # Where Python's `sum` starts.
+            return self
+        return _combined(operator.add, other, self)
+
+    def __sub__(self, other: Any) -> "SparseMatrix":
+        return _combined(operator.sub, self, other)
+
+    def __rsub__(self, other: Any) -> "SparseMatrix":
+        return _combined(operator.sub, other, self)
+
+    def __neg__(self) -> "SparseMatrix":
+        return SparseMatrix(self._pattern, -self._values)
+
+    def __mul__(self, c: complex | Tensor) -> "SparseMatrix":
+        """By a number, a 0-dim tensor, or a tensor of shape (*batch, 1, 1)."""
+        return SparseMatrix(*_algebra.scale(operator.mul, self._stored, c)) if _is_known(c) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, c: complex | Tensor) -> "SparseMatrix":
+        return SparseMatrix(*_algebra.scale(operator.truediv, self._stored, c)) if _is_known(c) else NotImplemented
+
+    @overload
+    def __matmul__(self, x: "SparseMatrix") -> "SparseMatrix": ...
+    @overload
+    def __matmul__(self, x: Any) -> Any: ...
+    def __matmul__(self, x: Any) -> Any:
+        """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast. Sparse if x is."""
+        may_repeat = not (self._pattern._batch or torch.compiler.is_compiling())
+        if may_repeat and (y := repeat_product(self._pattern._structure, self._values, x)) is not None:
+            return y
+        return self._times(x, NATIVE)
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self._left_times(x, NATIVE)
+
+    def _times(self, x: Any, backend: str) -> Any:
+        if _is_sparse(x):
+            return SparseMatrix(*_algebra.multiply(self._stored, _stored(x), backend))
+        check_dense("the dense operand", x, allow_half=True)
+        if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
+            raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
+        return times_dense(self._pattern, self._values, x, backend)
+
+    def _left_times(self, x: Any, backend: str) -> Any:
+        if _is_sparse(x):
+            return SparseMatrix(*_algebra.multiply(_stored(x), self._stored, backend))
+        check_dense("the dense operand", x, allow_half=True)
+        if x.shape[-1] != self._pattern._shape[0]:
+            raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
+        return dense_times(x, self._pattern, self._values, backend)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseMatrix, (self._pattern, self._values)
+
+    def __repr__(self) -> str:
+        size = f"shape={tuple(self.shape)}, nnz={self._pattern.nnz}"
+        kind = f"dtype={self.dtype}, device='{self.device}'"
+        return f"SparseMatrix({size}, {kind}, storage={self._pattern._structure.storage!r})"

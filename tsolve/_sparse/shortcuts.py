@@ -1,0 +1,65 @@
+"""Repeat a product without checking its operands again.
+
+A small product takes a GPU less time than Python needs to look at two tensors. So a product that needed no
+conversion leaves behind the kernel that it ran, and torch's own guard on its operands. That compares their types,
+dtypes, devices, shapes, strides, dispatch keys and whether they require grad, all in one call.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Product
+from .._torch.autograd import is_batched_gradient, is_recorded
+from .._torch.internals import is_transforming, is_wrapped
+from .._torch.shortcuts import TensorGuards, is_zero_tensor
+from .indices.structure import Structure
+from .products import product
+
+_MAX_SHORTCUTS = 4
+
+T = TypeVar("T")
+
+
+class _Shortcut(NamedTuple):
+    guards: Any
+    multiply: Product
+    order: Tensor | None
+
+
+def repeat_product(structure: Structure, values: Tensor, x: Any) -> Tensor | None:
+    """None unless the operands are like those of a recent product."""
+    for guards, multiply, order in structure.by_rows.shortcuts:
+        if guards.check(values, x):
+            return product(structure, values, x) if is_recorded(values, x) else multiply(values, order, x)
+    return None
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_transformed = is_wrapped(tensor) or is_batched_gradient(tensor)
+    is_lazy = tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous() and not (is_transformed or is_lazy)
+
+
+def guards_for(*operands: Tensor) -> Any:
+    """None unless a kernel can take them as they are."""
+    if TensorGuards is None or is_transforming() or not all(map(_is_ordinary, operands)):
+        return None
+    return TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def with_shortcut(latest: T, earlier: tuple[T, ...]) -> tuple[T, ...]:
+    return latest, *earlier[: _MAX_SHORTCUTS - 1]
+
+
+def remember_product(structure: Structure, values: Tensor, x: Tensor) -> None:
+    """For one matrix, and a vector or one dense matrix, that have passed all checks."""
+    canonical = structure.by_rows
+    if (guards := guards_for(values, x)) is None:
+        return
+    _, order, runs = canonical.sorting
+    if runs is None and values.dtype == x.dtype:
+        multiply = canonical.kernels.product(canonical.product_layout, x.dtype, x.shape)
+        shortcut = _Shortcut(guards, multiply, order)
+        canonical.shortcuts = with_shortcut(shortcut, canonical.shortcuts)
