@@ -10,8 +10,10 @@ pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile t
 
 from tsolve._kernels.cuda.runtime import compiler
 
-SOURCES = sorted({path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")} - {"relay", "merged_rows"})
-BUNDLED = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
+SOURCES = sorted(
+    {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")} - {"single_block", "merged_rows"}
+)
+WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
 
 
@@ -24,9 +26,9 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("value", DTYPES)
 def test_it_compiles(source, value):
-    bundle = 2 if source in BUNDLED and value.itemsize < 16 else 1
+    width = 2 if source in WITH_COLUMN_BLOCKS and value.itemsize < 16 else 1
     narrow = compiler.Program(
-        source, value, torch.int32, torch.int16, block=3, bundle=bundle, jacobi=True, streaming=True
+        source, value, torch.int32, torch.int16, block=3, column_block=width, jacobi=True, streaming=True
     )
     index = torch.int32 if source == "preconditioners" else torch.int64
     wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
@@ -51,15 +53,17 @@ def test_the_loops_compile_as_resident_ones(source, value, held, capability):
 
 
 @pytest.mark.parametrize("value", DTYPES)
-def test_the_relay_compiles(value):
-    program = compiler.Program("relay", value, torch.int64 if value.is_complex else torch.int32, group=2, held=8)
+def test_the_single_block_solve_compiles(value):
+    program = compiler.Program("single_block", value, torch.int64 if value.is_complex else torch.int32, group=2, held=8)
     assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("value", DTYPES)
 def test_merged_rows_compile(value):
     index = torch.int64 if value.is_complex else torch.int32
-    program = compiler.Program("merged_rows", value, index, index, balanced=True, block=4, bundle=16 // value.itemsize)
+    program = compiler.Program(
+        "merged_rows", value, index, index, balanced=True, block=4, column_block=16 // value.itemsize
+    )
     assert compiler.machine_code(program._replace(group=32), (9, 0)).startswith(b"\x7fELF")
     assert compiler.machine_code(program, (7, 5)).startswith(b"\x7fELF")
 
@@ -67,11 +71,13 @@ def test_merged_rows_compile(value):
 @pytest.mark.parametrize("source", ["products", "wide_products", "entries", "mirror"])
 @pytest.mark.parametrize("value", [torch.float16, torch.bfloat16])
 def test_it_compiles_for_half_precision(source, value):
-    assert compiler.machine_code(compiler.Program(source, value, torch.int32, bundle=8), (7, 5)).startswith(b"\x7fELF")
+    assert compiler.machine_code(compiler.Program(source, value, torch.int32, column_block=8), (7, 5)).startswith(
+        b"\x7fELF"
+    )
 
 
 def test_the_mirror_compiles_for_int8():
-    assert compiler.machine_code(compiler.Program("mirror", torch.int8, torch.int32, bundle=16), (8, 0))
+    assert compiler.machine_code(compiler.Program("mirror", torch.int8, torch.int32, column_block=16), (8, 0))
 
 
 def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):

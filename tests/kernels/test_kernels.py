@@ -127,7 +127,7 @@ def test_sums_of_duplicates(dtype, device):
 @pytest.mark.parametrize(("upper", "systems", "columns"), [(False, 1, 1), (True, 2, 3), (False, 1, 43)])
 def test_substitution(dtype, shape, upper, systems, columns, device, monkeypatch):
     if device.type == "cuda":  # test_on_chip.py has the other kernel, which most of these shapes would get.
-        monkeypatch.setattr(kernels_for(device).schedule, "_relay", None)
+        monkeypatch.setattr(kernels_for(device).schedule, "_single_block", None)
     matrix = sp.csr_array(SHAPES[shape]()).sorted_indices()
     values = torch.tensor(matrix.data).to(device, dtype) * (1 + 0.05 * normal(dtype, device, systems, matrix.nnz))
     triangle = triangle_of(csr_of(matrix, device), None, upper=upper, unit=False)

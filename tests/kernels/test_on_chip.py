@@ -1,4 +1,4 @@
-"""The CUDA kernels that keep their work on the chip: resident loops, and the relay of a narrow triangle.
+"""The CUDA kernels that keep their work on the chip: resident loops, and the single-block solve of a narrow triangle.
 
 Their tables are checked on any machine, by following them in NumPy.
 """
@@ -16,7 +16,7 @@ import tsolve
 from tsolve._kernels import cuda
 from tsolve._kernels.cuda.formats import resident, sliced_ell
 from tsolve._kernels.cuda.runtime import teams
-from tsolve._kernels.cuda.triangular import relay
+from tsolve._kernels.cuda.triangular import single_block
 from tsolve._kernels.indexing import Csr
 from tsolve._kernels.profile import profile_of
 from tsolve._sparse.indices import recent
@@ -83,15 +83,17 @@ def test_a_loop_is_resident_only_within_the_shared_memory(kilobytes, dtype, fits
     layout, (launch,) = launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, 1)
     asked = launch.kwargs["shared"]
     assert 3 * 160**2 * dtype.itemsize / 20 < asked < 1024 * kilobytes if fits else asked == 0
-    assert len(layout._residence._partitions) == fits
+    assert len(layout._planner._partitions) == fits
 
 
-@pytest.mark.parametrize(("columns", "turns"), [(3, [3]), (4, [2, 2]), (8, [3, 3, 2])])
-def test_tasks_beyond_the_chip_s_room_take_even_turns(columns, turns, monkeypatch):
+@pytest.mark.parametrize(("columns", "waves"), [(3, [3]), (4, [2, 2]), (8, [3, 3, 2])])
+def test_tasks_that_do_not_fit_on_the_chip_run_in_even_waves(columns, waves, monkeypatch):
     _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, columns)
-    grids, _, crews = zip(*(launch.args[:3] for launch in launches), strict=True)
-    assert [grid / crew[2] for grid, crew in zip(grids, crews, strict=True)] == turns and max(grids) <= 20
-    assert [crew[-1] for crew in crews] == [0, *np.cumsum(turns[:-1])]
+    grids, _, descriptors = zip(*(launch.args[:3] for launch in launches), strict=True)
+    assert [grid / descriptor[2] for grid, descriptor in zip(grids, descriptors, strict=True)] == waves and max(
+        grids
+    ) <= 20
+    assert [descriptor[-1] for descriptor in descriptors] == [0, *np.cumsum(waves[:-1])]
 
 
 def test_a_turn_is_left_out_once_all_its_tasks_have_finished(monkeypatch):
@@ -100,10 +102,10 @@ def test_a_turn_is_left_out_once_all_its_tasks_have_finished(monkeypatch):
     assert [launch.args[2][-1] for launch in launches] == [0, 6]
 
 
-@pytest.mark.parametrize(("columns", "turns", "is_resident"), [(2, 2, True), (3, 1, False)])
-def test_more_columns_share_long_rows_that_are_off_the_chip(columns, turns, is_resident, monkeypatch):
+@pytest.mark.parametrize(("columns", "waves", "is_resident"), [(2, 2, True), (3, 1, False)])
+def test_more_columns_share_long_rows_that_are_off_the_chip(columns, waves, is_resident, monkeypatch):
     _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, columns, banded(25_000, 15))
-    assert [launch.kwargs["shared"] > 0 for launch in launches] == [is_resident] * turns
+    assert [launch.kwargs["shared"] > 0 for launch in launches] == [is_resident] * waves
 
 
 def test_fewer_tasks_go_at_once_if_their_halos_need_the_room(monkeypatch):
@@ -115,10 +117,10 @@ def test_a_slice_knows_how_far_back_its_run_of_repeats_began():
     assert sliced_ell._repeats_so_far(torch.tensor([0, 1, 1, 0, 0, 1]).bool()).tolist() == [0, 1, 2, 0, 0, 1]
 
 
-def test_the_legs_cover_the_levels_and_agree_on_their_barriers():
+def test_the_segments_cover_the_levels_and_agree_on_their_barriers():
     sizes = torch.tensor([1, 32, 33, 700, 2, 256, 257])
-    legs, levels = relay._legs(sizes, 32)
-    first, count, level, barriers = legs.numpy().T
+    segments, levels = single_block._segments(sizes, 32)
+    first, count, level, barriers = segments.numpy().T
     np.testing.assert_array_equal(first, count.cumsum() - count)
     assert count.sum() == sizes.sum() and count.max() == 32 and set(sizes.cumsum(0)[:-1].tolist()) <= set(first)
     warps = np.bincount(level)
@@ -129,23 +131,25 @@ def test_the_legs_cover_the_levels_and_agree_on_their_barriers():
 
 
 @pytest.mark.parametrize("matrix", [poisson(270), banded(900, 70), far_back(3000, 767), far_back(3000, 768)])
-def test_no_level_of_a_relay_writes_where_it_reads(matrix):
+def test_no_level_of_a_single_block_writes_where_it_reads(matrix):
     """The barriers order the levels, but not the warps of one. So here a level spoils its places before it reads."""
     lower, n = sp.tril(matrix, format="csr"), matrix.shape[0]
     begins, ends, depths = lower.indptr[:-1], lower.indptr[1:] - 1, np.zeros(n, int)
     for row in range(n):
         depths[row] = depths[lower.indices[begins[row] : ends[row]]].max(initial=-1) + 1
     steps = np.stack((np.arange(n), begins, ends, ends), 1)[depths.argsort(kind="stable")]
-    course = relay.Relay.of(*map(torch.tensor, (steps, np.bincount(depths), lower.indices, np.arange(lower.nnz))))
-    legs, rows, pivots, sources, places = (array.numpy() for array in course._arrays)
+    solver = single_block.SingleBlockSolver.of(
+        *map(torch.tensor, (steps, np.bincount(depths), lower.indices, np.arange(lower.nnz)))
+    )
+    segments, rows, pivots, sources, places = (array.numpy() for array in solver._arrays)
     entries = np.append(lower.data, 0)[sources].T.reshape(n, -1)
     places = places.transpose(1, 0, 2).reshape(n, -1)
 
-    b, x, ring = np.cos(np.arange(n)), np.empty(n), np.append(np.full(course._ring, np.nan), 0)
-    for level in np.split(np.arange(n), legs[np.diff(legs[:, 2], prepend=0) > 0, 0]):
-        ring[level % course._ring] = np.nan
+    b, x, ring = np.cos(np.arange(n)), np.empty(n), np.append(np.full(solver._ring, np.nan), 0)
+    for level in np.split(np.arange(n), segments[np.diff(segments[:, 2], prepend=0) > 0, 0]):
+        ring[level % solver._ring] = np.nan
         rest = b[rows[level]] - (entries[level] * ring[places[level]]).sum(1)
-        ring[level % course._ring] = x[rows[level]] = rest / lower.data[pivots[level]]
+        ring[level % solver._ring] = x[rows[level]] = rest / lower.data[pivots[level]]
     np.testing.assert_allclose(x, spsolve_triangular(lower, b), atol=1e-12)
 
 
@@ -164,14 +168,14 @@ HOMES = {
 @pytest.fixture
 def residents(monkeypatch):
     """Whether each loop that was planned is resident."""
-    verdicts, teams = [], resident.Residence.teams
+    verdicts, teams = [], resident.ResidentPlanner.teams
 
     def recording(self, program, *tasks):
         found = teams(self, program, *tasks)
         verdicts.extend([found is not None] * (program.source in resident._VECTORS))
         return found
 
-    monkeypatch.setattr(resident.Residence, "teams", recording)
+    monkeypatch.setattr(resident.ResidentPlanner, "teams", recording)
     monkeypatch.setattr(recent, "_recent", ())  # A pattern that is recognised from another test has its plans already.
     return verdicts
 
@@ -231,7 +235,7 @@ def test_a_batch_converges_to_the_same_bits_each_time_beside_a_nan(method, is_re
 @pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
 def test_tasks_that_take_turns_each_stop_on_their_own(method, dtype, residents, monkeypatch):
-    """Two at once, so a turn can span two systems, and the last is not full."""
+    """Two at once, so a wave can span two systems, and the last is not full."""
     monkeypatch.setattr(resident, "multiprocessors", lambda _: 5)
     A = uneven(poisson(71, shift=2), method, dtype)
     A, b = A.with_values(A.values * A.values.new_tensor([[3], [2], [1]])), random_like(A, 3, A.shape[0], 13)
@@ -267,7 +271,7 @@ def test_halos_that_go_one_way_and_empty_rows_give_the_right_gradient(residents)
     assert_near(torch.tensor(matrix.T @ gradient.cpu().numpy()), weights.cpu(), 1e-10)
 
 
-# Each with whether it suits a relay.
+# Each with whether it suits a single-block solve.
 TRIANGLES = {
     "a chain": (lambda: tridiagonal(3000, 3.0), True),
     "a grid": (lambda: poisson(150), True),
@@ -285,21 +289,21 @@ TRIANGLES = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", TRIANGLES)
 @pytest.mark.parametrize("upper", [False, True])
-def test_a_relay_solves_as_scipy_does(kind, upper, dtype):
+def test_a_single_block_solves_as_scipy_does(kind, upper, dtype):
     make, suits = TRIANGLES[kind]
     A = sparse(make(), dtype, "cuda")
     A, b = A.with_values(A.values * (1 + 0.05 * random_like(A, 2, A.pattern.nnz))), random_like(A, 2, A.shape[0], 3)
     x = tsolve.solve_triangular(A, b, upper=upper)
-    assert (A.pattern._structure.by_rows.schedule(upper=upper, unit=False)._relay is not None) == suits
+    assert (A.pattern._structure.by_rows.schedule(upper=upper, unit=False)._single_block is not None) == suits
     triangle = (sp.triu if upper else sp.tril)(A.with_values(A.values[1]).to_scipy(), format="csr").astype(complex)
     expected = torch.tensor(spsolve_triangular(triangle, b[1].cpu().numpy().astype(complex), lower=not upper))
     assert_near(x[1].cpu().to(expected), expected, 100 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.cuda
-def test_many_columns_do_not_wait_for_a_relay():
+def test_many_columns_do_not_wait_for_a_single_block():
     A = sparse(poisson(20), device="cuda")
     b = random_like(A, 400, 1000)
     assert_near(tsolve.solve_triangular(A, b, upper=False), torch.linalg.solve(A.to_dense().tril(), b))
-    course = A.pattern._structure.by_rows.schedule(upper=False, unit=False)._relay
-    assert course.suits(b[None, :, :2]) and not course.suits(b[None])
+    solver = A.pattern._structure.by_rows.schedule(upper=False, unit=False)._single_block
+    assert solver.suits(b[None, :, :2]) and not solver.suits(b[None])

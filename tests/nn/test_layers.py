@@ -14,7 +14,7 @@ from torch import func, nn
 from tsolve.nn import SparseLinear
 from tsolve.nn import _tensor_cores as tensor_cores
 from tsolve.nn import _weight as weight
-from tsolve.nn._entries import Entries
+from tsolve.nn._entries import MaskEntries
 
 STRUCTURES = ["unstructured", "2:4", (2, 3)]
 every_structure = pytest.mark.parametrize("structure", STRUCTURES, ids=str)
@@ -24,7 +24,7 @@ TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-5}
 @pytest.fixture(params=["sparse", "dense"])
 def path(request, monkeypatch):
     """Every product takes this path, whichever is faster."""
-    monkeypatch.setattr(weight, "_verdicts", {})
+    monkeypatch.setattr(weight, "_fastest_ways", {})
     monkeypatch.setattr(weight.Weight, "_ways", lambda *_: iter([request.param]))
     return request.param
 
@@ -83,7 +83,7 @@ def test_one_row_gets_its_bias(structure, dtype, outputs, path, device):
     layer = layer_for(600, outputs, structure, device, dtype)
     check(layer, x := torch.randn(1, 600, dtype=dtype, device=device))
     if (path, device.type) == ("sparse", "cuda"):
-        assert layer._keeper._kept[2]._paths[path, dtype]._with_bias is not None
+        assert layer._cache._kept[2]._paths[path, dtype]._with_bias is not None
     layer.bias = nn.Parameter(layer.bias[:69])
     with torch.no_grad(), pytest.raises(RuntimeError, match="size"):
         layer(x)
@@ -100,19 +100,19 @@ def test_the_path_that_the_search_finds(structure, save_memory, dtype, device):
         assert layer.path in ("sparse", "2:4 tensor cores", *["dense"] * (not save_memory)) and layer.path in repr(
             layer
         )
-    assert not save_memory or all(name != "dense" for name, _ in layer._keeper._kept[2]._paths)
+    assert not save_memory or all(name != "dense" for name, _ in layer._cache._kept[2]._paths)
 
 
 def test_a_search_is_made_once_for_a_class_of_shape_and_keeps_only_the_winner(device, monkeypatch):
     searches = []
-    monkeypatch.setattr(weight, "_verdicts", {})
+    monkeypatch.setattr(weight, "_fastest_ways", {})
     monkeypatch.setattr(weight, "fastest", lambda trials, *_: searches.append(list(trials)) or "sparse")
     layers = [SparseLinear(50, 40, device=device) for _ in range(2)]
     with torch.no_grad():
         for layer, rows in zip(layers * 2, (9, 12, 16, 17), strict=True):
             layer(torch.randn(rows, 50, device=device))
     assert searches == [["sparse", "dense"]] * 2
-    assert list(layers[0]._keeper._kept[2]._paths) == [("sparse", torch.float32)]
+    assert list(layers[0]._cache._kept[2]._paths) == [("sparse", torch.float32)]
 
 
 def test_deterministic_mode_times_nothing(device, monkeypatch):
@@ -133,7 +133,7 @@ def on_tensor_cores(monkeypatch):
         pytest.skip("needs sparse tensor cores")
 
     def take(weight_first, row_major):
-        monkeypatch.setattr(weight, "_verdicts", {})
+        monkeypatch.setattr(weight, "_fastest_ways", {})
         ways = {"forward": tensor_cores.Choice(weight_first, row_major, 0)}
         monkeypatch.setattr(weight.Weight, "_ways", lambda _, product, *__: iter([ways.get(product, "dense")]))
 
@@ -190,7 +190,10 @@ def test_tensor_cores(weight_first, row_major, inputs, outputs, rows, on_tensor_
 )
 def test_every_choice_that_the_search_may_make(inputs, outputs, rows, dtype, on_tensor_cores):
     layer = layer_for(inputs, outputs, "2:4", "cuda", dtype).requires_grad_(False)
-    cores, x = tensor_cores.TensorCores(Entries(layer.mask, inputs), dtype), torch.randn(rows, inputs, device="cuda")
+    cores, x = (
+        tensor_cores.TensorCores(MaskEntries(layer.mask, inputs), dtype),
+        torch.randn(rows, inputs, device="cuda"),
+    )
     x, choices = (20 * x).to(dtype), list(cores.choices(rows))
     assert len(choices) == 4 if dtype == torch.float16 else len(choices) > 4
     for bias in (None, layer.bias):
@@ -225,7 +228,7 @@ def test_tensor_cores_with_fewer_than_two_of_four(layout_is_known, on_tensor_cor
     for _ in range(2):
         check(layer, torch.randn(64, 128, dtype=torch.float16, device="cuda"))
         layer.values.data.mul_(-2)
-    assert (layer._keeper._kept[2]._paths["tensor cores", torch.float16]._dense is None) == layout_is_known
+    assert (layer._cache._kept[2]._paths["tensor cores", torch.float16]._dense is None) == layout_is_known
 
 
 @every_structure
@@ -329,7 +332,7 @@ def test_moving_copying_and_inference_mode(path, device):
 
 def test_threads_and_streams_with_values_of_their_own(path, device):
     layer, x = layer_for(300, 200, "unstructured", device, bias=False), torch.randn(8, 300, device=device)
-    weight_of, results = layer._keeper.weight_for(layer.mask), {}
+    weight_of, results = layer._cache.weight_for(layer.mask), {}
     expected = masked_dense(layer, x, layer.values.detach(), None)
     expected.sum().item()
 
@@ -348,7 +351,7 @@ def test_threads_and_streams_with_values_of_their_own(path, device):
 def test_its_copies_die_with_it(path, device):
     layer = layer_for(30, 20, "unstructured", device)
     layer(torch.randn(3, 30, device=device)).sum().backward()
-    watched = weakref.ref(layer._keeper._kept[2])
+    watched = weakref.ref(layer._cache._kept[2])
     gc.disable()
     try:
         del layer

@@ -31,7 +31,7 @@ class _Shortcut(NamedTuple):
     forward: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-class Keeper:
+class WeightCache:
     def __init__(self, inputs: int, *, is_two_of_four: bool, save_memory: bool) -> None:
         self._inputs, self._settings = inputs, {"is_two_of_four": is_two_of_four, "save_memory": save_memory}
         self._kept: tuple[Stamp, Tensor, Weight] | None = None

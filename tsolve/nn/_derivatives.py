@@ -18,13 +18,13 @@ class Products(Protocol):
 
 
 @dataclass(frozen=True)
-class _Entries:
+class _WeightAsMatrix:
     """The primitives put features along the rows, so each operand here is a transposed view of a row-major one."""
 
     weight: Products
     is_transposed: bool = False
 
-    def transposed(self) -> "_Entries":
+    def transposed(self) -> "_WeightAsMatrix":
         return replace(self, is_transposed=not self.is_transposed)
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
@@ -49,6 +49,6 @@ class _Entries:
 
 
 def linear(weight: Products, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    entries: Any = _Entries(weight)
+    entries: Any = _WeightAsMatrix(weight)
     y = products.product(entries, values, x.mT).mT
     return y if bias is None else y + bias

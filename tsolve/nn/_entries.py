@@ -14,7 +14,7 @@ def narrowed(places: Tensor, size: int) -> Tensor:
     return places.int() if size < 2**31 else places
 
 
-class Entries:
+class MaskEntries:
     def __init__(self, bits: Tensor, inputs: int) -> None:
         self.bits, self.shape = bits, (len(bits), inputs)
 

@@ -14,7 +14,7 @@ from .._torch.internals import is_transforming
 from .._torch.untracked import unwrap
 from . import _derivatives as derivatives
 from . import _masks as masks
-from ._cache import Keeper
+from ._cache import WeightCache
 from ._masks import Structure
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
@@ -102,8 +102,10 @@ class SparseLinear(nn.Module):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._keeper = Keeper(self.in_features, is_two_of_four=self._structure == "2:4", save_memory=self._save_memory)
-        self._handle = handle_for(self._keeper)
+        self._cache = WeightCache(
+            self.in_features, is_two_of_four=self._structure == "2:4", save_memory=self._save_memory
+        )
+        self._handle = handle_for(self._cache)
         self._keep_mask_ordinary()
 
     def _keep_mask_ordinary(self) -> None:
@@ -125,7 +127,7 @@ class SparseLinear(nn.Module):
     @property
     def path(self) -> str | None:
         """How the last forward product ran: "sparse", "dense" or "2:4 tensor cores". None before the first."""
-        return self._keeper.last_path
+        return self._cache.last_path
 
     @property
     def weight(self) -> Tensor:
@@ -138,7 +140,7 @@ class SparseLinear(nn.Module):
         values: Tensor = self.values
         bias: Tensor | None = self.bias
         is_eager = not torch.compiler.is_compiling()
-        if is_eager and (y := self._keeper.repeat(self.mask, values, x, bias)) is not None:
+        if is_eager and (y := self._cache.repeat(self.mask, values, x, bias)) is not None:
             return y
         if not is_dense(x):
             raise TypeError(f"the input must be a dense torch tensor, got {getattr(x, 'layout', type(x).__name__)}")
@@ -159,7 +161,7 @@ class SparseLinear(nn.Module):
             raise TypeError(f"the input is {x.dtype} but the layer is {values.dtype}")
         _check_dtypes(values, bias)
         if is_eager and not is_autocast:
-            self._keeper.remember(self.mask, values, x, bias)
+            self._cache.remember(self.mask, values, x, bias)
         y = self._on_rows(values, x.reshape(math.prod(x.shape[:-1]), self.in_features), bias)
         return y.view(*x.shape[:-1], self.out_features)
 
@@ -169,14 +171,14 @@ class SparseLinear(nn.Module):
 
             return traced.linear(self._handle, self.mask, values, x, bias)
         if is_transforming():
-            return derivatives.linear(self._keeper.checked(unwrap(self.mask), values), values, x, bias)
-        weight = self._keeper.checked(self.mask, values)
+            return derivatives.linear(self._cache.checked(unwrap(self.mask), values), values, x, bias)
+        weight = self._cache.checked(self.mask, values)
         if is_recorded(values, x, bias):
             return derivatives.linear(weight, values, x, bias)
         return weight.forward(values, x, bias)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._keeper.forget()  # Or its copies would stay behind on the old device, or in the old dtype.
+        self._cache.forget()  # Or its copies would stay behind on the old device, or in the old dtype.
         super()._apply(*args, **kwargs)
         self._keep_mask_ordinary()
         return self
@@ -192,7 +194,7 @@ class SparseLinear(nn.Module):
                 return
             if values is not None and values.shape != self.values.shape:
                 self._make_room(len(values), is_replaced=metadata.get("assign_to_params_buffers", False))
-        self._keeper.forget()
+        self._cache.forget()
         super()._load_from_state_dict(state, prefix, metadata, *args)
         self._keep_mask_ordinary()
 
@@ -229,7 +231,7 @@ class SparseLinear(nn.Module):
             masks.check_two_of_four(mask)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_keeper", "_handle")}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_cache", "_handle")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

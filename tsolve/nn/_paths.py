@@ -6,7 +6,7 @@ from torch.nn.functional import linear, pad
 
 from .._torch.internals import int8_matmul
 from .._torch.untracked import untracked
-from ._entries import Entries
+from ._entries import MaskEntries
 from ._mirror import Mirror
 
 # On the CPU the rows of x go through in blocks whose transpose stays in the cache.
@@ -18,7 +18,7 @@ class SparsePath:
 
     name = "sparse"
 
-    def __init__(self, entries: Entries, dtype: torch.dtype) -> None:
+    def __init__(self, entries: MaskEntries, dtype: torch.dtype) -> None:
         self._structure = entries.structure
         self._transposed, canonical = self._structure.transposed(), self._structure.by_rows
         kind = canonical.product_layout, torch.float64 if dtype == torch.int8 else dtype, torch.Size(entries.shape[1:])
@@ -58,14 +58,14 @@ class DensePath:
 
     name = "dense"
 
-    def __init__(self, entries: Entries, dtype: torch.dtype) -> None:
+    def __init__(self, entries: MaskEntries, dtype: torch.dtype) -> None:
         self._places = entries.places
         with untracked(entries.bits.device):
             self._dense = entries.bits.new_zeros(entries.shape, dtype=dtype)
             self._mirror = Mirror(self._dense.view(-1), self._places)
 
     @staticmethod
-    def takes_int8(entries: Entries) -> bool:
+    def takes_int8(entries: MaskEntries) -> bool:
         return entries.bits.is_cuda and not (entries.shape[0] % 8 or entries.shape[1] % 8)
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -31,9 +31,9 @@ def _seconds(work: Callable[[], object], device: torch.device, calls: int) -> fl
 def fastest(samples: Trials[T], in_full: Callable[[list[T]], Trials[T]], device: torch.device) -> T:
     """A glance at each way on a sample picks the finalists, which then race on all the work. Each trial has been
     called once already, so nothing is left to compile or allocate."""
-    glance = {name: min(_seconds(work, device, 1) for _ in range(2)) for name, work in samples.items()}
-    limit = _CLOSE * min(glance.values()) + 5e-5
-    left = [name for name in sorted(glance, key=glance.__getitem__)[:_FINALISTS] if glance[name] <= limit]
+    times = {name: min(_seconds(work, device, 1) for _ in range(2)) for name, work in samples.items()}
+    limit = _CLOSE * min(times.values()) + 5e-5
+    left = [name for name in sorted(times, key=times.__getitem__)[:_FINALISTS] if times[name] <= limit]
     if len(left) == 1:
         return left[0]
     trials = in_full(left)

@@ -18,7 +18,7 @@ from .._kernels.cuda.products.cusparselt import ALIGNMENT, TILE, Choice, Plan, R
 from .._kernels.cuda.runtime.launcher import Plans
 from .._torch.shortcuts import current_device
 from .._torch.untracked import untracked
-from ._entries import Entries, narrowed
+from ._entries import MaskEntries, narrowed
 from ._masks import two_of_four
 from ._mirror import Mirror
 
@@ -40,7 +40,7 @@ def _starts_with(compressed: Tensor, values: Tensor) -> bool:
 class TensorCores:
     """A weight that is compressed in one dtype, padded with zeros to sizes that the library takes."""
 
-    def __init__(self, entries: Entries, dtype: torch.dtype) -> None:
+    def __init__(self, entries: MaskEntries, dtype: torch.dtype) -> None:
         self._shape, self._padded = entries.shape, (_whole_tiles(entries.shape[0]), _whole_tiles(entries.shape[1]))
         self._plans = Plans[Plan]()
         with untracked(entries.bits.device), torch.cuda.device(entries.bits.device):

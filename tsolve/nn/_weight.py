@@ -11,7 +11,7 @@ from torch import Tensor
 from .._kernels import plain
 from .._torch.shortcuts import current_stream, is_deterministic
 from .._torch.untracked import untracked
-from ._entries import Entries
+from ._entries import MaskEntries
 from ._paths import DensePath, SparsePath
 from ._search import Trials, fastest
 
@@ -21,14 +21,14 @@ SPARSE, DENSE, _CORES = "sparse", "dense", "tensor cores"
 _ROWS_THAT_MATTER = {"cpu": 256, "cuda": 65_536}
 
 # cuSPARSELt has a hundred choices, most of them far off. This many rows show that.
-_ROWS_FOR_A_GLANCE = 8192
+_ROWS_IN_A_SAMPLE = 8192
 
 # With a larger share of entries than this and more rows than that, the general kernels are not worth a trial.
 _TOO_DENSE, _FEW_ROWS = 0.3, 64
 
-_MAX_VERDICTS = 4096
+_MAX_CLASSES = 4096
 
-_verdicts: dict[Hashable, Hashable] = {}
+_fastest_ways: dict[Hashable, Hashable] = {}
 """For each class of shape, the way that was fastest: SPARSE, DENSE, or a choice of cuSPARSELt's. Layers share them."""
 
 
@@ -37,7 +37,7 @@ class Weight:
         with untracked(bits.device):
             self.bits = bits.clone()
         self.shape, self._is_two_of_four, self._save_memory = (len(bits), inputs), is_two_of_four, save_memory
-        self.entries = Entries(self.bits, inputs)
+        self.entries = MaskEntries(self.bits, inputs)
         self.count = int(self.entries.mask().sum())
         self.last_path: str | None = None
         self._routes: dict[Hashable, tuple[str, Callable[..., Tensor]]] = {}
@@ -100,12 +100,12 @@ class Weight:
         rows = min(1 << size, _ROWS_THAT_MATTER.get(device.type, 256))
         density = round(32 * (self.count / (self.shape[0] * self.shape[1])) ** 0.5)
         kind = *key[:2], rows, *key[3:], device, self.shape, density, self._is_two_of_four, self._save_memory
-        if (way := _verdicts.get(kind)) is None:
+        if (way := _fastest_ways.get(kind)) is None:
             ways = self._ways(product, dtype, rows)
             way = next(ways) if is_deterministic else self._search(product, dtype, ways, operands, rows)
-            if len(_verdicts) >= _MAX_VERDICTS:
-                _verdicts.clear()
-            way = _verdicts.setdefault(kind, way)
+            if len(_fastest_ways) >= _MAX_CLASSES:
+                _fastest_ways.clear()
+            way = _fastest_ways.setdefault(kind, way)
         path = self._path(way, dtype)
         # What only the losers needed is dropped.
         self._paths = {name: kept for name, kept in self._paths.items() if name in in_use or name == _owner(way, dtype)}
@@ -143,7 +143,7 @@ class Weight:
         if len(left := list(ways)) == 1:
             return left[0]
         in_full = functools.partial(trials, rows=rows)
-        return fastest(trials(left, min(rows, _ROWS_FOR_A_GLANCE)), in_full, self.bits.device)
+        return fastest(trials(left, min(rows, _ROWS_IN_A_SAMPLE)), in_full, self.bits.device)
 
     def _path(self, way: Hashable, dtype: torch.dtype) -> Any:
         owned = self._owned(_owner(way, dtype)[0], dtype)

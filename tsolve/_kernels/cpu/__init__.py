@@ -101,9 +101,9 @@ def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor,
 def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
     array, systems = values.numpy(), values.shape[0] * layout.members
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps if test_symmetry else -1.0
-    pivots, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Survey._fields), systems))
-    matrix_kernels.survey(systems, layout.work, layout.rows, array, allowed, pivots, found)
-    return Packed(layout, values, torch.from_numpy(pivots)), Survey(*found)
+    diagonal, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Survey._fields), systems))
+    matrix_kernels.statistics(systems, layout.work, layout.rows, array, allowed, diagonal, found)
+    return Packed(layout, values, torch.from_numpy(diagonal)), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
-"""BiCGSTAB, preconditioned on the right, in five sweeps an iteration."""
+"""BiCGSTAB, preconditioned on the right, in five passes over the rows an iteration."""
 
 import math
 
 from ..interface import CARRIED
-from .bundle import anywhere, as_bundles, load, store, where
 from .progress import BREAKDOWN, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
+from .simd import anywhere, as_packs, load, store, where
 from .sweeps import precondition
-from .team import Array, Crew, join, kernel, share_rows, total, wait
+from .team import Array, LaunchDescriptor, join, kernel, share_rows, total, wait
 
 # Each has room for a complex number.
 RHO, BETA, OMEGA = CARRIED, CARRIED + 2, CARRIED + 4
@@ -16,10 +16,10 @@ RHO, BETA, OMEGA = CARRIED, CARRIED + 2, CARRIED + 4
 
 @kernel
 def bicgstab(
-    crew: Crew,
+    launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
-    inverse_pivots: Array,
+    inverse_diagonal: Array,
     sweeps: Array | None,
     rhs: Array,
     shadows: Array,
@@ -30,15 +30,15 @@ def bicgstab(
     steps: int,
 ) -> None:
     """The half-step residual s overwrites r. y = M p and z = M s are p and r themselves if there is no M."""
-    team, tasks = join(crew)
-    jacobi = inverse_pivots.size > 0
+    team, tasks = join(launch)
+    jacobi = inverse_diagonal.size > 0
     for task in tasks:
         state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
         if not anywhere(stop == RUNNING):
             continue
-        system, shadow = task // (crew.tasks // len(inverse_pivots)), as_bundles(shadows)[task]
-        (A, a), m = matrix_of(pattern, as_bundles(values), x.size, system), as_bundles(inverse_pivots)[system]
+        system, shadow = task // (launch.tasks // len(inverse_diagonal)), as_packs(shadows)[task]
+        (A, a), m = matrix_of(pattern, as_packs(values), x.size, system), as_packs(inverse_diagonal)[system]
         rows, r, p, v, t = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2], vectors[3]
         y, z = (vectors[4], vectors[5]) if jacobi or sweeps is not None else (p, r)
         zero, real_zero = wide(narrow(x, 0)), wide(narrow_real(x, 0))

@@ -1,22 +1,22 @@
-"""Conjugate gradients in two sweeps an iteration."""
+"""Conjugate gradients in two passes over the rows an iteration."""
 
 import math
 
 from ..interface import CARRIED
-from .bundle import anywhere, as_bundles, where
 from .progress import BREAKDOWN, INDEFINITE, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow, narrow_real, real_dot, wide
+from .simd import anywhere, as_packs, where
 from .sweeps import precondition
-from .team import Array, Crew, join, kernel, share_rows, total
+from .team import Array, LaunchDescriptor, join, kernel, share_rows, total
 
 
 @kernel
 def cg(
-    crew: Crew,
+    launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
-    inverse_pivots: Array,
+    inverse_diagonal: Array,
     sweeps: Array | None,
     rhs: Array,
     shadows: Array,
@@ -31,17 +31,17 @@ def cg(
 
     Traffic for each row: its entries, six vector reads and four writes.
     """
-    team, tasks = join(crew)
-    jacobi = inverse_pivots.size > 0
+    team, tasks = join(launch)
+    jacobi = inverse_diagonal.size > 0
     for task in tasks:
         state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
         if not anywhere(stop == RUNNING):
             continue
-        system = task // (crew.tasks // len(inverse_pivots))
+        system = task // (launch.tasks // len(inverse_diagonal))
         (A, a), m, zero = (
-            matrix_of(pattern, as_bundles(values), x.size, system),
-            as_bundles(inverse_pivots)[system],
+            matrix_of(pattern, as_packs(values), x.size, system),
+            as_packs(inverse_diagonal)[system],
             wide(narrow_real(x, 0)),
         )
         rows, z, p, s = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .bundle import chunks
+from .simd import chunks
 from .team import Array, inline_in_order
 
 

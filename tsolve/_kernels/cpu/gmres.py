@@ -7,7 +7,7 @@ from .progress import BREAKDOWN, RUNNING, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import conjugate, dot, narrow, narrow_real, quotient, real_dot, wide
 from .sweeps import precondition
-from .team import Array, Crew, Team, jit, jit_in_order, join, kernel, share_rows, total, wait
+from .team import Array, LaunchDescriptor, Team, jit, jit_in_order, join, kernel, share_rows, total, wait
 
 STALLED = float(Stop.STALLED)
 
@@ -59,10 +59,10 @@ def _solve_projected(small: Array, length: int) -> None:
 
 @kernel
 def gmres(
-    crew: Crew,
+    launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
-    inverse_pivots: Array,
+    inverse_diagonal: Array,
     sweeps: Array | None,
     rhs: Array,
     projections: Array,
@@ -74,15 +74,15 @@ def gmres(
 ) -> None:
     """A task's projection has a row for each column of the triangle, and then the cosines, sines and right-hand side.
     The first of the team keeps it, and tells the others what they need."""
-    team, tasks = join(crew)
-    jacobi, restart = inverse_pivots.size > 0, work.shape[1] - 3
+    team, tasks = join(launch)
+    jacobi, restart = inverse_diagonal.size > 0, work.shape[1] - 3
     for task in tasks:
         state, x, basis, small = states[task], solutions[task], work[task], projections[task]
         iterations, first_squares, estimate, stop = resume(state)
         if stop != RUNNING:
             continue
-        system = task // (crew.tasks // len(inverse_pivots))
-        (A, a), m = matrix_of(pattern, values, x.size, system), inverse_pivots[system]
+        system = task // (launch.tasks // len(inverse_diagonal))
+        (A, a), m = matrix_of(pattern, values, x.size, system), inverse_diagonal[system]
         rows, r, w, z = share_rows(team, A[0]), basis[restart], basis[restart + 1], basis[restart + 2]
         squares, last_iteration = 0.0, iterations + steps
         for i in rows:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..interface import STATE_WIDTH, STOP, Loop, Meanwhile, Packed, Reals, Recurrence, Stop, Sweeps
 from .bicgstab import bicgstab
-from .bundling import Bundling, bundling_for
 from .cg import cg
 from .gmres import gmres
+from .interleaving import Interleaving, interleaving_for
 from .memory import Arena
 from .minres import minres
 
@@ -23,27 +23,29 @@ _SPARE_STATE = np.where(np.arange(STATE_WIDTH) == STOP, float(Stop.SPENT), 0)
 
 
 def prepare(
-    method: Recurrence, matrix: Packed, inverse_pivots: Tensor | None, sweeps: Sweeps | None, r: Tensor
+    method: Recurrence, matrix: Packed, inverse_diagonal: Tensor | None, sweeps: Sweeps | None, r: Tensor
 ) -> Loop:
     layout, values, given, vectors = matrix.layout, matrix.values.numpy(), r.numpy(), method.work_vectors(sweeps)
-    if inverse_pivots is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
-        pivots = np.empty((len(given), 0), given.real.dtype if method.name in ("cg", "minres") else given.dtype)
+    if inverse_diagonal is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
+        inverses = np.empty((len(given), 0), given.real.dtype if method.name in ("cg", "minres") else given.dtype)
     else:
-        pivots = inverse_pivots.numpy()
+        inverses = inverse_diagonal.numpy()
     result, shadows = np.zeros_like(given), given if method.shadow is None else method.shadow.numpy()
-    may_bundle = sweeps is None and not method.restart
-    bundling = bundling_for(layout, *given.shape[:2], is_complex=r.is_complex()) if may_bundle else Bundling(1)
-    tasks, run = math.prod(bundling.counts(*given.shape[:2])), _METHODS[method.name]
+    may_interleave = sweeps is None and not method.restart
+    interleaving = (
+        interleaving_for(layout, *given.shape[:2], is_complex=r.is_complex()) if may_interleave else Interleaving(1)
+    )
+    tasks, run = math.prod(interleaving.counts(*given.shape[:2])), _METHODS[method.name]
     scratch = np.empty((tasks, 0 if sweeps is None else sweeps.scratch), given.dtype)
 
-    if bundling.width == 1:
+    if interleaving.width == 1:
         rhs, shadows, x = (array.reshape(tasks, -1) for array in (given, shadows, result))
         projections = method.projections(r) if method.restart else None
         own = shadows if projections is None else projections.numpy()
         table, work = (
             (None, layout.work) if sweeps is None else (sweeps.table.numpy(), max(layout.work, sweeps.work // 4))
         )
-        arrays = values, pivots, table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
+        arrays = values, inverses, table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
         return Loop(
             torch.from_numpy(result),
             lambda state, steps, _: run(tasks, work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
@@ -51,19 +53,21 @@ def prepare(
         )
 
     numbers = tasks * (3 + vectors) * layout.n
-    numbers += tasks // given.shape[1] * (values.shape[1] + layout.n) if bundling.of_systems else 0
-    arena = Arena(numbers * bundling.width * given.itemsize, arrays=6)
-    if bundling.of_systems:
-        values, pivots = (bundling.join(array[:, None], arena, spare=1) for array in (values, pivots))
-    rhs, x = bundling.join(given, arena), bundling.join(result, arena)
-    shadows = rhs if method.shadow is None else bundling.join(shadows, arena)
-    arrays = values, pivots, None, rhs, shadows, x, arena.take((tasks, vectors, layout.n), rhs.dtype), scratch
+    numbers += tasks // given.shape[1] * (values.shape[1] + layout.n) if interleaving.of_systems else 0
+    arena = Arena(numbers * interleaving.width * given.itemsize, arrays=6)
+    if interleaving.of_systems:
+        values, inverses = (interleaving.join(array[:, None], arena, spare=1) for array in (values, inverses))
+    rhs, x = interleaving.join(given, arena), interleaving.join(result, arena)
+    shadows = rhs if method.shadow is None else interleaving.join(shadows, arena)
+    arrays = values, inverses, None, rhs, shadows, x, arena.take((tasks, vectors, layout.n), rhs.dtype), scratch
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        states = bundling.join(state, Arena(tasks * bundling.width * state[0, 0].nbytes, arrays=1), _SPARE_STATE)
-        run(tasks, layout.work * bundling.width, layout.rows, *arrays, states, steps)
-        bundling.separate(states, state)
-        bundling.separate(x, result)
+        states = interleaving.join(
+            state, Arena(tasks * interleaving.width * state[0, 0].nbytes, arrays=1), _SPARE_STATE
+        )
+        run(tasks, layout.work * interleaving.width, layout.rows, *arrays, states, steps)
+        interleaving.separate(states, state)
+        interleaving.separate(x, result)
 
     return Loop(torch.from_numpy(result), advance)
 

@@ -1,26 +1,28 @@
-"""The survey of a square matrix, its products with each task's vector, and the true residual."""
+"""The statistics of a square matrix, its products with each task's vector, and the true residual."""
 
 import math
 
 from ..interface import MAX_EXPONENT
 from .rows import Rows, column_of, entries_of, matrix_of, row_times, value_at
 from .scalars import wide
-from .team import Array, Crew, join, kernel, kernel_in_order, share_rows, total, wait
+from .team import Array, LaunchDescriptor, join, kernel, kernel_in_order, share_rows, total, wait
 
 
 @kernel_in_order
-def survey(crew: Crew, pattern: Rows, values: Array, asymmetry_allowed: float, pivots: Array, found: Array) -> None:
+def statistics(
+    launch: LaunchDescriptor, pattern: Rows, values: Array, asymmetry_allowed: float, diagonal: Array, found: Array
+) -> None:
     """A negative `asymmetry_allowed` skips the test for symmetry. It is relative to each row's 1-norm."""
-    team, systems = join(crew)
+    team, systems = join(launch)
     for system in systems:
-        A, a = matrix_of(pattern, values, pivots.shape[1], system)
+        A, a = matrix_of(pattern, values, diagonal.shape[1], system)
         filled = exponents = broken = asymmetric = positive = negative = zero = 0.0
         for row in share_rows(team, A[0]):
-            norm, pivot = 0.0, a.dtype.type(0)
+            norm, a_ii = 0.0, a.dtype.type(0)
             for at in entries_of(A, row):
                 norm += abs(wide(a[at]))
                 if column_of(A, row, at) == row:
-                    pivot = a[at]
+                    a_ii = a[at]
             if asymmetry_allowed >= 0:
                 asymmetry = 0.0
                 for at in entries_of(A, row):
@@ -32,12 +34,12 @@ def survey(crew: Crew, pattern: Rows, values: Array, asymmetry_allowed: float, p
             elif norm > 0:
                 filled += 1
                 exponents += math.frexp(norm)[1]
-            positive += pivot.real > 0
-            negative += pivot.real < 0
-            if pivot == 0:
+            positive += a_ii.real > 0
+            negative += a_ii.real < 0
+            if a_ii == 0:
                 zero += 1
-                pivot = a.dtype.type(norm if 0 < norm < math.inf else 1.0)
-            pivots[system, row] = pivot
+                a_ii = a.dtype.type(norm if 0 < norm < math.inf else 1.0)
+            diagonal[system, row] = a_ii
         sums = total(team, filled, exponents, broken) + total(team, asymmetric, positive, negative)
         sums_of_all = sums + total(team, zero, 0.0, 0.0)[:1]
         if team.rank == 0:
@@ -46,8 +48,8 @@ def survey(crew: Crew, pattern: Rows, values: Array, asymmetry_allowed: float, p
 
 
 @kernel
-def apply(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
-    team, tasks = join(crew)
+def apply(launch: LaunchDescriptor, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
+    team, tasks = join(launch)
     for task in tasks:
         (A, a), source, result = matrix_of(pattern, values, x.shape[1], task // columns), x[task], y[task]
         for row in share_rows(team, A[0]):
@@ -55,8 +57,8 @@ def apply(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: A
 
 
 @kernel_in_order
-def magnitudes(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
-    team, tasks = join(crew)
+def magnitudes(launch: LaunchDescriptor, pattern: Rows, values: Array, columns: int, x: Array, y: Array) -> None:
+    team, tasks = join(launch)
     for task in tasks:
         (A, a), source, result = matrix_of(pattern, values, x.shape[1], task // columns), x[task], y[task]
         for row in share_rows(team, A[0]):
@@ -68,7 +70,7 @@ def magnitudes(crew: Crew, pattern: Rows, values: Array, columns: int, x: Array,
 
 @kernel_in_order
 def residual(
-    crew: Crew,
+    launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
     columns: int,
@@ -81,7 +83,7 @@ def residual(
     norms: Array,
 ) -> None:
     """An empty `previous` or `correction` stands for zero, and an empty `scale` for one."""
-    team, tasks = join(crew)
+    team, tasks = join(launch)
     for task in tasks:
         system, b, x, r = task // columns, rhs[task], iterate[task], remainder[task]
         A, a = matrix_of(pattern, values, b.size, system)

@@ -31,7 +31,7 @@ def new_result(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 class Arena:
     """Arrays cut from one allocation, each starting on a cache line. NumPy alone aligns to 16 bytes, so every load of a
-    wide bundle would span two lines. And the C library keeps one large block for the next call, where it would hand
+    wide SIMD pack would span two lines. And the C library keeps one large block for the next call, where it would hand
     several back to the system and have their pages touched anew."""
 
     def __init__(self, size: int, arrays: int) -> None:

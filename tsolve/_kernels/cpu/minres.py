@@ -1,22 +1,22 @@
-"""MINRES in three sweeps an iteration. `_methods/minres.py` derives the recurrence and its names."""
+"""MINRES in three passes over the rows an iteration. `_methods/minres.py` derives the recurrence and its names."""
 
 import math
 
 from ..interface import CARRIED
-from .bundle import anywhere, as_bundles, where
 from .progress import BREAKDOWN, RUNNING, arrays_of, count_step, resume, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow_real, real_dot, wide
+from .simd import anywhere, as_packs, where
 from .sweeps import precondition
-from .team import Array, Crew, join, kernel, share_rows, total
+from .team import Array, LaunchDescriptor, join, kernel, share_rows, total
 
 
 @kernel
 def minres(
-    crew: Crew,
+    launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
-    inverse_pivots: Array,
+    inverse_diagonal: Array,
     sweeps: Array | None,
     rhs: Array,
     shadows: Array,
@@ -28,18 +28,18 @@ def minres(
 ) -> None:
     """Each new Lanczos vector u and direction w overwrites the one from two steps before. Without a preconditioner,
     z is u and the residual's norm is φ̄, so neither z nor r is stored. Sweeps write each new z beside the last."""
-    team, tasks = join(crew)
-    jacobi = inverse_pivots.size > 0
+    team, tasks = join(launch)
+    jacobi = inverse_diagonal.size > 0
     preconditioned, other_z = jacobi or sweeps is not None, 4 if sweeps is None else 6
     for task in tasks:
         state, b, x, vectors = arrays_of(task, states, rhs, solutions, work)
         iterations, first_squares, estimate, stop = resume(state)
         if not anywhere(stop == RUNNING):
             continue
-        system = task // (crew.tasks // len(inverse_pivots))
+        system = task // (launch.tasks // len(inverse_diagonal))
         (A, a), m, zero = (
-            matrix_of(pattern, as_bundles(values), x.size, system),
-            as_bundles(inverse_pivots)[system],
+            matrix_of(pattern, as_packs(values), x.size, system),
+            as_packs(inverse_diagonal)[system],
             wide(narrow_real(x, 0)),
         )
         rows, r = share_rows(team, A[0]), vectors[5]

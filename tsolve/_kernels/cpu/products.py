@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from .bundle import load, store
 from .chunks import in_chunks
 from .rows import ONE, TWO, Rows, column_of, long_runs_times, runs_of, runs_times
-from .team import Array, Crew, inline, join, kernel, kernel_in_order, place_at, share, share_rows, wait
+from .simd import load, store
+from .team import Array, LaunchDescriptor, inline, join, kernel, kernel_in_order, place_at, share, share_rows, wait
 
 _LONG_ROW = np.uint64(96)
 
 
 @kernel_in_order
-def sum_runs(crew: Crew, values: Array, order: Array, runs: Array, sums: Array) -> None:
-    team, systems = join(crew)
+def sum_runs(launch: LaunchDescriptor, values: Array, order: Array, runs: Array, sums: Array) -> None:
+    team, systems = join(launch)
     for system in systems:
         for run in share_rows(team, runs):
             running = values.dtype.type(0)
@@ -24,8 +24,8 @@ def sum_runs(crew: Crew, values: Array, order: Array, runs: Array, sums: Array) 
 
 
 @kernel_in_order
-def gather(crew: Crew, values: Array, order: Array, ordered: Array) -> None:
-    team, systems = join(crew)
+def gather(launch: LaunchDescriptor, values: Array, order: Array, ordered: Array) -> None:
+    team, systems = join(launch)
     for system in systems:
         for at in share(team, order.size):
             ordered[system, at] = values[system, np.uint64(order[at])]
@@ -44,12 +44,12 @@ def _multiply_chunks(
 
 
 @kernel_in_order
-def product(crew: Crew, rows: Rows, values: Array, dense: Array, result: Array, carries: Array) -> None:
+def product(launch: LaunchDescriptor, rows: Rows, values: Array, dense: Array, result: Array, carries: Array) -> None:
     """Threads get equal shares of rows plus entries. What one has of a row that the next finishes is its carry.
 
     `dense` has its last two dimensions as one.
     """
-    team, systems = join(crew)
+    team, systems = join(launch)
     starts, (_, height, columns) = rows[0], result.shape
     (first_row, first), (last_row, last) = (
         place_at(starts, team.rank, team.size),
@@ -76,8 +76,10 @@ def product(crew: Crew, rows: Rows, values: Array, dense: Array, result: Array, 
 
 
 @kernel
-def sampled_product(crew: Crew, rows: Array, cols: Array, left: Array, right: Array, result: Array) -> None:
-    team, systems = join(crew)
+def sampled_product(
+    launch: LaunchDescriptor, rows: Array, cols: Array, left: Array, right: Array, result: Array
+) -> None:
+    team, systems = join(launch)
     columns = np.uint64(left.shape[2])
     for system in systems:
         u, v = left[system], right[system]
@@ -90,9 +92,9 @@ def sampled_product(crew: Crew, rows: Array, cols: Array, left: Array, right: Ar
 
 
 @kernel
-def sampled_rows(crew: Crew, rows: Rows, left: Array, right: Array, result: Array) -> None:
+def sampled_rows(launch: LaunchDescriptor, rows: Rows, left: Array, right: Array, result: Array) -> None:
     """Four entries at a time, which share the loads of u and hide the latency of each other's sums."""
-    team, systems = join(crew)
+    team, systems = join(launch)
     columns, block = np.uint64(left.shape[2]), np.uint64(len(rows[2]))
     (first_row, first), (last_row, last) = (
         place_at(rows[0], team.rank, team.size),
@@ -131,7 +133,7 @@ def first_not_below(cols: Array, at: np.uint64, end: np.uint64, wanted: int) -> 
 
 @kernel_in_order
 def sampled_sparse_product(
-    crew: Crew,
+    launch: LaunchDescriptor,
     rows: Array,
     cols: Array,
     u_starts: Array,
@@ -142,7 +144,7 @@ def sampled_sparse_product(
     v_values: Array,
     result: Array,
 ) -> None:
-    team, systems = join(crew)
+    team, systems = join(launch)
     for system in systems:
         u, v = u_values[system], v_values[system]
         for at in share(team, rows.size):

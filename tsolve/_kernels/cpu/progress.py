@@ -1,6 +1,6 @@
 """The part of a task's state that every compiled loop keeps in the same way.
 
-A bundle iterates until all its columns have stopped. One that stops early is still carried along, and may fill with
+A SIMD pack iterates until all its columns have stopped. One that stops early is still carried along, and may fill with
 NaN, but its x and its progress no longer change. Its steps have length zero, or it would converge on into the
 subnormal numbers, on which some processors are very slow.
 """
@@ -8,8 +8,8 @@ subnormal numbers, on which some processors are very slow.
 from typing import Any
 
 from ..interface import BUDGET, ESTIMATE, FIRST_SQUARES, ITERATIONS, STOP, TOLERANCE, Stop
-from .bundle import as_bundles, where
 from .scalars import epsilon_of
+from .simd import as_packs, where
 from .team import Array, Team, inline_in_order, jit, wait
 
 RUNNING, MET, SPENT = float(Stop.RUNNING), float(Stop.MET), float(Stop.SPENT)
@@ -18,7 +18,7 @@ BREAKDOWN, INDEFINITE = float(Stop.BREAKDOWN), float(Stop.INDEFINITE)
 
 @inline_in_order
 def arrays_of(task: int, states: Array, rhs: Array, solutions: Array, work: Array) -> tuple[Array, Array, Array, Array]:
-    return as_bundles(states)[task], as_bundles(rhs)[task], as_bundles(solutions)[task], as_bundles(work)[task]
+    return as_packs(states)[task], as_packs(rhs)[task], as_packs(solutions)[task], as_packs(work)[task]
 
 
 @inline_in_order

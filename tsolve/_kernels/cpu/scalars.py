@@ -1,4 +1,4 @@
-"""Arithmetic that reads the same for real and complex numbers of either precision, and for bundles of them."""
+"""Arithmetic that reads the same for real and complex numbers of either precision, and for SIMD packs of them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload
 
-from .bundle import Bundle, by_column, element, shaped_like
+from .simd import SimdPack, by_column, element, shaped_like
 from .team import Array, inline
 
 
@@ -49,14 +49,14 @@ def real_dot(a: Any, b: Any) -> Any:
 def _conjugate(value: Any) -> Any:
     if not isinstance(element(value), types.Complex):
         return lambda value: value
-    return None if isinstance(value, Bundle) else lambda value: value.conjugate()
+    return None if isinstance(value, SimdPack) else lambda value: value.conjugate()
 
 
 @overload(real_dot, strict=False, jit_options={"fastmath": {"contract", "reassoc"}})
 def _real_dot(a: Any, b: Any) -> Any:
     if not isinstance(element(a), types.Complex):
         return lambda a, b: wide(a) * wide(b)
-    return None if isinstance(a, Bundle) else lambda a, b: np.float64(a.real) * b.real + np.float64(a.imag) * b.imag
+    return None if isinstance(a, SimdPack) else lambda a, b: np.float64(a.real) * b.real + np.float64(a.imag) * b.imag
 
 
 by_column(conjugate)
@@ -86,7 +86,7 @@ def quotient(a: Any, b: Any) -> Any:
 
 @overload(quotient, strict=False, jit_options={"error_model": "numpy"})
 def _quotient(a: Any, b: Any) -> Any:
-    return None if isinstance(a, Bundle) or isinstance(b, Bundle) else lambda a, b: a / b if b != 0 else b
+    return None if isinstance(a, SimdPack) or isinstance(b, SimdPack) else lambda a, b: a / b if b != 0 else b
 
 
 by_column(quotient)

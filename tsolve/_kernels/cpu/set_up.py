@@ -6,17 +6,17 @@ from .openmp import thread_number
 from .products import first_not_below
 from .rows import ONE, runs_of
 from .scalars import narrow, quotient
-from .team import Array, Crew, join, kernel_in_order, share_rows
+from .team import Array, LaunchDescriptor, join, kernel_in_order, share_rows
 
 Sparse = tuple[Array, Array, Array]
 """Starts, columns, and values with a row for each system."""
 
 
 @kernel_in_order
-def multiply_sparse(crew: Crew, result: Sparse, left: Sparse, right: Sparse, accumulators: Array) -> None:
+def multiply_sparse(launch: LaunchDescriptor, result: Sparse, left: Sparse, right: Sparse, accumulators: Array) -> None:
     """Gustavson's algorithm. Each thread has a dense row of zeros, and leaves it so."""
-    team, systems = join(crew)
-    sums = accumulators[thread_number() if crew.threads > 1 else 0]
+    team, systems = join(launch)
+    sums = accumulators[thread_number() if launch.threads > 1 else 0]
     for system in systems:
         c, a, b = result[2][system], left[2][system], right[2][system]
         for row in share_rows(team, left[0]):
@@ -30,9 +30,9 @@ def multiply_sparse(crew: Crew, result: Sparse, left: Sparse, right: Sparse, acc
 
 
 @kernel_in_order
-def factor_incompletely(crew: Crew, starts: Array, cols: Array, diagonal: Array, values: Array) -> None:
+def factor_incompletely(launch: LaunchDescriptor, starts: Array, cols: Array, diagonal: Array, values: Array) -> None:
     """Gaussian elimination row by row, in place, dropping whatever falls outside the pattern."""
-    team, systems = join(crew)
+    team, systems = join(launch)
     for system in systems:
         a = values[system]
         for row in range(np.uint64(len(diagonal) if team.rank == 0 else 0)):

@@ -8,10 +8,22 @@ from numba.extending import intrinsic, overload
 from numba.np.arrayobj import populate_array
 
 from ..interface import ABSENT, GIVEN, RESULT, UNIT_PIVOT
-from .bundle import load
 from .rows import ONE, TWO
 from .scalars import narrow, narrow_real, quotient
-from .team import Array, Crew, Team, inline, inline_in_order, jit_in_order, join, kernel, share, share_rows, wait
+from .simd import load
+from .team import (
+    Array,
+    LaunchDescriptor,
+    Team,
+    inline,
+    inline_in_order,
+    jit_in_order,
+    join,
+    kernel,
+    share,
+    share_rows,
+    wait,
+)
 
 
 @intrinsic
@@ -128,7 +140,9 @@ def _precondition(team: Any, table: Any, system: Any, r: Any, z: Any, scratch: A
 
 
 @kernel
-def apply_sweeps(crew: Crew, table: Array, columns: int, given: Array, results: Array, scratch: Array) -> None:
-    team, tasks = join(crew)
+def apply_sweeps(
+    launch: LaunchDescriptor, table: Array, columns: int, given: Array, results: Array, scratch: Array
+) -> None:
+    team, tasks = join(launch)
     for task in tasks:
         _run(team, table, task // columns, given[task], results[task], scratch[task])

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..numba_cache import cached
-from .bundle import load, store
 from .openmp import MEMBERS, available_threads, barrier, fork, thread_count, thread_number
+from .simd import load, store
 
 Array = NDArray[Any]
 
 # Multiply-adds between two barriers below which a further thread costs more than it saves.
 _WORK_PER_THREAD = 12_000
 
-# A thread's mailbox: whose turn it is, then two sets of three terms. Each has room for the widest bundle.
+# A thread's reduction buffer: whose turn it is, then two sets of three terms. Each has room for the widest SIMD pack.
 _TERM_WIDTH = 8
-_MAILBOX_WIDTH = 8 * _TERM_WIDTH
+_BUFFER_WIDTH = 8 * _TERM_WIDTH
 
 # Kernels allocate nothing, so reference counts, which threads would contend for, are off. Unless a
 # function is "in order" the compiler may regroup its arithmetic, which lets it vectorise sums but could
@@ -36,14 +36,14 @@ _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.w
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
-class Crew(NamedTuple):
+class LaunchDescriptor(NamedTuple):
     """The threads of one launch."""
 
     threads: int
     tasks: int
     together: bool
     """Whether all threads work on each task in turn, or each on tasks of its own."""
-    mailboxes: Array
+    reduction_buffers: Array
 
 
 class Team(NamedTuple):
@@ -51,11 +51,11 @@ class Team(NamedTuple):
 
     rank: int
     size: int
-    mailboxes: Array
+    reduction_buffers: Array
 
 
 def kernel(member: Callable[..., None]) -> Callable[..., None]:
-    """Turn member(crew, *arguments) into launch(tasks, work_per_task, *arguments)."""
+    """Turn member(launch, *arguments) into launch(tasks, work_per_task, *arguments)."""
     return _launcher(jit(member))
 
 
@@ -67,8 +67,8 @@ def _launcher(member: Any) -> Callable[..., None]:
     name = member.__name__
     MEMBERS[name] = member
 
-    def entry(threads: int, tasks: int, together: bool, mailboxes: Array, *arguments: Any) -> None:
-        fork(name, threads, (Crew(threads, tasks, together, mailboxes),) + arguments)  # noqa: RUF005 (for Numba)
+    def entry(threads: int, tasks: int, together: bool, buffers: Array, *arguments: Any) -> None:
+        fork(name, threads, (LaunchDescriptor(threads, tasks, together, buffers),) + arguments)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{_DIGEST}"
     compiled = cached(numba.njit(nogil=True, no_cfunc_wrapper=True)(entry))
@@ -81,20 +81,20 @@ def _launcher(member: Any) -> Callable[..., None]:
             apart = min(limit, tasks, tasks * work_per_task // _WORK_PER_THREAD)
             together = tasks / sharing < -(-tasks // apart)  # Whichever finishes sooner.
             threads = sharing if together else apart
-        compiled(threads, tasks, together, np.zeros((threads, _MAILBOX_WIDTH)), *arguments)
+        compiled(threads, tasks, together, np.zeros((threads, _BUFFER_WIDTH)), *arguments)
 
     return launch
 
 
 @jit
-def join(crew: Crew) -> tuple[Team, range]:
+def join(launch: LaunchDescriptor) -> tuple[Team, range]:
     """This thread's team and that team's tasks. The runtime may grant fewer threads than were asked for."""
     rank, size = 0, 1
-    if crew.threads > 1:
+    if launch.threads > 1:
         rank, size = thread_number(), thread_count()
-    if crew.together:
-        return Team(rank, size, crew.mailboxes), range(0, crew.tasks, 1)
-    return Team(0, 1, crew.mailboxes), range(rank, crew.tasks, size)
+    if launch.together:
+        return Team(rank, size, launch.reduction_buffers), range(0, launch.tasks, 1)
+    return Team(0, 1, launch.reduction_buffers), range(rank, launch.tasks, size)
 
 
 @jit
@@ -131,21 +131,21 @@ def wait(team: Team) -> None:
 
 @jit
 def total(team: Team, a: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
-    """Wait for the team, and sum three numbers or bundles over it in the order of its ranks.
+    """Wait for the team, and sum three numbers or SIMD packs over it in the order of its ranks.
 
     Calls alternate between two sets of terms, so a fast thread cannot overwrite what a slow one still reads.
     """
     if team.size == 1:
         return a, b, c
-    mailboxes = team.mailboxes
-    mailboxes[team.rank, 0] = 3 - mailboxes[team.rank, 0]
-    of_a = (1 + int(mailboxes[team.rank, 0])) * _TERM_WIDTH
-    of_b, of_c, own = of_a + _TERM_WIDTH, of_a + 2 * _TERM_WIDTH, team.rank * _MAILBOX_WIDTH
-    store(mailboxes, own + of_a, a), store(mailboxes, own + of_b, b), store(mailboxes, own + of_c, c)
+    buffers = team.reduction_buffers
+    buffers[team.rank, 0] = 3 - buffers[team.rank, 0]
+    of_a = (1 + int(buffers[team.rank, 0])) * _TERM_WIDTH
+    of_b, of_c, own = of_a + _TERM_WIDTH, of_a + 2 * _TERM_WIDTH, team.rank * _BUFFER_WIDTH
+    store(buffers, own + of_a, a), store(buffers, own + of_b, b), store(buffers, own + of_c, c)
     barrier()
-    a, b, c = load(mailboxes, of_a, a), load(mailboxes, of_b, b), load(mailboxes, of_c, c)
-    for other in range(_MAILBOX_WIDTH, team.size * _MAILBOX_WIDTH, _MAILBOX_WIDTH):
-        a += load(mailboxes, other + of_a, a)
-        b += load(mailboxes, other + of_b, b)
-        c += load(mailboxes, other + of_c, c)
+    a, b, c = load(buffers, of_a, a), load(buffers, of_b, b), load(buffers, of_c, c)
+    for other in range(_BUFFER_WIDTH, team.size * _BUFFER_WIDTH, _BUFFER_WIDTH):
+        a += load(buffers, other + of_a, a)
+        b += load(buffers, other + of_b, b)
+        c += load(buffers, other + of_c, c)
     return a, b, c

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..interface import UNIT_PIVOT
-from .bundle import load, store
 from .chunks import in_chunks
 from .memory import CACHE_LINE
-from .team import Array, Crew, jit, join, kernel_in_order, share
+from .simd import load, store
+from .team import Array, LaunchDescriptor, jit, join, kernel_in_order, share
 
 
 @in_chunks
@@ -48,7 +48,7 @@ def _is_finite(x: Array, first: int, last: int) -> bool:
 
 @kernel_in_order
 def substitute(
-    crew: Crew,
+    launch: LaunchDescriptor,
     begins: Array,
     ends: Array,
     cols: Array,
@@ -60,7 +60,7 @@ def substitute(
     solutions: Array,
     failed: Array,
 ) -> None:
-    team, systems = join(crew)
+    team, systems = join(launch)
     (_, n, columns), per_line = rhs.shape, CACHE_LINE // rhs.itemsize
     lines = share(team, -(-columns // per_line))
     first, last = np.int64(lines.start) * per_line, min(np.int64(lines.stop) * per_line, columns)

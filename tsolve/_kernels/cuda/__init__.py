@@ -63,11 +63,11 @@ def arrange(profile: Profile) -> Storage:
 def pack(layout: Storage, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
     systems, allowed = values.shape[0] * layout.members, ASYMMETRY_IN_EPSILONS if test_symmetry else -1
     packed = values.new_empty(systems, layout.slots) if isinstance(layout, SlicedEll) else None
-    pivots, found = values.new_empty(systems, layout.n), np.empty((len(Survey._fields), systems))
+    diagonal, found = values.new_empty(systems, layout.n), np.empty((len(Survey._fields), systems))
     layout.launch(
-        "packing", "pack", values.dtype, systems, 1, *layout.csr, values, packed, pivots, allowed, table=found
+        "packing", "pack", values.dtype, systems, 1, *layout.csr, values, packed, diagonal, allowed, table=found
     )
-    return Packed(layout, values if packed is None else packed, pivots), Survey(*found)
+    return Packed(layout, values if packed is None else packed, diagonal), Survey(*found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -89,13 +89,16 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 
 
 def _prepare(
-    method: Recurrence, matrix: Packed, inverse_pivots: Tensor | None, sweeps: Sweeps | None, r: Tensor
+    method: Recurrence, matrix: Packed, inverse_diagonal: Tensor | None, sweeps: Sweeps | None, r: Tensor
 ) -> Loop:
     (systems, columns, n), name = r.shape, method.name
-    kind = {"jacobi": inverse_pivots is not None, "sweeps": sweeps is not None}
+    kind = {"jacobi": inverse_diagonal is not None, "sweeps": sweeps is not None}
     teams = matrix.layout.teams(name, name, r.dtype, systems, columns, **kind)
-    whole_bundles, vectors = columns + -columns % teams.bundle, method.work_vectors(sweeps) + teams.further_vectors
-    x, work = torch.empty_like(r), r.new_empty(systems * whole_bundles * vectors * n)
+    padded_columns, vectors = (
+        columns + -columns % teams.column_block,
+        method.work_vectors(sweeps) + teams.further_vectors,
+    )
+    x, work = torch.empty_like(r), r.new_empty(systems * padded_columns * vectors * n)
     shadow, projections = (
         r if method.shadow is None else method.shadow,
         method.projections(r) if method.restart else None,
@@ -103,7 +106,7 @@ def _prepare(
     M = sweeps_argument(sweeps, r)
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        arrays = matrix.values, inverse_pivots, r, shadow, x, work, projections, columns, vectors, steps
+        arrays = matrix.values, inverse_diagonal, r, shadow, x, work, projections, columns, vectors, steps
         # Even a task that stops before its first step needs a launch, which clears its x.
         may_skip = teams.at_once not in (None, systems * columns) and state[..., ITERATIONS].any()
         finished = state[..., STOP].ravel() != Stop.RUNNING if may_skip else None

@@ -39,11 +39,11 @@ struct BalancedCsr {
   char* scratch;
 
   // Stand for this team's system.
-  void select(const Crew& crew) {
-    const unsigned copy = unsigned(crew.system()) / unsigned(members);
-    member = crew.system() - copy * members;
-    const int64 bundle = copy * crew.tasks_per_system + crew.task_of_system();
-    scratch = crew.scratch + bundle * pieces * BUNDLE * MAX_SUM_BYTES;
+  void select(const LaunchDescriptor& launch) {
+    const unsigned copy = unsigned(launch.system()) / unsigned(members);
+    member = launch.system() - copy * members;
+    const int64 column_block = copy * launch.tasks_per_system + launch.task_of_system();
+    scratch = launch.scratch + column_block * pieces * COLUMN_BLOCK * MAX_SUM_BYTES;
   }
 
   int64 first_value(int64 system) const { return unsigned(system) / unsigned(members) * entries; }
@@ -86,16 +86,16 @@ struct BalancedCsr {
 
   // As SlicedEll's, for the selected member.
   template <class Term, class Fetch, class Finish>
-  void sweep(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
+  void reduce_rows(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
     const auto of_entry = [&](Value a, const Tile&, Index, Index col) { return term(a, col - first_row()); };
-    sweep_entries(team, values, of_entry, fetch, finish);
+    reduce_entries(team, values, of_entry, fetch, finish);
   }
 
   // The same with term(value, tile, entry, column), which count from the start of the whole batch.
   template <class Term, class Fetch, class Finish>
-  void sweep_entries(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
+  void reduce_entries(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
     using Sum = decltype(term(Value(), Tile(), Index(), Index()));
-    static_assert(sizeof(Sum) <= BUNDLE * MAX_SUM_BYTES);
+    static_assert(sizeof(Sum) <= COLUMN_BLOCK * MAX_SUM_BYTES);
     Sum* of_piece = reinterpret_cast<Sum*>(scratch);
     for (Index t = first_tiles[member] + team.warp(); t < first_tiles[member + 1]; t += team.warps()) {
       const Tile tile = tiles[t];

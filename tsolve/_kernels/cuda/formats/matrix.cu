@@ -1,21 +1,21 @@
 // The product with a packed matrix, and the true residual.
 #include "storage.cuh"
 
-TEAM_KERNEL apply(Crew crew, Matrix A, const Value* values, const Value* x, Value* y) {
-  Team team(crew);
-  A.select(crew);
-  const int64 base = crew.task() * A.n;
+TEAM_KERNEL apply(LaunchDescriptor launch, Matrix A, const Value* values, const Value* x, Value* y) {
+  Team team(launch);
+  A.select(launch);
+  const int64 base = launch.task() * A.n;
   multiply(
-      team, A, values + A.first_value(crew.system()), x + base, [](Index) { return Nothing(); },
+      team, A, values + A.first_value(launch.system()), x + base, [](Index) { return Nothing(); },
       [&](Index row, Nothing, Value product) { y[base + row] = product; });
 }
 
 // A null `previous` or `correction` stands for zero, and a null `scale` for one.
-TEAM_KERNEL residual(Crew crew, Matrix A, const Value* values, const double* scale, const Value* rhs,
+TEAM_KERNEL residual(LaunchDescriptor launch, Matrix A, const Value* values, const double* scale, const Value* rhs,
                      const Value* previous, const Value* correction, Value* iterate, Value* remainder, double* norms) {
-  Team team(crew);
-  A.select(crew);
-  const int64 system = crew.system(), base = crew.task() * A.n;
+  Team team(launch);
+  A.select(launch);
+  const int64 system = launch.system(), base = launch.task() * A.n;
   const Value* b = rhs + base;
   Value *x = iterate + base, *r = remainder + base;
   const auto fetch_b = [=](Index i) { return b[i]; };
@@ -45,7 +45,7 @@ TEAM_KERNEL residual(Crew crew, Matrix A, const Value* values, const double* sca
   };
   if (previous || correction) {
     team.wait();
-    A.sweep(
+    A.reduce_rows(
         team, values + A.first_value(system),
         [=](Value a, Index col) {
           const Wide term = widen(a) * widen(x[col]);
@@ -57,5 +57,5 @@ TEAM_KERNEL residual(Crew crew, Matrix A, const Value* values, const double* sca
     team.for_each<4>(A.n, fetch_b, [&](Index i, Value b_i) { finish(i, b_i, Wide(0), 0); });
   }
   squares = team.sum(squares);
-  if (team.leads()) crew.report(norms, 0, Doubles<4>{unit, sqrt(squares.at[0]), sqrt(squares.at[1]), sqrt(squares.at[2])});
+  if (team.leads()) launch.report(norms, 0, Doubles<4>{unit, sqrt(squares.at[0]), sqrt(squares.at[1]), sqrt(squares.at[2])});
 }

@@ -1,11 +1,11 @@
-// From CSR to the chosen storage: the offsets once for each pattern, and the values, with a survey of them, for each
-// solve. Load-balanced CSR reads the values where they are, so for it there is only the survey.
+// From CSR to the chosen storage: the offsets once for each pattern, and the values, with a statistics of them, for each
+// solve. Load-balanced CSR reads the values where they are, so for it there is only the statistics.
 #include "storage.cuh"
 
-TEAM_KERNEL fill_offsets(Crew crew, Matrix A, const Index* starts, const Index* cols, Offset* offsets) {
-  const Team team(crew);
+TEAM_KERNEL fill_offsets(LaunchDescriptor launch, Matrix A, const Index* starts, const Index* cols, Offset* offsets) {
+  const Team team(launch);
 #if BALANCED
-  for (Index t = A.first_tiles[crew.system()] + team.warp(); t < A.first_tiles[crew.system() + 1]; t += team.warps()) {
+  for (Index t = A.first_tiles[launch.system()] + team.warp(); t < A.first_tiles[launch.system() + 1]; t += team.warps()) {
     const Tile tile = A.tiles[t];
     for (Index at = tile.begin + lane(); at < tile.end; at += WARP) offsets[at] = cols[at] - origin_of(tile.row);
   }
@@ -14,14 +14,14 @@ TEAM_KERNEL fill_offsets(Crew crew, Matrix A, const Index* starts, const Index* 
     if (slot / WARP % BLOCK) return;
     offsets[slot / WARP / BLOCK * WARP + lane()] = entry < 0 ? 0 : cols[entry] - A.origin(row);
   };
-  A.deal(team, starts, put, [](Index) {});
+  A.for_each_slot(team, starts, put, [](Index) {});
 #endif
 }
 
 #if !BALANCED
 // Whether each slice has the offsets of the one before.
-TEAM_KERNEL find_repeats(Crew crew, Matrix A, bool* is_repeat) {
-  const Team team(crew);
+TEAM_KERNEL find_repeats(LaunchDescriptor launch, Matrix A, bool* is_repeat) {
+  const Team team(launch);
   for (Index s = team.warp(); s < A.slice_count(); s += team.warps()) {
     const Slice slice = A.slices[s];
     const Offset* own = A.offsets + slice.start + lane();
@@ -46,17 +46,17 @@ inline Value value_at(const Index* starts, const Index* cols, const Value* value
 
 struct RowSums {
   double norm, asymmetry;
-  Value pivot;
-  friend RowSums operator+(RowSums a, RowSums b) { return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.pivot + b.pivot}; }
+  Value a_ii;
+  friend RowSums operator+(RowSums a, RowSums b) { return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.a_ii + b.a_ii}; }
 };
 
 // A negative `asymmetry_allowed` skips the test for symmetry. It is in epsilons of each row's 1-norm.
-TEAM_KERNEL pack(Crew crew, Matrix A, const Index* __restrict__ starts, const Index* __restrict__ cols,
-                 const Value* __restrict__ values, Value* __restrict__ packed, Value* __restrict__ pivots,
+TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ starts, const Index* __restrict__ cols,
+                 const Value* __restrict__ values, Value* __restrict__ packed, Value* __restrict__ diagonal,
                  int64 asymmetry_allowed, double* found) {
-  Team team(crew);
-  A.select(crew);
-  const int64 system = crew.system();
+  Team team(launch);
+  A.select(launch);
+  const int64 system = launch.system();
   values += BALANCED ? A.first_value(system) : system * starts[A.n];
 
   const auto of_entry = [=](Value a, Index row, Index col) {
@@ -67,22 +67,22 @@ TEAM_KERNEL pack(Crew crew, Matrix A, const Index* __restrict__ starts, const In
   double exponents = 0;
   int filled = 0, broken = 0, positive = 0, negative = 0, zero = 0, asymmetric = 0;
   const auto tally = [&](Index row, Nothing, RowSums sums) {
-    const auto [norm, asymmetry, pivot] = sums;
+    const auto [norm, asymmetry, a_ii] = sums;
     const bool is_filled = norm > 0 && isfinite(norm);
     filled += is_filled, broken += !isfinite(norm), exponents += is_filled ? exponent_of(norm) : 0;
-    positive += real_part(pivot) > 0, negative += real_part(pivot) < 0, zero += pivot == Value(0);
+    positive += real_part(a_ii) > 0, negative += real_part(a_ii) < 0, zero += a_ii == Value(0);
     asymmetric += asymmetry_allowed >= 0 && asymmetry > asymmetry_allowed * EPSILON * norm;
-    pivots[system * A.n + row] = pivot == Value(0) ? Value(is_filled ? norm : 1) : pivot;
+    diagonal[system * A.n + row] = a_ii == Value(0) ? Value(is_filled ? norm : 1) : a_ii;
   };
 
 #if BALANCED
-  A.sweep_entries(
+  A.reduce_entries(
       team, values, [&](Value a, const Tile& tile, Index at, Index col) { return of_entry(a, A.row_of(tile, at), col); },
       [](Index) { return Nothing(); }, tally);
 #else
   packed += A.first_value(system);
   RowSums sums{};
-  A.deal(
+  A.for_each_slot(
       team, starts,
       [&](int64 slot, Index row, int64 entry) {
         const Value a = packed[slot] = entry < 0 ? Value(0) : values[entry];
@@ -91,6 +91,6 @@ TEAM_KERNEL pack(Crew crew, Matrix A, const Index* __restrict__ starts, const In
       [&](Index row) { tally(row, Nothing(), sums), sums = {}; });
 #endif
   const auto of_rows = team.sum(Doubles<4>{double(filled), exponents, double(broken), double(asymmetric)});
-  const auto of_pivots = team.sum(Doubles<3>{double(positive), double(negative), double(zero)});
-  if (team.leads()) crew.report(found, 0, of_rows), crew.report(found, 4, of_pivots);
+  const auto of_diagonal = team.sum(Doubles<3>{double(positive), double(negative), double(zero)});
+  if (team.leads()) launch.report(found, 0, of_rows), launch.report(found, 4, of_diagonal);
 }

@@ -27,8 +27,8 @@ _MOST_IMBALANCE = 2
 # With more entries, reading them is most of a step wherever the vectors are. Partitioning needs some 30 bytes for each.
 _MOST_ENTRIES = 2**24
 
-# Columns that take turns each read the entries that are off the chip, and a bundle reads them once for all.
-# So beyond this many in a row, bundles are faster.
+# Columns that take turns each read the entries that are off the chip, and a column block reads them once for all.
+# So beyond this many in a row, column blocks are faster.
 _MOST_OFF_THE_CHIP = 8
 
 _EXTENT_BYTES, _PLACE_BYTES, _ROW_NUMBER_BYTES, _KERNELS_OWN_BYTES = 8, 2, 4, 2048
@@ -85,7 +85,7 @@ def _partition(csr: Csr, rows: int) -> _Partition | None:
     return _Partition(blocks, halo, longest_row, (places, halo_starts.int(), halo_rows.int(), is_in_a_halo))
 
 
-class Residence:
+class ResidentPlanner:
     """The ways in which a matrix in sliced ELL has been spread over the multiprocessors."""
 
     def __init__(self, csr: Csr, struct: tuple[int, ...]) -> None:
@@ -123,9 +123,9 @@ class Residence:
         function = kernel(program._replace(source=CG_WITH_ONE_SUM) if name == "cg" else program, name, self._device)
         function.allow_all_shared_memory()
         struct = *self._struct, rows, parts.halo, vectors, pairs, *(array.data_ptr() for array in parts.arrays)
-        # There are two sets of letters, and a letter is twice the size of its value.
-        mailbox = _whole(4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size), CACHE_LINE)
-        return Teams(function, 1, parts.blocks, _THREADS, mailbox, struct, fixed + pairs * each_pair, at_once=at_once)
+        # There are two sets of messages, and a message is twice the size of its value.
+        buffer = _whole(4 * (COPIES_OF_SUMS * MAX_RESIDENT_BLOCKS * MAX_SUM_BYTES + self._n * size), CACHE_LINE)
+        return Teams(function, 1, parts.blocks, _THREADS, buffer, struct, fixed + pairs * each_pair, at_once=at_once)
 
     def _spread(self, tasks: int, vectors: int, size: int) -> _Spread | None:
         """The tasks take turns: as many at once as have room for their vectors on the chip, and for their entries in

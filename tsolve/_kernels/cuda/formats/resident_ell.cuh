@@ -18,7 +18,7 @@ struct ResidentEll : SlicedEll {
 };
 
 // The parts of a block's shared memory. resident.py adds up the same.
-class Room {
+class SharedArrays {
  public:
   using TwoValues = Aligned<Value, 2>;
   struct alignas(8) Extent {
@@ -27,7 +27,7 @@ class Room {
 
   const int rows, halo_length, vectors, pairs;
 
-  explicit Room(const ResidentEll& A)
+  explicit SharedArrays(const ResidentEll& A)
       : rows(A.rows), halo_length(A.halo), vectors(A.vectors), pairs(A.pairs),
         values_(kept((halo_length + vectors * rows) * int(sizeof(Value)))),
         places_(kept(values_ + pairs * rows * int(sizeof(TwoValues)))),
@@ -53,13 +53,13 @@ class Room {
 // A block's rows of the matrix, which it numbers from 0.
 class OwnRows {
  public:
-  OwnRows(const ResidentEll& A, const Value* values, Index first, int count) : room_(A) {
+  OwnRows(const ResidentEll& A, const Value* values, Index first, int count) : smem_(A) {
     const Slice* slices = A.slices + first / WARP;
     const int64 base = slices->start * BLOCK;
     values_ = values + base + lane(), places_ = A.places + base + lane();
     const auto extent_of = [&](int row) {
       const Slice slice = row < count ? slices[row / WARP] : Slice{};
-      return Room::Extent{int(slice.start * BLOCK - base), int(slice.width * BLOCK)};
+      return SharedArrays::Extent{int(slice.start * BLOCK - base), int(slice.width * BLOCK)};
     };
 #pragma unroll
     for (int j = 0; j < GROUP; ++j) {
@@ -67,12 +67,12 @@ class OwnRows {
       for (int pair = 0; pair < HELD; ++pair) held_[j][pair] = two_entries(extent_of(threadIdx.x + j * THREADS), pair);
     }
     for (int row = threadIdx.x; row < count; row += THREADS) {
-      const Room::Extent extent = extent_of(row);
-      if (lane() == 0) room_.extents()[row / WARP] = extent;
+      const SharedArrays::Extent extent = extent_of(row);
+      if (lane() == 0) smem_.extents()[row / WARP] = extent;
 #pragma unroll 4
-      for (int pair = 0; pair < room_.pairs; ++pair) {
+      for (int pair = 0; pair < smem_.pairs; ++pair) {
         const TwoEntries two = two_entries(extent, HELD + pair);
-        room_.values()[pair * room_.rows + row] = two.values, room_.places()[pair * room_.rows + row] = two.places;
+        smem_.values()[pair * smem_.rows + row] = two.values, smem_.places()[pair * smem_.rows + row] = two.places;
       }
     }
   }
@@ -90,11 +90,11 @@ class OwnRows {
 
     // The first of the rest travel while the others are summed.
     Stretch<DEPTH> rest[GROUP];
-    int next = 2 * room_.pairs, widest = 0;
+    int next = 2 * smem_.pairs, widest = 0;
     const auto read_on = [&] {
 #pragma unroll
       for (int j = 0; j < GROUP; ++j) {
-        const Room::Extent extent = room_.extents()[rows.at[j] / WARP];
+        const SharedArrays::Extent extent = smem_.extents()[rows.at[j] / WARP];
         rest[j] = stretch<DEPTH>(extent, next), widest = max(widest, extent.width);
       }
     };
@@ -106,9 +106,9 @@ class OwnRows {
       for (int j = 0; j < GROUP; ++j) add(j, held_[j][pair]);
     }
 #pragma unroll 2
-    for (int at = 0; at < room_.pairs * room_.rows; at += room_.rows) {
+    for (int at = 0; at < smem_.pairs * smem_.rows; at += smem_.rows) {
 #pragma unroll
-      for (int j = 0; j < GROUP; ++j) add(j, {room_.values()[at + rows.at[j]], room_.places()[at + rows.at[j]]});
+      for (int j = 0; j < GROUP; ++j) add(j, {smem_.values()[at + rows.at[j]], smem_.places()[at + rows.at[j]]});
     }
     while (HELD == 0 && next < widest) {
 #pragma unroll
@@ -123,7 +123,7 @@ class OwnRows {
 
  private:
   struct TwoEntries {
-    Room::TwoValues values;
+    SharedArrays::TwoValues values;
     unsigned places;
   };
 
@@ -135,24 +135,24 @@ class OwnRows {
 
   // From global memory. Those past the end of the row are zeros, in the place of the block's first row.
   template <int N>
-  Stretch<N> stretch(Room::Extent extent, int first) const {
+  Stretch<N> stretch(SharedArrays::Extent extent, int first) const {
     Stretch<N> found;
     const int at = extent.start + first * WARP;
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       const bool exists = first + k < extent.width;
       found.values[k] = exists ? load_once(values_ + at + k * WARP) : Value(0);
-      found.places[k] = exists ? load_once(places_ + at + k * WARP) : room_.halo_length;
+      found.places[k] = exists ? load_once(places_ + at + k * WARP) : smem_.halo_length;
     }
     return found;
   }
 
-  TwoEntries two_entries(Room::Extent extent, int pair) const {
+  TwoEntries two_entries(SharedArrays::Extent extent, int pair) const {
     const auto [values, places] = stretch<2>(extent, 2 * pair);
     return {{{values[0], values[1]}}, places[0] | places[1] << 16};
   }
 
-  const Room room_;
+  const SharedArrays smem_;
   const Value* values_;
   const Place* places_;
   TwoEntries held_[GROUP][HELD ? HELD : 1];

@@ -39,7 +39,7 @@ struct SlicedEll {
   const Slice* slices;
   const Offset* offsets;
 
-  void select(const Crew&) {}
+  void select(const LaunchDescriptor&) {}
   int64 first_value(int64 system) const { return system * entries; }
 
   Index slice_count() const { return ((Index(n) - 1) >> 5) + 1; }
@@ -47,7 +47,7 @@ struct SlicedEll {
 
   // For each row i, call finish(i, fetch(i), the sum of term(value, column) over its entries).
   template <class Term, class Fetch, class Finish>
-  void sweep(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
+  void reduce_rows(Team& team, const Value* values, Term term, Fetch fetch, Finish finish) const {
     constexpr int DEPTH = Batch::DEPTH;
     for (Index s = team.warp(); s < slice_count(); s += team.warps()) {
       const Slice slice = slices[s];
@@ -59,11 +59,11 @@ struct SlicedEll {
       decltype(term(Value(), row)) sum{};
       const Value* next_value = values + slice.start * BLOCK + lane();
       const Offset* next_offset = offsets + slice.first_offset() + lane();
-      Batch ahead;  // Bundles leave room for few warps, so each reads a batch ahead to hide the wait for it.
-      if (BUNDLE > 1) ahead = Batch(next_value, next_offset, slice.width);
+      Batch ahead;  // Column blocks leave room for few warps, so each reads a batch ahead to hide the wait for it.
+      if (COLUMN_BLOCK > 1) ahead = Batch(next_value, next_offset, slice.width);
       for (int left = slice.width; left > 0; left -= DEPTH) {
-        const Batch batch = BUNDLE > 1 ? ahead : Batch(next_value, next_offset, left);
-        if (BUNDLE > 1) ahead = Batch(next_value, next_offset, left - DEPTH);
+        const Batch batch = COLUMN_BLOCK > 1 ? ahead : Batch(next_value, next_offset, left);
+        if (COLUMN_BLOCK > 1) ahead = Batch(next_value, next_offset, left - DEPTH);
 #pragma unroll
         for (int k = 0; k < DEPTH * BLOCK; ++k) {
           sum = sum + term(batch.value[k], origin(row) + batch.offset[k / BLOCK] + k % BLOCK);
@@ -76,7 +76,7 @@ struct SlicedEll {
   // For each of this lane's rows, call put(slot, row, entry) on its slots, where entry is its place in CSR or -1 for
   // padding, and then finish(row). A lane beyond the last row has only padding.
   template <class Put, class Finish>
-  void deal(const Team& team, const Index* starts, Put put, Finish finish) const {
+  void for_each_slot(const Team& team, const Index* starts, Put put, Finish finish) const {
     for (Index s = team.warp(); s < slice_count(); s += team.warps()) {
       const Slice slice = slices[s];
       const Index row = s * WARP + lane();

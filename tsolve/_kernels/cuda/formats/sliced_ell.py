@@ -8,7 +8,7 @@ from ...profile import SLICE, Profile, slice_widths
 from ..runtime.compiler import MAX_THREADS, Program
 from ..runtime.launcher import cache_bytes, multiprocessors
 from ..runtime.teams import CG_WITH_ONE_SUM, Storage, Teams
-from .resident import Residence
+from .resident import ResidentPlanner
 
 # A lane walks a row by itself, waiting for memory as it goes. That beats load-balanced CSR while the longest row is
 # short, or within this factor of what each lane of the whole device has to do anyway.
@@ -48,7 +48,7 @@ class SlicedEll(Storage):
         program = Program("packing", torch.float32, csr.cols.dtype, offsets.dtype, block=block)
         super().__init__(profile, (slices, offsets), program, len(slices), slots)
         self.struct = self.n, slots, slices.data_ptr(), offsets.data_ptr()
-        self._residence = Residence(csr, self.struct)
+        self._planner = ResidentPlanner(csr, self.struct)
         self.launch("packing", "fill_offsets", torch.float32, 1, 1, *csr, offsets)
         is_repeat = torch.empty_like(widths, dtype=torch.bool)
         self.launch("packing", "find_repeats", torch.float32, 1, 1, is_repeat)
@@ -56,7 +56,7 @@ class SlicedEll(Storage):
 
     def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
         alone = self._tuned_for_iterating(program, 1, 1)
-        return self._residence.teams(alone, systems, columns) or super()._teams_for_loop(program, systems, columns)
+        return self._planner.teams(alone, systems, columns) or super()._teams_for_loop(program, systems, columns)
 
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
         exceed_cache = 4 * tasks * self.n * program.stored.itemsize > cache_bytes(self._device)

@@ -14,5 +14,5 @@ using Matrix = SlicedEll;
 // For each row i, call finish(i, fetch(i), (A x)[i]).
 template <class Vector, class Fetch, class Finish>
 void multiply(Team& team, const Matrix& A, const Value* values, Vector x, Fetch fetch, Finish finish) {
-  A.sweep(team, values, [=](Value a, Index col) { return a * x[col]; }, fetch, finish);
+  A.reduce_rows(team, values, [=](Value a, Index col) { return a * x[col]; }, fetch, finish);
 }

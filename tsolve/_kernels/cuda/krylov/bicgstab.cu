@@ -12,9 +12,9 @@ struct Scalars {
 
 using Sums = Pair<Each<Wide>, Each<double>>;
 
-TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* states) {
-  LoopTeam team = all.team(crew, A);
-  Task<Value> task(crew, team, A.n, all, states);
+TEAM_KERNEL bicgstab(LaunchDescriptor launch, Matrix A, Arrays<Value> all, Sweeps M, double* states) {
+  LoopTeam team = all.team(launch, A);
+  Task<Value> task(launch, team, A.n, all, states);
   if (!task.running()) return;
   const auto x = task.x;
   const Work r = team.vector(0), p = team.vector(1), v = team.vector(2), t = team.vector(3);
@@ -38,7 +38,7 @@ TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* s
       if (JACOBI) y.put(i, task.precondition(i, p_i));
       p.put(i, p_i);
     });
-    if constexpr (SWEEPS) M.apply(crew, team, p.data, y.data);
+    if constexpr (SWEEPS) M.apply(launch, team, p.data, y.data);
     else team.wait();
 
     Each<Wide> pivots{};
@@ -56,7 +56,7 @@ TEAM_KERNEL bicgstab(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* s
       if (JACOBI) z.put(i, task.precondition(i, s_i));
       r.put(i, s_i);
     });
-    if constexpr (SWEEPS) M.apply(crew, team, r.data, z.data);
+    if constexpr (SWEEPS) M.apply(launch, team, r.data, z.data);
     else team.wait();
 
     Sums sums{};

@@ -19,16 +19,16 @@ struct Pending {
   Real m;
 };
 
-TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
-  LoopTeam team = all.team(crew, A);
-  Task<Real> task(crew, team, A.n, all, states);
+TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
+  LoopTeam team = all.team(launch, A);
+  Task<Real> task(launch, team, A.n, all, states);
   if (!task.running()) return;
   const auto x = task.x;
   const Work z = team.vector(0), p = team.vector(1), s = team.vector(2), r = team.vector(3);
   Scalars c = task.carried<Scalars>();
   if (task.is_new()) {
     Each<double> rho{}, squares{};
-    if constexpr (SWEEPS) M.apply(crew, team, task.b.data, z.data);
+    if constexpr (SWEEPS) M.apply(launch, team, task.b.data, z.data);
     team.for_each(A.n, [&](Index i) {
       const Values r_i = task.b[i], z_i = SWEEPS ? z[i] : task.precondition(i, r_i);
       if (SWEEPS) r.put(i, r_i);
@@ -68,7 +68,7 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) 
           });
       task.count_step(team.sum(squares));
       if (!task.running()) break;
-      M.apply(crew, team, r.data, z.data);
+      M.apply(launch, team, r.data, z.data);
       team.for_each<2>(
           A.n, [&](Index i) { return Two{r[i], z[i]}; },
           [&](Index, Two own) { rhos = rhos + real_dot(own.first, own.second); });
@@ -77,7 +77,7 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) 
       continue;
     }
     team.for_each<sizeof(Value) <= 8 ? 4 : 2>(
-        A.n, [&](Index i) { return Pending{z[i], s[i], JACOBI ? task.inverse_pivots[i] : Real(1)}; },
+        A.n, [&](Index i) { return Pending{z[i], s[i], JACOBI ? task.inverse_diagonal[i] : Real(1)}; },
         [&](Index i, Pending old) {
           const Values z_i = old.z - old.m * alpha * old.s, r_i = 1 / old.m * z_i;
           z.put(i, z_i);

@@ -8,7 +8,7 @@
 // step. Jacobi adds one read.
 #include "krylov.cuh"
 
-static_assert(BUNDLE == 1 && !SWEEPS);
+static_assert(COLUMN_BLOCK == 1 && !SWEEPS);
 
 // A pass can leave its step in x to the next, which finds the old p as (p - z) / beta. Below this, that would cancel.
 constexpr Real LEAST_BETA_TO_PUT_OFF = 0.25;
@@ -33,9 +33,9 @@ inline double reciprocal(double a) {
   return fma(r, fma(-a, r, 1.0), r);
 }
 
-TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
-  LoopTeam team = all.team(crew, A);
-  Task<Real> task(crew, team, A.n, all, states);
+TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps, double* states) {
+  LoopTeam team = all.team(launch, A);
+  Task<Real> task(launch, team, A.n, all, states);
   if (!task.running()) return;
   const auto x = task.x;
 
@@ -62,7 +62,7 @@ TEAM_KERNEL cg(Crew crew, Matrix A, Arrays<Real> all, Sweeps, double* states) {
     Doubles<JACOBI ? 5 : 4> terms{};
     team.multiply(
         stepped,
-        [&](Index i) { return Row{z[i], t[i], p[i], puts_off ? Values{} : x[i], JACOBI ? task.inverse_pivots[i] : 1}; },
+        [&](Index i) { return Row{z[i], t[i], p[i], puts_off ? Values{} : x[i], JACOBI ? task.inverse_diagonal[i] : 1}; },
         [&](Index i, Row old, Values product) {
           const Real m = JACOBI ? old.m : 1;
           const Values z_i = RESIDENT ? old.z : old.z - alpha * old.t;

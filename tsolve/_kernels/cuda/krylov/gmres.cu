@@ -84,15 +84,15 @@ inline Pair<double, double> orthogonalise(Team& team, Index n, const Value* basi
   }
 }
 
-TEAM_KERNEL gmres(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* states) {
-  static_assert(BUNDLE == 1);
-  LoopTeam team = all.team(crew, A);
-  Task<Value> task(crew, team, A.n, all, states);
+TEAM_KERNEL gmres(LaunchDescriptor launch, Matrix A, Arrays<Value> all, Sweeps M, double* states) {
+  static_assert(COLUMN_BLOCK == 1);
+  LoopTeam team = all.team(launch, A);
+  Task<Value> task(launch, team, A.n, all, states);
   if (!task.running()) return;
   const int restart = all.work_vectors - 3;
   const Index n = A.n;
   Value *basis = team.vector(0).data, *r = basis + int64(restart) * n, *w = r + n, *z = w + n, *x = task.x.data;
-  const Projection small{all.projections + crew.task() * (restart + 3) * (restart + 1), restart};
+  const Projection small{all.projections + launch.task() * (restart + 3) * (restart + 1), restart};
   const auto nothing = [](Index) { return Nothing(); };
 
   const bool is_new = task.is_new();
@@ -114,9 +114,9 @@ TEAM_KERNEL gmres(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* stat
       team.for_each(n, [&](Index i) {
         const Value v_i = normalise * newest[i];
         v[i] = v_i;
-        if (JACOBI) z[i] = task.inverse_pivots[i] * v_i;
+        if (JACOBI) z[i] = task.inverse_diagonal[i] * v_i;
       });
-      if constexpr (SWEEPS) M.apply(crew, team, v, z);
+      if constexpr (SWEEPS) M.apply(launch, team, v, z);
       else team.wait();
       team.multiply(JACOBI || SWEEPS ? z : v, nothing, [&](Index i, Nothing, Value w_i) { w[i] = w_i; });
       for (int k = 0; team.leads() && k <= length; ++k) small.column(length)[k] = Wide(0);
@@ -140,9 +140,9 @@ TEAM_KERNEL gmres(Crew crew, Matrix A, Arrays<Value> all, Sweeps M, double* stat
       Value sum(0);
 #pragma unroll 4
       for (int k = 0; k < length; ++k) sum = sum + Value(small.projected()[k]) * basis[int64(k) * n + i];
-      (SWEEPS ? w : z)[i] = JACOBI ? task.inverse_pivots[i] * sum : sum;
+      (SWEEPS ? w : z)[i] = JACOBI ? task.inverse_diagonal[i] * sum : sum;
     });
-    if constexpr (SWEEPS) M.apply(crew, team, w, z);
+    if constexpr (SWEEPS) M.apply(launch, team, w, z);
     else team.wait();
     double next_squares = 0;
     team.multiply(

@@ -1,6 +1,6 @@
 // What the whole-loop kernels share. The slots and stop codes are those of interface.py.
 //
-// A bundle iterates until all its columns have stopped. One that stops early is still carried along, and may
+// A column block iterates until all its columns have stopped. One that stops early is still carried along, and may
 // fill with NaN, but its x and its state no longer change.
 #pragma once
 #if RESIDENT
@@ -10,22 +10,22 @@
 #endif
 #include "sweeps.cuh"
 
-template <class Pivot>
+template <class Diagonal>
 struct Arrays {
   const Value* values;
-  const Pivot* inverse_pivots;
+  const Diagonal* inverse_diagonal;
   const Value *rhs, *shadows;
   Value *solutions, *work;
   Wide* projections;
   int64 columns, work_vectors, steps;
 
-  LoopTeam team(const Crew& crew, Matrix& A) const {
-    A.select(crew);
-    return {crew, A, values + A.first_value(crew.system()), work + crew.task() * BUNDLE * work_vectors * A.n};
+  LoopTeam team(const LaunchDescriptor& launch, Matrix& A) const {
+    A.select(launch);
+    return {launch, A, values + A.first_value(launch.system()), work + launch.task() * COLUMN_BLOCK * work_vectors * A.n};
   }
 };
 
-// The driver's vectors, one column after another. A system's last bundle may have fewer than BUNDLE of them.
+// The driver's vectors, one column after another. A system's last column block may have fewer than COLUMN_BLOCK of them.
 template <class T>
 struct Given {
   T* data;
@@ -35,7 +35,7 @@ struct Given {
   Values operator[](Index i) const {
     Values row{};
 #pragma unroll
-    for (int j = 0; j < BUNDLE; ++j) {
+    for (int j = 0; j < COLUMN_BLOCK; ++j) {
       if (j == 0 || j < count) row.at[j] = load(data + j * n + i);
     }
     return row;
@@ -43,7 +43,7 @@ struct Given {
 
   void put(Index i, Values row, unsigned columns) const {
 #pragma unroll
-    for (int j = 0; j < BUNDLE; ++j) {
+    for (int j = 0; j < COLUMN_BLOCK; ++j) {
       if (columns >> j & 1) store(data + j * n + i, row.at[j]);
     }
   }
@@ -54,24 +54,24 @@ struct Given {
   static void store(Value* at, Value value) { RESIDENT ? void(*at = value) : store_once(at, value); }
 };
 
-// One bundle's view of the arrays, and the progress of this lane's own column.
-template <class Pivot>
+// One column block's view of the arrays, and the progress of this lane's own column.
+template <class Diagonal>
 struct Task {
-  const Pivot* inverse_pivots;
+  const Diagonal* inverse_diagonal;
   Given<const Value> b, shadow;
   Given<Value> x;
   double* stored_state;
   double iterations;
   int stop;
 
-  Task(const Crew& crew, const LoopTeam& team, int64 n, const Arrays<Pivot>& all, double* states)
-      : inverse_pivots(all.inverse_pivots + crew.system() * n) {
-    const int64 column = crew.task_of_system() * BUNDLE, first = crew.system() * all.columns + column;
-    const int count = BUNDLE == 1 ? 1 : min(int64(BUNDLE), all.columns - column);
+  Task(const LaunchDescriptor& launch, const LoopTeam& team, int64 n, const Arrays<Diagonal>& all, double* states)
+      : inverse_diagonal(all.inverse_diagonal + launch.system() * n) {
+    const int64 column = launch.task_of_system() * COLUMN_BLOCK, first = launch.system() * all.columns + column;
+    const int count = COLUMN_BLOCK == 1 ? 1 : min(int64(COLUMN_BLOCK), all.columns - column);
     b = {all.rhs + first * n, n, count}, shadow = {all.shadows + first * n, n, count};
     x = {in_register(all.solutions + first * n), n, count};
     stored_state = states + first * STATE_WIDTH;
-    for (int k = threadIdx.x; k < BUNDLE * STATE_WIDTH; k += blockDim.x) {
+    for (int k = threadIdx.x; k < COLUMN_BLOCK * STATE_WIDTH; k += blockDim.x) {
       states_of_block()[k] = k < count * STATE_WIDTH ? stored_state[k] : k % STATE_WIDTH == STOP ? SPENT : 0;
     }
     __syncthreads();
@@ -87,7 +87,7 @@ struct Task {
   int parity() const { return columns_where(stop == RUNNING && int64(iterations) % 2) != 0; }
 
   Values precondition(Index i, Values r) const {
-    if constexpr (JACOBI) return inverse_pivots[i] * r;
+    if constexpr (JACOBI) return inverse_diagonal[i] * r;
     return r;
   }
 
@@ -110,7 +110,7 @@ struct Task {
 
   // A sum must follow before the first step is counted.
   void begin_at(double squares) const {
-    if (threadIdx.x < BUNDLE) state()[FIRST_SQUARES] = squares;
+    if (threadIdx.x < COLUMN_BLOCK) state()[FIRST_SQUARES] = squares;
   }
 
   void stop_if(bool condition, int reason) {
@@ -121,7 +121,7 @@ struct Task {
     if (stop != RUNNING) return;
     const double first = state()[FIRST_SQUARES];
     ++iterations;
-    if (threadIdx.x < BUNDLE) state()[ESTIMATE] = squares;
+    if (threadIdx.x < COLUMN_BLOCK) state()[ESTIMATE] = squares;
     stop_if(squares <= state()[TOLERANCE] * first, MET);
     stop_if(!(EPSILON * EPSILON * squares < first), BREAKDOWN);
     stop_if(iterations >= state()[BUDGET], SPENT);
@@ -132,7 +132,7 @@ struct Task {
   void suspend(const LoopTeam& team, const Scalars& scalars) const {
     if (stop == RUNNING) team.save_vectors();
     __syncthreads();  // The compiler reads the estimate in every thread, before it knows which will need it.
-    if (team.thread() >= BUNDLE || state()[STOP] != RUNNING) return;
+    if (team.thread() >= COLUMN_BLOCK || state()[STOP] != RUNNING) return;
     double* stored = stored_state + own_column() * STATE_WIDTH;
     stored[ITERATIONS] = iterations, stored[STOP] = stop;
     stored[FIRST_SQUARES] = state()[FIRST_SQUARES];
@@ -143,7 +143,7 @@ struct Task {
  private:
   // The block's copy of the states, which are stored in the host's memory.
   static double* states_of_block() {
-    __shared__ double states[BUNDLE * STATE_WIDTH];
+    __shared__ double states[COLUMN_BLOCK * STATE_WIDTH];
     return states;
   }
 

@@ -13,16 +13,16 @@ struct Scalars {
   double beta, last_beta, phi_bar, cosine, sine, delta_bar, epsilon;
 };
 
-TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
-  LoopTeam team = all.team(crew, A);
-  Task<Real> task(crew, team, A.n, all, states);
+TEAM_KERNEL minres(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps M, double* states) {
+  LoopTeam team = all.team(launch, A);
+  Task<Real> task(launch, team, A.n, all, states);
   if (!task.running()) return;
   const auto x = task.x;
   const Work r = team.vector(5);
   Scalars c = task.carried<Scalars>();
   if (task.is_new()) {
     Each<double> products{}, squares{};
-    if constexpr (SWEEPS) M.apply(crew, team, task.b.data, team.vector(4).data);
+    if constexpr (SWEEPS) M.apply(launch, team, task.b.data, team.vector(4).data);
     team.for_each(A.n, [&](Index i) {
       const Values u_i = task.b[i], z_i = SWEEPS ? team.vector(4)[i] : task.precondition(i, u_i);
       team.vector(0).put(i, u_i);
@@ -58,7 +58,7 @@ TEAM_KERNEL minres(Crew crew, Matrix A, Arrays<Real> all, Sweeps M, double* stat
       if (JACOBI) z.put(i, z_i);
     });
     if constexpr (SWEEPS) {
-      M.apply(crew, team, next_u.data, next_z.data);
+      M.apply(launch, team, next_u.data, next_z.data);
       squares = {};
       team.for_each(A.n, [&](Index i) { squares = squares + real_dot(next_u[i], next_z[i]); });
     }

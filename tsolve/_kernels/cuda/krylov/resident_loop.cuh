@@ -1,16 +1,16 @@
 // A loop's team and vectors, on the chip. The blocks work as the ranks of a distributed solve do: each on its own rows,
-// with letters for sums and halos. A thread has the same rows in every pass, so nothing else needs a barrier.
+// with messages for sums and halos. A thread has the same rows in every pass, so nothing else needs a barrier.
 //
-// No wait can last, since all blocks get the same sums and so send the same letters. No letter is overwritten unread: sums
-// and halos each alternate between two sets of letters, and a block has read a halo before it adds to the sum that
+// No wait can last, since all blocks get the same sums and so send the same messages. No message is overwritten unread: sums
+// and halos each alternate between two sets of messages, and a block has read a halo before it adds to the sum that
 // precedes the next halo but one.
 //
 // A block has exactly THREADS threads.
 #pragma once
-#include "letters.cuh"
+#include "flagged_messages.cuh"
 #include "storage.cuh"
 
-static_assert(BUNDLE == 1 && !SWEEPS && !ONE_BLOCK);
+static_assert(COLUMN_BLOCK == 1 && !SWEEPS && !ONE_BLOCK);
 
 struct Work {
   Value* data;
@@ -22,30 +22,30 @@ struct Work {
 
 class LoopTeam : public Team {
  public:
-  LoopTeam(const Crew& crew, const Matrix& A, const Value* values, Value* work)
-      : Team(crew),
-        room_(A),
+  LoopTeam(const LaunchDescriptor& launch, const Matrix& A, const Value* values, Value* work)
+      : Team(launch),
+        smem_(A),
         n_(A.n),
-        first_(block_ * room_.rows),
-        count_(min(Index(room_.rows), n_ - first_)),
+        first_(block_ * smem_.rows),
+        count_(min(Index(smem_.rows), n_ - first_)),
         halo_count_(A.halo_starts[block_ + 1] - A.halo_starts[block_]),
         rows_(A, values, first_, count_),
         work_(work),
-        sums_(kept(mailbox_)),
-        elements_(kept(reinterpret_cast<Letter<Value>*>(mailbox_ + 2 * COPIES_OF_SUMS * SUM_BYTES))) {
-    for (int k = threadIdx.x; k < halo_count_; k += THREADS) room_.halo_rows()[k] = A.halo_rows[A.halo_starts[block_] + k];
+        sums_(kept(buffer_)),
+        elements_(kept(reinterpret_cast<FlaggedMessage<Value>*>(buffer_ + 2 * COPIES_OF_SUMS * SUM_BYTES))) {
+    for (int k = threadIdx.x; k < halo_count_; k += THREADS) smem_.halo_rows()[k] = A.halo_rows[A.halo_starts[block_] + k];
     for_each(n_, [&](Index i) { wanted_ |= Rows(A.is_in_a_halo[i]) << (i - first_) / THREADS; });
   }
 
-  Work vector(int number) const { return {room_.vector(number), first_}; }
+  Work vector(int number) const { return {smem_.vector(number), first_}; }
 
   // Between launches the vectors wait in global memory.
   void restore_vectors() const {
-    for (int k = 0; k < room_.vectors; ++k) for_each(n_, [&](Index i) { vector(k).put(i, {work_[k * int64(n_) + i]}); });
+    for (int k = 0; k < smem_.vectors; ++k) for_each(n_, [&](Index i) { vector(k).put(i, {work_[k * int64(n_) + i]}); });
   }
 
   void save_vectors() const {
-    for (int k = 0; k < room_.vectors; ++k) for_each(n_, [&](Index i) { work_[k * int64(n_) + i] = vector(k)[i].at[0]; });
+    for (int k = 0; k < smem_.vectors; ++k) for_each(n_, [&](Index i) { work_[k * int64(n_) + i] = vector(k)[i].at[0]; });
   }
 
   template <class Visit>
@@ -93,7 +93,7 @@ class LoopTeam : public Team {
     ++halos_, halo_ = BEHIND, early_ = {};
     return sum_while(terms, [&](int, int) {
       pause(HALO_TRIP);
-      if (receiver() < halo_count_) early_ = await<EARLY>(receiver(), halo_count_, RECEIVERS, halos_, halo_letters());
+      if (receiver() < halo_count_) early_ = await<EARLY>(receiver(), halo_count_, RECEIVERS, halos_, halo_messages());
     });
   }
 
@@ -101,12 +101,12 @@ class LoopTeam : public Team {
   Work subtract(Work x, Real alpha, Work y) {
     for_each(n_, [&](Index i) { x.put(i, x[i] - alpha * y[i]); });
     if (halo_ != BEHIND) return x;
-    const auto take = [&](int k, Value y_k) { room_.halo()[k] = room_.halo()[k] - alpha * y_k; };
+    const auto take = [&](int k, Value y_k) { smem_.halo()[k] = smem_.halo()[k] - alpha * y_k; };
 #pragma unroll
     for (int k = 0; k < EARLY; ++k) {
       if (receiver() + k * RECEIVERS < halo_count_) take(receiver() + k * RECEIVERS, early_.at[k]);
     }
-    collect<2>(EARLY * RECEIVERS + threadIdx.x, halo_count_, THREADS, halos_, halo_letters(), take);
+    collect<2>(EARLY * RECEIVERS + threadIdx.x, halo_count_, THREADS, halos_, halo_messages(), take);
     halo_ = HERE;
     __syncthreads();
     return x;
@@ -118,8 +118,8 @@ class LoopTeam : public Team {
     if (halo_ == OLD) announce(x);
     if (halo_ == SENT) receive_halo(threadIdx.x, THREADS), __syncthreads();
     halo_ = OLD;
-    const int skipped = x.data - room_.vector(0);
-    const auto gather = [&](int place) { return room_.halo()[place < room_.halo_length ? place : place + skipped]; };
+    const int skipped = x.data - smem_.vector(0);
+    const auto gather = [&](int place) { return smem_.halo()[place < smem_.halo_length ? place : place + skipped]; };
     in_groups(
         fetch, [&](Each<int, GROUP> rows) { return rows_.times(rows, halos_, gather); },
         [&](Index i, auto fetched, Value product) { finish(i, fetched, Values{product}); });
@@ -128,23 +128,23 @@ class LoopTeam : public Team {
  private:
   using Rows = unsigned long long;  // A bit for each of this thread's.
 
-  // The mailbox has the two sets of sums, and then two letters for each row.
+  // The reduction buffer has the two sets of sums, and then two messages for each row.
   static constexpr int SUM_BYTES = MAX_RESIDENT_BLOCKS * 2 * MAX_SUM_BYTES;
 
-  Letter<double>* sums(int copy, int part) const {
-    char* all = sums_ + (meetings_ % 2 * COPIES_OF_SUMS + copy) * SUM_BYTES;
-    return reinterpret_cast<Letter<double>*>(all) + part * MAX_RESIDENT_BLOCKS;
+  FlaggedMessage<double>* sums(int copy, int part) const {
+    char* all = sums_ + (barriers_ % 2 * COPIES_OF_SUMS + copy) * SUM_BYTES;
+    return reinterpret_cast<FlaggedMessage<double>*>(all) + part * MAX_RESIDENT_BLOCKS;
   }
 
-  Letter<Value>* element(Index row, unsigned round) const { return elements_ + (round % 2 ? n_ : 0) + row; }
+  FlaggedMessage<Value>* element(Index row, unsigned round) const { return elements_ + (round % 2 ? n_ : 0) + row; }
 
-  struct HaloLetters {
-    const Letter<Value>* first;
+  struct HaloMessages {
+    const FlaggedMessage<Value>* first;
     const int* rows;
-    const Letter<Value>* operator()(int k) const { return first + rows[k]; }
+    const FlaggedMessage<Value>* operator()(int k) const { return first + rows[k]; }
   };
 
-  HaloLetters halo_letters() const { return {element(0, halos_), room_.halo_rows()}; }
+  HaloMessages halo_messages() const { return {element(0, halos_), smem_.halo_rows()}; }
 
   // The threads that no sum needs, numbered from 0. The others get a number beyond any halo.
   static constexpr int RECEIVERS = THREADS - 5 * WARP, EARLY = sizeof(Value) <= 8 ? 4 : 2;
@@ -164,14 +164,14 @@ class LoopTeam : public Team {
     const double mine = sums_in_fours(terms);
     if (lane() % 4 == 0 && lane() / 4 < PARTS) of_warp[lane() / 4][warp] = mine;
     __syncthreads();
-    ++meetings_;
+    ++barriers_;
     if (warp < PARTS) {
       const double of_block = sums_in_fours<1>({lane() < WARPS ? of_warp[warp][lane()] : 0});
-      if (lane() < COPIES_OF_SUMS) sums(lane(), warp)[block_].send(of_block, meetings_);
+      if (lane() < COPIES_OF_SUMS) sums(lane(), warp)[block_].send(of_block, barriers_);
       pause(SUM_TRIP);
       double of_blocks = 0;
       collect<5>(
-          lane(), blocks_, WARP, meetings_, [&](int k) { return sums(block_ % COPIES_OF_SUMS, warp) + k; },
+          lane(), blocks_, WARP, barriers_, [&](int k) { return sums(block_ % COPIES_OF_SUMS, warp) + k; },
           [&](int, double term) { of_blocks += term; });
       __syncwarp();
       of_blocks = sums_in_fours<1>({of_blocks});
@@ -208,17 +208,17 @@ class LoopTeam : public Team {
 
   void receive_halo(int first, int stride) const {
     pause(HALO_TRIP);
-    collect<sizeof(Value) <= 8 ? 3 : 2>(first, halo_count_, stride, halos_, halo_letters(),
-                                        [&](int k, Value x_k) { room_.halo()[k] = x_k; });
+    collect<sizeof(Value) <= 8 ? 3 : 2>(first, halo_count_, stride, halos_, halo_messages(),
+                                        [&](int k, Value x_k) { smem_.halo()[k] = x_k; });
   }
 
-  const Room room_;
+  const SharedArrays smem_;
   const Index n_, first_;
   const int count_, halo_count_;
   const OwnRows rows_;
   Value* const work_;
   char* const sums_;
-  Letter<Value>* const elements_;
+  FlaggedMessage<Value>* const elements_;
   Rows wanted_ = 0;  // Those that another block multiplies.
   unsigned halos_ = 0;
   enum { OLD, SENT, BEHIND, HERE } halo_ = OLD;  // BEHIND is by one subtraction.

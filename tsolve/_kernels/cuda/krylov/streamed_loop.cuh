@@ -2,16 +2,16 @@
 #pragma once
 #include "storage.cuh"
 
-// One of the loop's own vectors for each column of the bundle, interleaved so that they move 16 bytes at a time.
+// One of the loop's own vectors for each column of the column block, interleaved so that they move 16 bytes at a time.
 struct Work {
-  static constexpr int PACK = BUNDLE * sizeof(Value) < 16 ? BUNDLE : 16 / sizeof(Value);
+  static constexpr int PACK = COLUMN_BLOCK * sizeof(Value) < 16 ? COLUMN_BLOCK : 16 / sizeof(Value);
   Value* data;
   int64 n;
 
   Values operator[](Index i) const {
     Values row;
 #pragma unroll
-    for (int j = 0; j < BUNDLE; j += PACK) {
+    for (int j = 0; j < COLUMN_BLOCK; j += PACK) {
       const auto pack = load_together<PACK>(data + j * n + int64(i) * PACK);
       for (int k = 0; k < PACK; ++k) row.at[j + k] = pack.at[k];
     }
@@ -20,7 +20,7 @@ struct Work {
 
   void put(Index i, Values row) const {
 #pragma unroll
-    for (int j = 0; j < BUNDLE; j += PACK) {
+    for (int j = 0; j < COLUMN_BLOCK; j += PACK) {
       Each<Value, PACK> pack;
       for (int k = 0; k < PACK; ++k) pack.at[k] = row.at[j + k];
       store_together(data + j * n + int64(i) * PACK, pack);
@@ -38,10 +38,10 @@ struct Difference {
 
 class LoopTeam : public Team {
  public:
-  LoopTeam(const Crew& crew, const Matrix& A, const Value* values, Value* work)
-      : Team(crew), A_(A), values_(in_register(values)), work_(work) {}
+  LoopTeam(const LaunchDescriptor& launch, const Matrix& A, const Value* values, Value* work)
+      : Team(launch), A_(A), values_(in_register(values)), work_(work) {}
 
-  Work vector(int number) const { return {in_register(work_ + number * BUNDLE * A_.n), A_.n}; }
+  Work vector(int number) const { return {in_register(work_ + number * COLUMN_BLOCK * A_.n), A_.n}; }
 
   // All blocks see the vectors where they are, from one launch to the next too.
   void restore_vectors() const {}

@@ -2,9 +2,9 @@
 #include "flat.cuh"
 #include "sweeps.cuh"
 
-TEAM_KERNEL apply_sweeps(Crew crew, int64 n, Sweeps M, const Value* given, Value* results) {
-  Team team(crew);
-  M.apply(crew, team, given + crew.task() * n, results + crew.task() * n);
+TEAM_KERNEL apply_sweeps(LaunchDescriptor launch, int64 n, Sweeps M, const Value* given, Value* results) {
+  Team team(launch);
+  M.apply(launch, team, given + launch.task() * n, results + launch.task() * n);
 }
 
 struct Sparse {
@@ -42,13 +42,13 @@ FLAT_KERNEL multiply_sparse(Flat flat, Sparse a, Sparse b, int64 entries, const 
 
 // Gaussian elimination in place, dropping whatever falls outside the pattern. A warp has a row, and waits for each
 // row above that it needs. No wait can last, for the reasons that triangular.cuh gives: the rows come in order of level.
-TEAM_KERNEL factor_incompletely(Crew crew, Sparse a, const int* __restrict__ diagonal, const int* __restrict__ order,
+TEAM_KERNEL factor_incompletely(LaunchDescriptor launch, Sparse a, const int* __restrict__ diagonal, const int* __restrict__ order,
                                 unsigned* finished) {
-  const Team team(crew);
-  Value* values = a.values + crew.system() * a.entries;
-  finished += crew.system() * a.rows;
-  for (int turn = team.warp(); turn < a.rows; turn += team.warps()) {
-    const int row = order[turn], end = a.starts[row + 1];
+  const Team team(launch);
+  Value* values = a.values + launch.system() * a.entries;
+  finished += launch.system() * a.rows;
+  for (int position = team.warp(); position < a.rows; position += team.warps()) {
+    const int row = order[position], end = a.starts[row + 1];
     for (int at = a.starts[row]; at < diagonal[row]; ++at) {
       const int above = a.cols[at], pivot = diagonal[above], their_end = a.starts[above + 1];
       while (!arrivals(finished + above)) {

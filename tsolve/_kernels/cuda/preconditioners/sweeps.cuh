@@ -36,19 +36,19 @@ struct Sweeps {
   Value* scratches;
 
   // z = M r, with a barrier before and after.
-  void apply(const Crew& crew, Team& team, const Value* r, Value* z) const {
-    Value* scratch = scratches + crew.task() * scratch_length;
+  void apply(const LaunchDescriptor& launch, Team& team, const Value* r, Value* z) const {
+    Value* scratch = scratches + launch.task() * scratch_length;
     const auto vector = [=](int64 name) {
       return name == ABSENT ? nullptr : name == GIVEN ? const_cast<Value*>(r) : name == RESULT ? z : scratch + name;
     };
     for (const Sweep* sweep = table; sweep < table + count; ++sweep) {
-      const Value* values = sweep->values + crew.system() * sweep->entries;
+      const Value* values = sweep->values + launch.system() * sweep->entries;
       Value *target = vector(sweep->target), *side = vector(sweep->side);
       if (sweep->substitutes) {
         substitute(team, sweep->substitution, values, side, target, vector(sweep->substitution.helpers));
       } else {
         const Update own = sweep->update;
-        const Value* weights = own.weights ? own.weights + crew.system() * sweep->rows : nullptr;
+        const Value* weights = own.weights ? own.weights + launch.system() * sweep->rows : nullptr;
         update(team, own, sweep->rows, sweep->entries, values, weights, vector(own.base), side, vector(own.source), target);
       }
     }
@@ -107,8 +107,8 @@ struct Sweeps {
   static void substitute(Team& team, const Substitution& own, const Value* values, const Value* b, Value* x,
                          Value* helpers) {
     team.wait();
-    team.for_each(own.plan.n, [=](Index i) { Parcel::mark_unsolved(x + i); });
-    team.for_each(own.plan.helpers, [=](Index i) { Parcel::mark_unsolved(helpers + i); });
+    team.for_each(own.plan.n, [=](Index i) { PolledValue::mark_unsolved(x + i); });
+    team.for_each(own.plan.helpers, [=](Index i) { PolledValue::mark_unsolved(helpers + i); });
     team.wait();
     const int blocks = team.threads() / blockDim.x;
     const int of_block = min(int(blockDim.x), int((own.wanted_threads - 1) / (blocks * WARP) + 1) * WARP);

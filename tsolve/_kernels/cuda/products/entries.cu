@@ -27,9 +27,9 @@ FLAT_KERNEL sample(Flat flat, Positions entries, Factors given, int64 lane_bits,
   const Stored* u = given.u + (flat.system() * given.height + entries.rows[at]) * given.columns;
   const Stored* v = given.v + (flat.system() * given.width + entries.cols[at]) * given.columns;
   Value sum(0);
-  for (int column = own_lane * BUNDLE; column < given.columns; column += lanes * BUNDLE) {
+  for (int column = own_lane * COLUMN_BLOCK; column < given.columns; column += lanes * COLUMN_BLOCK) {
     const Values u_row = cast<Value>(load_together(u + column)), v_row = cast<Value>(load_together(v + column));
-    for (int j = 0; j < BUNDLE; ++j) sum = sum + u_row.at[j] * conjugate(v_row.at[j]);
+    for (int j = 0; j < COLUMN_BLOCK; ++j) sum = sum + u_row.at[j] * conjugate(v_row.at[j]);
   }
   sum = warp_sum(sum, lanes);
   if (own_lane == 0 && group == at) result[flat.system() * entries.count + at] = Stored(sum);

@@ -15,14 +15,14 @@ _WIDEST_LOAD = 16
 _LOOKUPS_PER_LANE = 8
 
 
-def bundle_for(dtype: torch.dtype, columns: int) -> int:
+def column_block_for(dtype: torch.dtype, columns: int) -> int:
     """The columns that one instruction can load from any row."""
     return math.gcd(columns, _WIDEST_LOAD // dtype.itemsize)
 
 
-def aligned(dense: Tensor, bundle: int) -> Tensor:
+def aligned(dense: Tensor, width: int) -> Tensor:
     """A view may start anywhere. Narrower loads would serve it too, but would sum in another order."""
-    return dense.clone() if dense.data_ptr() % (bundle * dense.element_size()) else dense
+    return dense.clone() if dense.data_ptr() % (width * dense.element_size()) else dense
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -36,11 +36,11 @@ def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
 
 def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
     (systems, height, columns), entries = as_systems(u.shape), rows.shape[0]
-    bundle, result = bundle_for(u.dtype, columns), u.new_empty(*u.shape[:-2], entries)
-    function = kernel(Program("entries", u.dtype, rows.dtype, bundle=bundle), "sample", u.device)
+    width, result = column_block_for(u.dtype, columns), u.new_empty(*u.shape[:-2], entries)
+    function = kernel(Program("entries", u.dtype, rows.dtype, column_block=width), "sample", u.device)
     factors, lanes = (
-        (height, as_systems(v.shape)[1], columns, aligned(u, bundle), aligned(v, bundle)),
-        lane_bits(columns / bundle / 2),
+        (height, as_systems(v.shape)[1], columns, aligned(u, width), aligned(v, width)),
+        lane_bits(columns / width / 2),
     )
     FlatLaunch(function, systems, entries << lanes, (entries, rows, cols), factors, lanes)(result.data_ptr())
     in_use(rows, cols)

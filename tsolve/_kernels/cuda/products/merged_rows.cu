@@ -56,7 +56,7 @@ inline Value dot_over_quarters(const Values (&u)[BLOCK], Each<Stored> row) {
   return of_half(0) + from_partner(of_half(1), DEPTH);
 }
 
-// One group's rows times a bundle of x's columns. With GRADIENTS, this is both_gradients of wide_products.cu.
+// One group's rows times a column block of x's columns. With GRADIENTS, this is both_gradients of wide_products.cu.
 template <bool GRADIENTS>
 void multiply_merged(const Unions& unions, int64 group, const GradientOperands& given, int columns, int column) {
   const unsigned own = threadIdx.x % GROUP;
@@ -146,8 +146,8 @@ FLAT_KERNEL times_many_columns(Flat flat, BalancedCsr A, Shape shape, Unions uni
 FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, Unions unions, GradientOperands given) {
   given.select(flat.system(), A, shape);
   given.values = kept(given.values), given.values_bar = kept(given.values_bar);
-  for (int strip = 0; strip < shape.columns; strip += GROUP * BUNDLE) {
-    multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns, strip + threadIdx.x % GROUP * BUNDLE);
+  for (int strip = 0; strip < shape.columns; strip += GROUP * COLUMN_BLOCK) {
+    multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns, strip + threadIdx.x % GROUP * COLUMN_BLOCK);
   }
 }
 #endif

@@ -17,7 +17,7 @@ from ...interface import BiasedProduct, BothGradients, Product
 from ...profile import Profile
 from ..formats.balanced_csr import BalancedCsr, longest_whole_row
 from ..runtime.launcher import WARP, FlatLaunch, Plans, in_use, kernel, lane_bits
-from .entries import aligned, bundle_for
+from .entries import aligned, column_block_for
 from .merged_rows import MERGED_ROWS, Unions, merge_rows
 
 # The entries of a row that one lane should have, so that it keeps several loads in flight.
@@ -26,7 +26,7 @@ _ENTRIES_PER_LANE = 8
 # Rows are even if padding them would add no more than this.
 _EVEN = 1.3
 
-# Columns are many if they give this many lanes a bundle each.
+# Columns are many if they give this many lanes a column block each.
 _SMALLEST_GROUP = 8
 
 # The kernels count columns in 32 bits, and step a strip past the last.
@@ -95,9 +95,9 @@ class Multiplier:
         return self._plans.keep((plan, dtype, shape), plan(self, dtype, shape))
 
     def _plan_product(self, dtype: torch.dtype, shape: torch.Size) -> Product:
-        (systems, _, columns), bundle = as_systems(shape), bundle_for(dtype, as_systems(shape)[2])
-        if columns >= _SMALLEST_GROUP * bundle:
-            strips = -(-columns // (bundle << lane_bits(columns // bundle)))
+        (systems, _, columns), width = as_systems(shape), column_block_for(dtype, as_systems(shape)[2])
+        if columns >= _SMALLEST_GROUP * width:
+            strips = -(-columns // (width << lane_bits(columns // width)))
             return self._by_groups("times_many_columns", dtype, shape, systems * strips, self._block)
         if columns == 1:
             return self._with_result(self._launch_for_vector(dtype, shape), dtype, shape)
@@ -110,54 +110,58 @@ class Multiplier:
     def _by_groups(
         self, name: str, dtype: torch.dtype, shape: torch.Size, runs: int, block: int
     ) -> Callable[..., Tensor]:
-        bundle = bundle_for(dtype, columns := as_systems(shape)[2])
+        width = column_block_for(dtype, columns := as_systems(shape)[2])
         may_merge = block == 1 and columns >= _COLUMNS_FOR_MERGED_ROWS[name].get(dtype, math.inf)
         unions = self._unions if may_merge else None
-        block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // bundle)
+        block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // width)
         threads = (self._rows.pieces + -(-self._profile.height // block)) * group
-        launch = self._launch(name, dtype, shape, runs, threads, unions=unions, block=block, bundle=bundle, group=group)
+        launch = self._launch(
+            name, dtype, shape, runs, threads, unions=unions, block=block, column_block=width, group=group
+        )
         return self._with_result(launch, dtype, shape, *(unions.arrays if unions else ()))
 
     def _launch_for_vector(self, dtype: torch.dtype, shape: torch.Size, suffix: str = "") -> FlatLaunch:
         profile, rows = self._profile, self._rows
         if self._block == 1 and (rows.pieces or profile.sliced_entries > _EVEN * profile.entries):
             name, systems = f"times_vector_by_tiles{suffix}", as_systems(shape)[0]
-            return self._launch(name, dtype, shape, systems, rows.tiles * WARP, block=1, bundle=1)
+            return self._launch(name, dtype, shape, systems, rows.tiles * WARP, block=1, column_block=1)
         return self._launch_by_rows(f"times_vector{suffix}", dtype, shape)
 
     def _launch_by_rows(self, name: str, dtype: torch.dtype, shape: torch.Size) -> FlatLaunch:
         profile, (systems, _, columns) = self._profile, as_systems(shape)
         # Between the mean row and the longest, which would otherwise hold its warp up.
         length = math.sqrt(profile.mean_row * min(profile.longest_row, longest_whole_row(profile)))
-        across = lane_bits(columns // (bundle := bundle_for(dtype, columns)))
+        across = lane_bits(columns // (width := column_block_for(dtype, columns)))
         lanes = across + lane_bits(length / _ENTRIES_PER_LANE, WARP >> across)
         threads = (self._rows.pieces + profile.height // self._block) << lanes if columns else 0
-        return self._launch(name, dtype, shape, systems, threads, (lanes, across), block=self._block, bundle=bundle)
+        return self._launch(
+            name, dtype, shape, systems, threads, (lanes, across), block=self._block, column_block=width
+        )
 
     def _plan_gradients(self, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
-        (systems, _, columns), bundle = as_systems(shape), bundle_for(dtype, as_systems(shape)[2])
-        group = 1 << lane_bits(columns // bundle)
+        (systems, _, columns), width = as_systems(shape), column_block_for(dtype, as_systems(shape)[2])
+        group = 1 << lane_bits(columns // width)
         # The strips' dot products add up in the result, which half precision would round each time.
-        if columns < _SMALLEST_GROUP * bundle or (dtype.itemsize == 2 and columns > group * bundle):
+        if columns < _SMALLEST_GROUP * width or (dtype.itemsize == 2 and columns > group * width):
             return None
         multiply = self._by_groups("both_gradients", dtype, shape, systems, 1)
 
         def gradients(values: Tensor, order: Tensor | None, y_bar: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            x, values_bar = aligned(x, bundle), torch.empty_like(values)
+            x, values_bar = aligned(x, width), torch.empty_like(values)
             return values_bar, multiply(values, order, y_bar, x.data_ptr(), values_bar.data_ptr())
 
         return gradients
 
     def _plan_sample(self, dtype: torch.dtype, shape: torch.Size) -> Callable[[Tensor, Tensor], Tensor]:
         (systems, _, columns), result_shape = as_systems(shape), (*shape[:-2], self._profile.entries)
-        bundle, note_stream = bundle_for(dtype, columns), self._stream_noter()
-        while bundle > 1 and bundle * _SMALLEST_GROUP > columns:
-            bundle //= 2
+        width, note_stream = column_block_for(dtype, columns), self._stream_noter()
+        while width > 1 and width * _SMALLEST_GROUP > columns:
+            width //= 2
         threads = (self._rows.pieces + self._profile.height) * _SMALLEST_GROUP
-        launch = self._launch("sample_rows", dtype, shape, systems, threads, bundle=bundle)
+        launch = self._launch("sample_rows", dtype, shape, systems, threads, column_block=width)
 
         def sample(u: Tensor, v: Tensor) -> Tensor:
-            u, v, result = aligned(u, bundle), aligned(v, bundle), u.new_empty(result_shape)
+            u, v, result = aligned(u, width), aligned(v, width), u.new_empty(result_shape)
             note_stream(launch(u.data_ptr(), v.data_ptr(), result.data_ptr()), None)
             return result
 
@@ -170,10 +174,10 @@ class Multiplier:
         rows, (systems, _, columns), note_stream = self._rows, as_systems(shape), self._stream_noter(*arrays)
         result, scratch = product_shape(shape, self._profile.height), systems * rows.pieces * columns
         join = self._launch("join_pieces", dtype, shape, systems, rows.splits * columns * WARP) if scratch else None
-        accumulator, bundle = torch.promote_types(dtype, torch.float32), bundle_for(dtype, columns)
+        accumulator, width = torch.promote_types(dtype, torch.float32), column_block_for(dtype, columns)
 
         def multiply(values: Tensor, order: Tensor | None, x: Tensor, *further: int) -> Tensor:
-            x, y = x if bundle == 1 else aligned(x, bundle), x.new_empty(result)
+            x, y = x if width == 1 else aligned(x, width), x.new_empty(result)
             operands = values.data_ptr(), 0 if order is None else order.data_ptr(), x.data_ptr(), y.data_ptr()
             if join is None:
                 note_stream(launch(*operands, 0, *further), order)

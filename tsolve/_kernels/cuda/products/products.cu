@@ -16,14 +16,14 @@ __forceinline__ void times_by_tiles(Flat flat, const BalancedCsr& A, const Shape
   if (tile.is_piece() && lane() == 0) given.of_piece[tile.piece()] = sum;
 }
 
-// A group has 2^lane_bits lanes. Neighbours among them take the bundles of columns, of which there are at most
+// A group has 2^lane_bits lanes. Neighbours among them take the column blocks of columns, of which there are at most
 // 2^across_bits, and the rest of the group shares out the entries.
 template <int DEPTH>
 __forceinline__ void times_by_rows(Flat flat, const BalancedCsr& A, const Shape& shape, Operands given, int columns,
                                    int across_bits, const Stored* bias = nullptr) {
   given.select(flat.system(), A, shape);
   const int lanes = 1 << shape.lane_bits, across = 1 << across_bits, parts = lanes >> across_bits;
-  const int part = (threadIdx.x & (lanes - 1)) >> across_bits, column = (threadIdx.x & (across - 1)) * BUNDLE;
+  const int part = (threadIdx.x & (lanes - 1)) >> across_bits, column = (threadIdx.x & (across - 1)) * COLUMN_BLOCK;
   const Span span(A, shape, flat.thread() >> shape.lane_bits);
   const int length = column < columns ? span.length : 0;
 

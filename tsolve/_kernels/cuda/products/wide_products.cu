@@ -9,7 +9,7 @@ struct Entry {
   Value a[BLOCK];
 };
 
-// A span's entries times one bundle of x's columns. `visit(first, rows)` is shown the DEPTH rows of x
+// A span's entries times one column block of x's columns. `visit(first, rows)` is shown the DEPTH rows of x
 // that belong to the entries from `first` on.
 template <bool CONJUGATE, class Visit>
 void multiply_strip(const BalancedCsr& A, const Span& span, const Operands& given, int columns, int column, Visit visit) {
@@ -65,8 +65,8 @@ FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, GradientOperan
   const int columns = shape.columns, own = threadIdx.x % GROUP;
   const Span span(A, shape, flat.thread() / GROUP);
   const Stored* u = given.forward_x + int64(span.row) * columns;
-  for (int strip = 0; strip < columns; strip += GROUP * BUNDLE) {
-    const int column = strip + own * BUNDLE;
+  for (int strip = 0; strip < columns; strip += GROUP * COLUMN_BLOCK) {
+    const int column = strip + own * COLUMN_BLOCK;
     const Values u_row = column < columns ? cast<Value>(load_together(u + column)) : Values{};
     multiply_strip<true>(A, span, given, columns, column, [&](int first, Each<Stored>* x_rows) {
       Value dots[DEPTH];
@@ -102,7 +102,7 @@ FLAT_KERNEL sample_rows(Flat flat, BalancedCsr A, Shape shape, Factors given) {
     Value sums[DEPTH] = {};
     Each<Stored> v_row[DEPTH] = {};
 #pragma unroll 1
-    for (int column = own * BUNDLE; column < (first < span.length ? columns : 0); column += DEPTH * BUNDLE) {
+    for (int column = own * COLUMN_BLOCK; column < (first < span.length ? columns : 0); column += DEPTH * COLUMN_BLOCK) {
       const Values u_row = cast<Value>(load_together(u + column));
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
@@ -110,7 +110,7 @@ FLAT_KERNEL sample_rows(Flat flat, BalancedCsr A, Shape shape, Factors given) {
       }
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
-        for (int j = 0; j < BUNDLE; ++j) sums[k] = sums[k] + u_row.at[j] * conjugate(Value(v_row[k].at[j]));
+        for (int j = 0; j < COLUMN_BLOCK; ++j) sums[k] = sums[k] + u_row.at[j] * conjugate(Value(v_row[k].at[j]));
       }
     }
     const Value sum = sum_for_each_lane(sums);

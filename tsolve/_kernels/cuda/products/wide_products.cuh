@@ -1,4 +1,4 @@
-// What the products with many columns share. A group of lanes has a bundle of columns each, and DEPTH gathers in flight.
+// What the products with many columns share. A group of lanes has a column block of columns each, and DEPTH gathers in flight.
 #pragma once
 #include "products.cuh"
 
@@ -30,7 +30,7 @@ struct Board {
 
 alignas(16) __device__ char zeros[16];
 
-// One lane's bundle of columns, in each row of a dense matrix. A lane beyond the last column finds only zeros, so its
+// One lane's column block of columns, in each row of a dense matrix. A lane beyond the last column finds only zeros, so its
 // dot products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
 template <class Bytes>
 class Gather {
@@ -49,15 +49,15 @@ class Gather {
   const Bytes stride_;
 };
 
-// The columns are cut into strips of a bundle for each lane. A strip counts as a system of its own, so the strips run
+// The columns are cut into strips of a column block for each lane. A strip counts as a system of its own, so the strips run
 // one after another, and one strip of x may fit in a cache where all of x would not.
 struct Strip {
   int system, column;
 
   Strip(Flat flat, const Shape& shape) {
-    const int strips = (int(shape.columns) - 1) / (GROUP * BUNDLE) + 1;
+    const int strips = (int(shape.columns) - 1) / (GROUP * COLUMN_BLOCK) + 1;
     system = unsigned(flat.system()) / strips;
-    column = (unsigned(flat.system()) % strips * GROUP + threadIdx.x % GROUP) * BUNDLE;
+    column = (unsigned(flat.system()) % strips * GROUP + threadIdx.x % GROUP) * COLUMN_BLOCK;
   }
 };
 
@@ -72,12 +72,12 @@ struct GradientOperands : Operands {
 
   // The share of the strip that this column is in. The strips come in their order.
   void add_to_gradient(Index place, int column, Value dot) const {
-    values_bar[place] = Stored(column < GROUP * BUNDLE ? dot : Value(values_bar[place]) + dot);
+    values_bar[place] = Stored(column < GROUP * COLUMN_BLOCK ? dot : Value(values_bar[place]) + dot);
   }
 };
 
 // start + u^H row.
 inline Value add_dot(Value start, Values u, Each<Stored> row) {
-  for (int j = 0; j < BUNDLE; ++j) start = start + Value(row.at[j]) * conjugate(u.at[j]);
+  for (int j = 0; j < COLUMN_BLOCK; ++j) start = start + Value(row.at[j]) * conjugate(u.at[j]);
   return start;
 }

@@ -27,7 +27,7 @@ _C_TYPES = {
     torch.int64: "int64",
 }
 
-MAX_THREADS, FLAT_THREADS, RELAY_THREADS = 1024, 256, 512
+MAX_THREADS, FLAT_THREADS, SINGLE_BLOCK_THREADS = 1024, 256, 512
 
 # The bytes that one column of a sum over a team may take.
 MAX_SUM_BYTES = 48
@@ -44,7 +44,11 @@ _CONSTANTS = (
     {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS)}
     | {stop.name: int(stop) for stop in interface.Stop}
     | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
-    | {"RELAY_THREADS": RELAY_THREADS, "MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS, "COPIES_OF_SUMS": COPIES_OF_SUMS}
+    | {
+        "SINGLE_BLOCK_THREADS": SINGLE_BLOCK_THREADS,
+        "MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS,
+        "COPIES_OF_SUMS": COPIES_OF_SUMS,
+    }
 )
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -60,7 +64,7 @@ class Program(NamedTuple):
     balanced: bool = False
     """Whether the storage is load-balanced CSR, and not sliced ELL."""
     block: int = 1
-    bundle: int = 1
+    column_block: int = 1
     group: int = 8
     """The lanes that share a row, or in a resident loop the rows that a thread takes at once."""
     jacobi: bool = False

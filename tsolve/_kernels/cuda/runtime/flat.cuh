@@ -1,6 +1,6 @@
 // Flat launches, in which no warp waits for another. Each system of a batch has its own run of blocks.
 #pragma once
-#include "bundle.cuh"
+#include "column_block.cuh"
 
 #define FLAT_KERNEL extern "C" __global__ void __launch_bounds__(FLAT_THREADS, BLOCKS_AT_ONCE)
 

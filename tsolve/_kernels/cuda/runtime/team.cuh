@@ -1,20 +1,20 @@
 // A team is the blocks that work on one task together: the whole grid for one large system, a single block for
 // each of many small ones, or anything between. A kernel is written once, for a thread of a team.
 //
-// A block has at most THREADS threads, and exactly that many in a ONE_BLOCK kernel. A task here is a bundle.
+// A block has at most THREADS threads, and exactly that many in a ONE_BLOCK kernel. A task here is a column block.
 #pragma once
-#include "bundle.cuh"
+#include "column_block.cuh"
 
 #define TEAM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
 
-struct Crew {
+struct LaunchDescriptor {
   int64 tasks;
   int64 tasks_per_system;
   int64 blocks_per_team;
   // Zeroed memory for teams of several blocks, which must be launched cooperatively. Each team has a counter in
   // a cache line of its own, then two sets of one partial sum for each block and column.
-  char* mailboxes;
-  int64 mailbox_bytes;
+  char* reduction_buffers;
+  int64 buffer_bytes;
   char* scratch;  // For the matrix's own use.
   int64 first_task;  // Of this launch. Only resident teams take turns.
 
@@ -43,14 +43,14 @@ inline unsigned arrivals(const unsigned* counter) {
 // A small or resident team has registers to spare, and its speed is set by the number of instructions.
 template <class T> T* in_register(T* pointer) { return ONE_BLOCK || RESIDENT ? kept(pointer) : pointer; }
 
-static_assert(!ONE_BLOCK || BUNDLE == 1);
+static_assert(!ONE_BLOCK || COLUMN_BLOCK == 1);
 
 class Team {
  public:
-  explicit Team(const Crew& crew)
-      : blocks_(ONE_BLOCK ? 1 : crew.blocks_per_team),
+  explicit Team(const LaunchDescriptor& launch)
+      : blocks_(ONE_BLOCK ? 1 : launch.blocks_per_team),
         block_(blockIdx.x % blocks_),
-        mailbox_(crew.mailboxes + crew.team() * crew.mailbox_bytes) {}
+        buffer_(launch.reduction_buffers + launch.team() * launch.buffer_bytes) {}
 
   int thread() const { return block_ * blockDim.x + threadIdx.x; }
   int threads() const { return ONE_BLOCK ? THREADS : blocks_ * blockDim.x; }
@@ -62,28 +62,28 @@ class Team {
   void wait() {
     __syncthreads();
     if (blocks_ == 1) return;
-    ++meetings_;
-    if (threadIdx.x == 0) meet();
+    ++barriers_;
+    if (threadIdx.x == 0) sync_blocks();
     __syncthreads();
   }
 
   // As `wait`, and every thread gets the same sum, added up in a fixed order. So all threads take the same
-  // branches on it, NaN or not, and none is left waiting for the others. Of a bundle, it gets its own column's sum.
+  // branches on it, NaN or not, and none is left waiting for the others. Of a column block, it gets its own column's sum.
   template <class Terms>
   auto sum(Terms terms) {
     auto value = own(warp_sum(terms));
     using T = decltype(value);
     static_assert(sizeof(T) <= MAX_SUM_BYTES);
     if constexpr (ONE_BLOCK) return sum_in_small_block(value);
-    __shared__ T of_warp[THREADS / WARP * BUNDLE];
-    __shared__ T total[BUNDLE];
-    if (lane() < BUNDLE) of_warp[threadIdx.x / WARP * BUNDLE + lane()] = value;
+    __shared__ T of_warp[THREADS / WARP * COLUMN_BLOCK];
+    __shared__ T total[COLUMN_BLOCK];
+    if (lane() < COLUMN_BLOCK) of_warp[threadIdx.x / WARP * COLUMN_BLOCK + lane()] = value;
     __syncthreads();
-    meetings_ += blocks_ > 1;
+    barriers_ += blocks_ > 1;
     if (threadIdx.x < WARP) {
       value = sum_by_column<1>(of_warp, blockDim.x / WARP);
       if (blocks_ > 1) value = sum_over_blocks(value);
-      if (threadIdx.x < BUNDLE) total[threadIdx.x] = value;
+      if (threadIdx.x < COLUMN_BLOCK) total[threadIdx.x] = value;
     }
     __syncthreads();
     return total[own_column()];
@@ -125,7 +125,7 @@ class Team {
   template <class T>
   T sum_in_small_block(T value) {
     alignas(16) __shared__ T of_warp[2][THREADS / WARP];
-    T* sums = of_warp[++meetings_ % 2];
+    T* sums = of_warp[++barriers_ % 2];
     if (lane() == 0) sums[threadIdx.x / WARP] = value;
     __syncthreads();
     return pairwise_sum<THREADS / WARP>(sums);
@@ -138,42 +138,42 @@ class Team {
   }
 
   // The counter only grows, so it needs no reset. The difference is right even when it wraps around.
-  void meet() {
-    unsigned* counter = reinterpret_cast<unsigned*>(mailbox_);
+  void sync_blocks() {
+    unsigned* counter = reinterpret_cast<unsigned*>(buffer_);
     arrive(counter);
-    while (int(arrivals(counter) - meetings_ * blocks_) < 0) {
+    while (int(arrivals(counter) - barriers_ * blocks_) < 0) {
     }
   }
 
   // Meetings alternate between two sets of sums, so a fast block cannot overwrite what a slow one still reads.
   template <class T>
   T sum_over_blocks(T value) {
-    T* of_block = reinterpret_cast<T*>(mailbox_ + 128 + meetings_ % 2 * blocks_ * BUNDLE * MAX_SUM_BYTES);
-    if (threadIdx.x < BUNDLE) of_block[block_ * BUNDLE + threadIdx.x] = value;
-    if (BUNDLE > 1) __syncwarp();
-    if (threadIdx.x == 0) meet();
+    T* of_block = reinterpret_cast<T*>(buffer_ + 128 + barriers_ % 2 * blocks_ * COLUMN_BLOCK * MAX_SUM_BYTES);
+    if (threadIdx.x < COLUMN_BLOCK) of_block[block_ * COLUMN_BLOCK + threadIdx.x] = value;
+    if (COLUMN_BLOCK > 1) __syncwarp();
+    if (threadIdx.x == 0) sync_blocks();
     __syncwarp();
     return sum_by_column<sizeof(T) <= 16 ? 5 : 2>(of_block, blocks_);
   }
 
-  // One warp adds up the rows of a (rows, BUNDLE) table, with DEPTH loads in flight.
+  // One warp adds up the rows of a (rows, COLUMN_BLOCK) table, with DEPTH loads in flight.
   template <int DEPTH, class T>
   static T sum_by_column(const T* table, int rows) {
     T value{};
-    for (int first = lane(); first < rows * BUNDLE; first += DEPTH * WARP) {
+    for (int first = lane(); first < rows * COLUMN_BLOCK; first += DEPTH * WARP) {
       T terms[DEPTH];
 #pragma unroll
-      for (int k = 0; k < DEPTH; ++k) terms[k] = first + k * WARP < rows * BUNDLE ? table[first + k * WARP] : T{};
+      for (int k = 0; k < DEPTH; ++k) terms[k] = first + k * WARP < rows * COLUMN_BLOCK ? table[first + k * WARP] : T{};
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) value = value + terms[k];
     }
-    return warp_sum(value, WARP, BUNDLE);
+    return warp_sum(value, WARP, COLUMN_BLOCK);
   }
 
  protected:
   const int blocks_, block_;
-  char* const mailbox_;
-  unsigned meetings_ = 0;
+  char* const buffer_;
+  unsigned barriers_ = 0;
 };
 
 // A sweep fetches a row's vector elements before its entries, so that the two waits overlap. But if they took many

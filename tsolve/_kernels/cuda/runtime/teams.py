@@ -15,10 +15,10 @@ _WORK_FOR_ONE_BLOCK = 32_768
 
 # (threads, blocks at once). A small system by itself needs many warps to hide latency. In a crowd its neighbours do
 # that, and fewer warps spend less on sums.
-_ALONE, _IN_A_CROWD = (512, 1), (256, 2)
+_ALONE, _AMONG_MANY = (512, 1), (256, 2)
 
-# A bundle of columns needs twice the registers.
-_THREADS_FOR_BUNDLES = 512
+# A column block of columns needs twice the registers.
+_THREADS_FOR_COLUMN_BLOCKS = 512
 
 # A block of a large team gets at least this many units, since each further block slows the barrier a little.
 MIN_UNITS_PER_BLOCK = 4
@@ -26,35 +26,35 @@ MIN_UNITS_PER_BLOCK = 4
 CACHE_LINE = 128
 
 # Ctrl-C has to wait for these.
-_TURNS_IN_THE_QUEUE = 8
+_WAVES_IN_THE_QUEUE = 8
 
 _LOOPS = ("cg", "bicgstab", "minres", "gmres")
 CG_WITH_ONE_SUM = "cg_one_sum"
 
 
-def _mailbox_bytes(blocks: int, bundle: int) -> int:
-    return CACHE_LINE * (1 + -(-2 * blocks * bundle * MAX_SUM_BYTES // CACHE_LINE))
+def _reduction_buffer_bytes(blocks: int, width: int) -> int:
+    return CACHE_LINE * (1 + -(-2 * blocks * width * MAX_SUM_BYTES // CACHE_LINE))
 
 
 def launch_teams(
     program: Program, name: str, like: Tensor, systems: int, columns: int, warps: int, *arguments: Argument
 ) -> None:
-    """Launch name(crew, *arguments) with about that many warps for each task, as far as all can be resident."""
+    """Launch name(launch, *arguments) with about that many warps for each task, as far as all can be resident."""
     function, tasks = kernel(program, name, like.device), systems * columns
     blocks = max(1, min(function.resident_blocks // tasks, warps // MIN_UNITS_PER_BLOCK))
-    threads, mailbox_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _mailbox_bytes(blocks, 1)
-    mailboxes = like.new_zeros(tasks * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
-    crew = tasks, columns, blocks, mailboxes, mailbox_bytes, None, 0
-    function.launch(tasks * blocks, threads, crew, *arguments, cooperative=blocks > 1)
+    threads, buffer_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _reduction_buffer_bytes(blocks, 1)
+    buffers = like.new_zeros(tasks * buffer_bytes, dtype=torch.uint8) if blocks > 1 else None
+    descriptor = tasks, columns, blocks, buffers, buffer_bytes, None, 0
+    function.launch(tasks * blocks, threads, descriptor, *arguments, cooperative=blocks > 1)
 
 
 class Teams(NamedTuple):
     kernel: Kernel
-    bundle: int
+    column_block: int
     blocks: int
     """For each team."""
     threads: int
-    mailbox_bytes: int
+    buffer_bytes: int
     struct: tuple[int, ...]
     shared_bytes: int = 0
     further_vectors: int = 0
@@ -110,8 +110,8 @@ class Storage:
         meanwhile: Meanwhile = None,
         finished: Mask | None = None,
     ) -> None:
-        """Launch name(crew, matrix, *arguments) with one team for each bundle. A table is a last argument that the
-        kernel may read and write, and then this waits for the kernel. A turn is left out if all its tasks are
+        """Launch name(launch, matrix, *arguments) with one team for each column block. A table is a last argument that the
+        kernel may read and write, and then this waits for the kernel. A wave is left out if all its tasks are
         `finished`."""
         teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
         if table is None:
@@ -126,37 +126,37 @@ class Storage:
     def _start(
         self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...], finished: Mask | None
     ) -> None:
-        function, bundle, blocks, threads, mailbox_bytes, struct, shared, _, at_once = teams
-        per_system, like = -(-columns // bundle), self.csr.cols
+        function, width, blocks, threads, buffer_bytes, struct, shared, _, at_once = teams
+        per_system, like = -(-columns // width), self.csr.cols
         tasks = systems * per_system
         at_once = at_once or tasks
-        mailboxes = like.new_empty(at_once * mailbox_bytes, dtype=torch.uint8) if blocks > 1 else None
-        scratch_bytes = tasks // self.members * self.pieces * bundle * MAX_SUM_BYTES
+        buffers = like.new_empty(at_once * buffer_bytes, dtype=torch.uint8) if blocks > 1 else None
+        scratch_bytes = tasks // self.members * self.pieces * width * MAX_SUM_BYTES
         scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         firsts = [i for i in range(0, tasks, at_once) if finished is None or not finished[i : i + at_once].all()]
-        for turn, first in enumerate(firsts):
-            if turn and turn % _TURNS_IN_THE_QUEUE == 0:
+        for wave, first in enumerate(firsts):
+            if wave and wave % _WAVES_IN_THE_QUEUE == 0:
                 function.wait()
-            if mailboxes is not None:
-                function.fill(mailboxes, 0)
-            crew = tasks, per_system, blocks, mailboxes, mailbox_bytes, scratch, first
+            if buffers is not None:
+                function.fill(buffers, 0)
+            descriptor = tasks, per_system, blocks, buffers, buffer_bytes, scratch, first
             grid = min(at_once, tasks - first) * blocks
-            function.launch(grid, threads, crew, struct, *arguments, cooperative=blocks > 1, shared=shared)
+            function.launch(grid, threads, descriptor, struct, *arguments, cooperative=blocks > 1, shared=shared)
 
     def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
         program = self._tuned_for_iterating(program, systems, columns)
-        return self._form_teams(program, program.source, systems * -(-columns // program.bundle))
+        return self._form_teams(program, program.source, systems * -(-columns // program.column_block))
 
     def _tuned_for_iterating(self, program: Program, systems: int, columns: int) -> Program:
         if self.work <= _WORK_FOR_ONE_BLOCK:
-            threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _IN_A_CROWD
+            threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _AMONG_MANY
             return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
         # Several right-hand sides share a pass, of which a small matrix in the L1 cache has no need.
         if columns > 1 and not program.sweeps and program.source != "gmres":
-            bundle = 4 if columns > 2 and program.stored.itemsize == 4 else 2  # Beyond 16 bytes, registers spill.
-            return program._replace(bundle=bundle, threads=_THREADS_FOR_BUNDLES)
+            width = 4 if columns > 2 and program.stored.itemsize == 4 else 2  # Beyond 16 bytes, registers spill.
+            return program._replace(column_block=width, threads=_THREADS_FOR_COLUMN_BLOCKS)
         # If an iteration's data does not fit in the cache, the vectors at least should stay there. (Not so for
-        # bundles, whose teams find in the cache what the others have just read of the matrix.)
+        # column blocks, whose teams find in the cache what the others have just read of the matrix.)
         numbers = systems // self.members * self.slots + 4 * systems * columns * self.n
         footprint = numbers * program.stored.itemsize + self.slots // program.block * program.offset.itemsize
         return program._replace(streaming=footprint > cache_bytes(self._device))
@@ -172,5 +172,10 @@ class Storage:
         warps = -(-self._units // (blocks * rounds))
         warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
         return Teams(
-            function, program.bundle, blocks, warps * WARP, _mailbox_bytes(blocks, program.bundle), self.struct
+            function,
+            program.column_block,
+            blocks,
+            warps * WARP,
+            _reduction_buffer_bytes(blocks, program.column_block),
+            self.struct,
         )

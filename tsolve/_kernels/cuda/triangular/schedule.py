@@ -12,7 +12,7 @@ from ...indexing import as_systems, cut_ranges
 from ...interface import UNIT_PIVOT, Triangle
 from ..runtime.compiler import ENTRIES_AT_ONCE, MAX_THREADS, Program
 from ..runtime.launcher import WARP, Argument, Kernel, Plans, kernel, lane_bits
-from .relay import Relay
+from .single_block import SingleBlockSolver
 
 # A row with more dependencies than this, and than this many times the mean, is summed in pieces.
 _NEVER_SPLIT, _LONG_ROW_FACTOR = 64, 4
@@ -85,11 +85,11 @@ class Schedule:
         return rows[(rows >= 0) & (rows < self._n)]
 
     @cached_property
-    def _relay(self) -> Relay | None:
+    def _single_block(self) -> SingleBlockSolver | None:
         if self.helpers:
             return None
         with untracked(self._steps.device):
-            return Relay.of(self._steps[self._steps[:, 0] >= 0], self._sizes, self._cols, self._sources)
+            return SingleBlockSolver.of(self._steps[self._steps[:, 0] >= 0], self._sizes, self._cols, self._sources)
 
     def for_one_column(self) -> tuple[int, ...]:
         """The fields of a Substitution in sweeps.cuh, but for the last."""
@@ -97,8 +97,8 @@ class Schedule:
         return *self._struct, step_bits, self._part_bits, self.rows_under_way << step_bits
 
     def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
-        if self._relay is not None and self._relay.suits(b):
-            return self._relay.substitute(values, b)
+        if self._single_block is not None and self._single_block.suits(b):
+            return self._single_block.substitute(values, b)
         teams = self._teams.get((b.dtype, b.shape)) or self._form_teams(b, values.shape[-1])
         x, failed = torch.empty_like(b), np.zeros(1)
         helpers = b.new_empty(b.numel() // self._n * self.helpers) if self.helpers else None

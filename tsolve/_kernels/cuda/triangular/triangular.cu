@@ -1,11 +1,11 @@
 // Substitution in one launch, and the analysis that orders its rows.
 #include "triangular.cuh"
 
-TEAM_KERNEL substitute(Crew crew, Schedule plan, Shape shape, const Value* __restrict__ values,
+TEAM_KERNEL substitute(LaunchDescriptor launch, Schedule plan, Shape shape, const Value* __restrict__ values,
                        const Value* __restrict__ b, Value* x, Value* helpers, double* failed) {
-  const Team team(crew);
-  const int64 system = crew.system(), first = system * plan.n * shape.columns, across = 1 << shape.across_bits;
-  const int64 column = crew.task_of_system() * across + (lane() & (across - 1));
+  const Team team(launch);
+  const int64 system = launch.system(), first = system * plan.n * shape.columns, across = 1 << shape.across_bits;
+  const int64 column = launch.task_of_system() * across + (lane() & (across - 1));
   values += system * shape.entries, helpers += system * plan.helpers * shape.columns;
   if (!solve_steps(plan, shape, team.thread(), team.threads(), column, values, b + first, x + first, helpers)) *failed = 1;
 }

@@ -34,12 +34,12 @@ inline void post(unsigned long long* at, unsigned long long bits) {
 }
 
 // An element of x as it travels. The two parts of a complex number arrive apart.
-struct Parcel {
+struct PolledValue {
   Bits parts[PARTS_OF_VALUE];
 
   bool is_missing() const { return parts[0] == UNSOLVED || parts[PARTS_OF_VALUE - 1] == UNSOLVED; }
 
-  void look(const Value* at) {
+  void poll(const Value* at) {
     for (int k = 0; k < PARTS_OF_VALUE; ++k) peek(reinterpret_cast<const Bits*>(at) + k, parts[k]);
   }
 
@@ -103,31 +103,31 @@ inline bool solve_steps(Schedule plan, Shape shape, int thread, int threads, int
     for (Index at = step.begin + part; at < (is_live ? step.end : 0); at += DEPTH * parts) {
       Value a[DEPTH];
       const Value* needed[DEPTH];
-      Parcel parcels[DEPTH];
+      PolledValue polled[DEPTH];
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
         const bool exists = at + k * parts < step.end;
         const Index source = exists ? plan.sources[at + k * parts] : -1;
         needed[k] = place_of(exists ? plan.cols[at + k * parts] : 0);
         a[k] = source >= 0 ? values[source] : Value(-1);
-        parcels[k] = {exists ? UNSOLVED : 0};
+        polled[k] = {exists ? UNSOLVED : 0};
       }
       for (bool waiting = true; waiting;) {
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) {
-          if (parcels[k].is_missing()) parcels[k].look(needed[k]);
+          if (polled[k].is_missing()) polled[k].poll(needed[k]);
         }
         waiting = false;
 #pragma unroll
-        for (int k = 0; k < DEPTH; ++k) waiting |= parcels[k].is_missing();
+        for (int k = 0; k < DEPTH; ++k) waiting |= polled[k].is_missing();
       }
 #pragma unroll
-      for (int k = 0; k < DEPTH; ++k) sum = sum + a[k] * parcels[k].value();
+      for (int k = 0; k < DEPTH; ++k) sum = sum + a[k] * polled[k].value();
     }
     sum = warp_sum(sum, across * parts, across);
     if (finishes) {
       const Value result = (rest - sum) / pivot;
-      Parcel::send(place_of(step.row), result);
+      PolledValue::send(place_of(step.row), result);
       is_sound &= is_finite(result) && is_finite(pivot);
     }
     __syncwarp();

@@ -1,8 +1,8 @@
-// A bundle is BUNDLE columns that a thread works on together, so that they share each entry of the matrix.
+// A column block is COLUMN_BLOCK columns that a thread works on together, so that they share each entry of the matrix.
 #pragma once
 #include "warp.cuh"
 
-template <class T, int N = BUNDLE>
+template <class T, int N = COLUMN_BLOCK>
 struct Each {
   T at[N];
 };
@@ -14,7 +14,7 @@ template <class F, class... T>
 auto each(F f, const Each<T>&... operands) {
   Each<decltype(f(operands.at[0]...))> result;
 #pragma unroll
-  for (int j = 0; j < BUNDLE; ++j) result.at[j] = f(operands.at[j]...);
+  for (int j = 0; j < COLUMN_BLOCK; ++j) result.at[j] = f(operands.at[j]...);
   return result;
 }
 
@@ -32,7 +32,7 @@ struct alignas(N * sizeof(T)) Aligned {
   Each<T, N> all;
 };
 
-template <int N = BUNDLE, class T> Each<T, N> load_together(const T* at) {
+template <int N = COLUMN_BLOCK, class T> Each<T, N> load_together(const T* at) {
   const Aligned<T, N> loaded = *reinterpret_cast<const Aligned<T, N>*>(at);
   return loaded.all;
 }
@@ -40,7 +40,7 @@ template <class T, int N> void store_together(T* at, Each<T, N> all) { *reinterp
 
 // The columns take turns to own a lane, which then keeps that column's scalars. So the scalar part of a recurrence
 // is written, and costs, as if there were one column.
-inline int own_column() { return threadIdx.x % BUNDLE; }
+inline int own_column() { return threadIdx.x % COLUMN_BLOCK; }
 
 template <class T> T own(T value) { return value; }
 
@@ -48,7 +48,7 @@ template <class T>
 T own(Each<T> all) {
   T mine = all.at[0];
 #pragma unroll
-  for (int j = 1; j < BUNDLE; ++j) mine = j == own_column() ? all.at[j] : mine;
+  for (int j = 1; j < COLUMN_BLOCK; ++j) mine = j == own_column() ? all.at[j] : mine;
   return mine;
 }
 
@@ -57,17 +57,17 @@ auto own(Pair<A, B> both) {
   return Pair<decltype(own(both.first)), decltype(own(both.second))>{own(both.first), own(both.second)};
 }
 
-// From each lane's own scalar to the bundle of all.
+// From each lane's own scalar to the column block of all.
 template <class T>
 Each<T> spread(T mine) {
-  if constexpr (BUNDLE == 1) return {mine};
+  if constexpr (COLUMN_BLOCK == 1) return {mine};
   Each<T> all;
 #pragma unroll
-  for (int j = 0; j < BUNDLE; ++j) all.at[j] = from_lane(mine, j);
+  for (int j = 0; j < COLUMN_BLOCK; ++j) all.at[j] = from_lane(mine, j);
   return all;
 }
 
 // A bit for each column whose lanes say yes.
 inline unsigned columns_where(bool mine) {
-  return BUNDLE == 1 ? mine : __ballot_sync(ALL_LANES, mine) & ((1 << BUNDLE) - 1);
+  return COLUMN_BLOCK == 1 ? mine : __ballot_sync(ALL_LANES, mine) & ((1 << COLUMN_BLOCK) - 1);
 }

@@ -1,7 +1,7 @@
 """A Numba type for one number from each of several columns, or from each of several systems on one pattern.
 
-A bundle mixes with scalars and takes their operators, so a kernel is written once for either. Arithmetic and selection
-on real bundles are SIMD instructions, which the compiler does not find by itself for so few columns. Anything else is
+A SIMD pack mixes with scalars and takes their operators, so a kernel is written once for either. Arithmetic and selection
+on real SIMD packs are SIMD instructions, which the compiler does not find by itself for so few columns. Anything else is
 the scalar operation on each column in turn.
 """
 
@@ -20,10 +20,10 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, overload, register_model
 
 
-class Bundle(types.Type):
+class SimdPack(types.Type):
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
-        super().__init__(f"Bundle({dtype}, {width})")
+        super().__init__(f"SimdPack({dtype}, {width})")
 
     @property
     def is_simd(self) -> bool:
@@ -31,35 +31,35 @@ class Bundle(types.Type):
 
     def unify(self, context: Any, other: Any) -> Any:
         dtype = context.unify_pairs(self.dtype, element(other))
-        return dtype and Bundle(dtype, self.width)
+        return dtype and SimdPack(dtype, self.width)
 
     def can_convert_from(self, context: Any, other: Any) -> Any:
         return Conversion.safe if context.can_convert(element(other), self.dtype) else None
 
 
-@register_model(Bundle)
+@register_model(SimdPack)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, bundle: Bundle) -> None:
-        shape = ir.VectorType if bundle.is_simd else ir.ArrayType
-        super().__init__(manager, bundle, shape(manager.lookup(bundle.dtype).get_value_type(), bundle.width))
+    def __init__(self, manager: Any, pack: SimdPack) -> None:
+        shape = ir.VectorType if pack.is_simd else ir.ArrayType
+        super().__init__(manager, pack, shape(manager.lookup(pack.dtype).get_value_type(), pack.width))
 
 
 def element(kind: Any) -> Any:
-    return kind.dtype if isinstance(kind, Bundle) else types.unliteral(kind)
+    return kind.dtype if isinstance(kind, SimdPack) else types.unliteral(kind)
 
 
 def shaped_like(dtype: Any, *kinds: Any) -> Any:
-    """That type of scalar, or a bundle of them if any of the kinds is one."""
-    return next((Bundle(dtype, kind.width) for kind in kinds if isinstance(kind, Bundle)), dtype)
+    """That type of scalar, or a SIMD pack of them if any of the kinds is one."""
+    return next((SimdPack(dtype, kind.width) for kind in kinds if isinstance(kind, SimdPack)), dtype)
 
 
-def _columns(builder: Any, kind: Bundle, value: Any) -> list[Any]:
+def _columns(builder: Any, kind: SimdPack, value: Any) -> list[Any]:
     if kind.is_simd:
         return [builder.extract_element(value, cgutils.int32_t(j)) for j in range(kind.width)]
     return [builder.extract_value(value, j) for j in range(kind.width)]
 
 
-def _bundle_of(context: Any, builder: Any, kind: Bundle, columns: Sequence[Any]) -> Any:
+def _pack_of(context: Any, builder: Any, kind: SimdPack, columns: Sequence[Any]) -> Any:
     value = ir.Constant(context.get_value_type(kind), ir.Undefined)
     for j, column in enumerate(columns):
         if kind.is_simd:
@@ -69,23 +69,23 @@ def _bundle_of(context: Any, builder: Any, kind: Bundle, columns: Sequence[Any])
     return value
 
 
-@lower_cast(types.Number, Bundle)
-@lower_cast(types.Boolean, Bundle)
-def _broadcast(context: Any, builder: Any, old: Any, new: Bundle, value: Any) -> Any:
-    return _bundle_of(context, builder, new, [context.cast(builder, value, old, new.dtype)] * new.width)
+@lower_cast(types.Number, SimdPack)
+@lower_cast(types.Boolean, SimdPack)
+def _broadcast(context: Any, builder: Any, old: Any, new: SimdPack, value: Any) -> Any:
+    return _pack_of(context, builder, new, [context.cast(builder, value, old, new.dtype)] * new.width)
 
 
-@lower_cast(Bundle, Bundle)
-def _convert(context: Any, builder: Any, old: Bundle, new: Bundle, value: Any) -> Any:
+@lower_cast(SimdPack, SimdPack)
+def _convert(context: Any, builder: Any, old: SimdPack, new: SimdPack, value: Any) -> Any:
     if isinstance(old.dtype, types.Float) and isinstance(new.dtype, types.Float):
         change = builder.fpext if new.dtype.bitwidth > old.dtype.bitwidth else builder.fptrunc
         return change(value, context.get_value_type(new))
     columns = [context.cast(builder, column, old.dtype, new.dtype) for column in _columns(builder, old, value)]
-    return _bundle_of(context, builder, new, columns)
+    return _pack_of(context, builder, new, columns)
 
 
 def by_column(function: Callable[..., Any], simd: str | None = None, scalar: Callable[..., Any] | None = None) -> None:
-    """Let a function of scalars take bundles. `simd` names the instruction that does it for real ones."""
+    """Let a function of scalars take SIMD packs. `simd` names the instruction that does it for real ones."""
     scalar = scalar or function
 
     def of_scalars(context: Any, kinds: Sequence[Any]) -> Any:
@@ -95,7 +95,7 @@ def by_column(function: Callable[..., Any], simd: str | None = None, scalar: Cal
     @infer_global(function, typing_key=function)
     class _Typing(AbstractTemplate):
         def generic(self, kinds: Sequence[Any], keywords: Any) -> Any:
-            if not any(isinstance(kind, Bundle) for kind in kinds):
+            if not any(isinstance(kind, SimdPack) for kind in kinds):
                 return None
             inner = of_scalars(self.context, kinds)[1]
             return shaped_like(inner.return_type, *kinds)(*(shaped_like(dtype, *kinds) for dtype in inner.args))
@@ -109,10 +109,10 @@ def by_column(function: Callable[..., Any], simd: str | None = None, scalar: Cal
             return getattr(builder, simd)(*operands)
         call = context.get_function(*of_scalars(context.typing_context, signature.args))
         columns = zip(*map(functools.partial(_columns, builder), signature.args, values), strict=True)
-        return _bundle_of(context, builder, signature.return_type, [call(builder, column) for column in columns])
+        return _pack_of(context, builder, signature.return_type, [call(builder, column) for column in columns])
 
     for count in (1, 2, 3):
-        lower_builtin(function, *[Bundle] * count)(lower)
+        lower_builtin(function, *[SimdPack] * count)(lower)
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
@@ -121,7 +121,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 @overload(where, strict=False)
 def _where(condition: Any, a: Any, b: Any) -> Any:
-    if any(isinstance(kind, Bundle) for kind in (condition, a, b)):
+    if any(isinstance(kind, SimdPack) for kind in (condition, a, b)):
         return None
     return lambda condition, a, b: a if condition else b
 
@@ -139,8 +139,8 @@ by_column(where, "select")
 @intrinsic
 def anywhere(typing_context: Any, condition: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        is_bundle = isinstance(condition, Bundle)
-        return functools.reduce(builder.or_, _columns(builder, condition, values[0])) if is_bundle else values[0]
+        is_pack = isinstance(condition, SimdPack)
+        return functools.reduce(builder.or_, _columns(builder, condition, values[0])) if is_pack else values[0]
 
     return types.boolean(condition), generate
 
@@ -169,17 +169,17 @@ def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 def record_of(dtype: np.dtype[Any], width: int) -> np.dtype[Any]:
-    """The NumPy dtype in which an array of bundles goes to a kernel."""
+    """The NumPy dtype in which an array of SIMD packs goes to a kernel."""
     return np.dtype([("columns", dtype, (width,))])
 
 
 @intrinsic
-def as_bundles(typing_context: Any, array: Any) -> Any:
-    """An array of `record_of` as one of bundles. Any other array as it is."""
+def as_packs(typing_context: Any, array: Any) -> Any:
+    """An array of `record_of` as one of SIMD packs. Any other array as it is."""
     result = array
     if isinstance(array.dtype, types.Record):
         columns = array.dtype.typeof("columns")
-        result = types.Array(Bundle(columns.dtype, columns.shape[0]), array.ndim, array.layout, aligned=False)
+        result = types.Array(SimdPack(columns.dtype, columns.shape[0]), array.ndim, array.layout, aligned=False)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         memory = cgutils.alloca_once_value(builder, values[0])
@@ -194,7 +194,7 @@ def chunks(typing_context: Any, array: Any) -> Any:
     registers to hide the latency of their additions."""
     size = array.dtype.bitwidth // 8
     widths = (4, 4, 2, 2, 1) if isinstance(array.dtype, types.Complex) else (256 // size, 32 // size, 16 // size, 2, 1)
-    zeros = types.Tuple([Bundle(array.dtype, width) if width > 1 else array.dtype for width in widths])
+    zeros = types.Tuple([SimdPack(array.dtype, width) if width > 1 else array.dtype for width in widths])
     result = types.Tuple([zeros, types.UniTuple(types.int64, len(widths))])
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

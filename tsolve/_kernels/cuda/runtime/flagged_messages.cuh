@@ -1,12 +1,12 @@
-// Messages between blocks that need no fence. Every eight bytes of a letter hold four of its value and the number of
+// Messages between blocks that need no fence. Every eight bytes of a message hold four of its value and the number of
 // the round in which it was sent, and eight bytes arrive whole. So a reader looks until it sees that number throughout.
 //
 // That takes one trip through the L2 cache. Storing, fencing, counting arrivals and then loading takes three.
 #pragma once
-#include "bundle.cuh"
+#include "column_block.cuh"
 
 template <class T>
-class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
+class alignas(sizeof(T) == 4 ? 8 : 16) FlaggedMessage {
  public:
   // Rounds count from 1, in memory that starts as zeros.
   void send(T value, unsigned round) {
@@ -25,8 +25,8 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   }
 
   // A copy of what is there now.
-  Letter look() const {
-    Letter seen;
+  FlaggedMessage poll() const {
+    FlaggedMessage seen;
     if constexpr (WORDS == 1) {
       asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(seen.words_[0]) : "l"(words_) : "memory");
     } else {
@@ -42,7 +42,7 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   }
 
   // Zero if all of it is from that round.
-  unsigned lateness(unsigned round) const {
+  unsigned flag_mismatch(unsigned round) const {
     unsigned bits = 0;
 #pragma unroll
     for (int k = 0; k < WORDS; ++k) bits |= unsigned(words_[k] >> 32) ^ round;
@@ -65,7 +65,7 @@ class alignas(sizeof(T) == 4 ? 8 : 16) Letter {
   Word words_[WORDS];
 };
 
-// In cycles on an H100. Looking for a letter while it is on its way holds it up, so it pays to pause first.
+// In cycles on an H100. Looking for a message while it is on its way holds it up, so it pays to pause first.
 constexpr unsigned HALO_TRIP = 300, SUM_TRIP = 650;
 
 inline void pause(unsigned cycles) {
@@ -73,20 +73,20 @@ inline void pause(unsigned cycles) {
   }
 }
 
-// Wait for the letters at address(first + k stride) together, where `first` is below `end`. Those past the end repeat the
+// Wait for the messages at address(first + k stride) together, where `first` is below `end`. Those past the end repeat the
 // first: given any condition, the compiler looks at one after another.
 template <int DEPTH, class Address>
 auto await(int first, int end, int stride, unsigned round, Address address) {
   decltype(address(0)) at[DEPTH];
-  decltype(address(0)->look()) seen[DEPTH];
+  decltype(address(0)->poll()) seen[DEPTH];
 #pragma unroll
   for (int k = 0; k < DEPTH; ++k) at[k] = address(first + k * stride < end ? first + k * stride : first);
   for (unsigned late = 1; late;) {
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) seen[k] = at[k]->look();
+    for (int k = 0; k < DEPTH; ++k) seen[k] = at[k]->poll();
     late = 0;
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) late |= seen[k].lateness(round);
+    for (int k = 0; k < DEPTH; ++k) late |= seen[k].flag_mismatch(round);
   }
   Each<decltype(seen->value()), DEPTH> values;
 #pragma unroll
@@ -94,7 +94,7 @@ auto await(int first, int end, int stride, unsigned round, Address address) {
   return values;
 }
 
-// For k from `first` to below `end` in strides, wait for the letter at address(k), and call take(k, its value).
+// For k from `first` to below `end` in strides, wait for the message at address(k), and call take(k, its value).
 template <int DEPTH, class Address, class Take>
 void collect(int first, int end, int stride, unsigned round, Address address, Take take) {
 #pragma unroll 1
