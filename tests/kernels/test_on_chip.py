@@ -131,7 +131,7 @@ def test_the_segments_cover_the_levels_and_agree_on_their_barriers():
 
 
 @pytest.mark.parametrize("matrix", [poisson(270), banded(900, 70), far_back(3000, 767), far_back(3000, 768)])
-def test_no_level_of_a_single_block_writes_where_it_reads(matrix):
+def test_no_level_of_a_single_block_solve_writes_where_it_reads(matrix):
     """The barriers order the levels, but not the warps of one. So here a level spoils its places before it reads."""
     lower, n = sp.tril(matrix, format="csr"), matrix.shape[0]
     begins, ends, depths = lower.indptr[:-1], lower.indptr[1:] - 1, np.zeros(n, int)

@@ -1,7 +1,7 @@
-"""What a layer keeps between calls: its Weight, for as long as the mask is the same, and shortcuts to it.
+"""What a layer caches between calls.
 
-A small layer takes a GPU less time than Python needs to check its operands. So inference leaves behind torch's guard
-on them, as `_autograd/shortcuts.py` does for a product.
+A small layer takes a GPU less time than Python needs to check its operands. So inference saves torch's tensor guards
+for operands that passed, and skips the checks while they hold, as `_sparse/shortcuts.py` does for a product.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Stamp = tuple[int, int, int]
 
 
 def _stamp(mask: Tensor) -> Stamp:
-    """All that a guard misses."""
+    """What can change without the tensor guards noticing."""
     return mask.data_ptr(), version(mask), is_deterministic()
 
 
@@ -32,6 +32,8 @@ class _Shortcut(NamedTuple):
 
 
 class WeightCache:
+    """A layer's Weight, rebuilt when the mask changes, and its shortcuts. Each layer has one, which is not pickled."""
+
     def __init__(self, inputs: int, *, is_two_of_four: bool, save_memory: bool) -> None:
         self._inputs, self._settings = inputs, {"is_two_of_four": is_two_of_four, "save_memory": save_memory}
         self._kept: tuple[Stamp, Tensor, Weight] | None = None
@@ -46,14 +48,14 @@ class WeightCache:
         self._kept, self._shortcuts = None, ()
 
     def repeat(self, mask: Tensor, values: Tensor, x: Any, bias: Tensor | None) -> Tensor | None:
-        """None unless nothing is recorded, and the operands are like those of a recent call."""
+        """The result by a shortcut. None if autograd is recording, or no recent call had operands like these."""
         for guards, stamp, forward in self._shortcuts:
             if guards.check(x, values, mask, mask if bias is None else bias) and stamp == _stamp(mask):
                 return None if is_recorded(values, x, bias) else forward(values, x, bias)
         return None
 
     def remember(self, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> None:
-        """For operands that have passed all checks as they are."""
+        """Save a shortcut for operands that have passed all checks without being converted."""
         if not (x.numel() and values.numel()) or is_recorded(values, x, bias):
             return
         if (guards := guards_for(x, values, mask, mask if bias is None else bias)) is not None:

@@ -1,4 +1,4 @@
-"""A layer's products as the primitives see them, so that the rules of any sparse product give all their derivatives."""
+"""Present a layer's weight as a matrix to `_sparse/products.py`, whose rules then give all its derivatives."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -37,7 +37,7 @@ class _WeightAsMatrix:
         return y.mT.detach()
 
     def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> None:
-        """Each has its own path."""
+        """There is no fused kernel, since each gradient chooses its own path."""
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         if u.ndim == 3 and not len(u):

@@ -1,4 +1,4 @@
-"""A mask's entries, in the forms that the paths need. Each is made when first asked for."""
+"""The indices of the weights that a mask keeps."""
 
 from functools import cached_property
 
@@ -15,6 +15,8 @@ def narrowed(places: Tensor, size: int) -> Tensor:
 
 
 class MaskEntries:
+    """A mask's indices in the forms that the paths need, each built on first use. It lives as long as its Weight."""
+
     def __init__(self, bits: Tensor, inputs: int) -> None:
         self.bits, self.shape = bits, (len(bits), inputs)
 

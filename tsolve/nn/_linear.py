@@ -102,14 +102,13 @@ class SparseLinear(nn.Module):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._cache = WeightCache(
-            self.in_features, is_two_of_four=self._structure == "2:4", save_memory=self._save_memory
-        )
+        is_two_of_four = self._structure == "2:4"
+        self._cache = WeightCache(self.in_features, is_two_of_four=is_two_of_four, save_memory=self._save_memory)
         self._handle = handle_for(self._cache)
         self._keep_mask_ordinary()
 
     def _keep_mask_ordinary(self) -> None:
-        """`Module.type` casts integer buffers too, and an inference tensor has no version to show an edit."""
+        """Restore a plain uint8 mask: `Module.type` casts it, and an inference tensor has no version counter."""
         if self.mask.dtype != torch.uint8 or self.mask.is_inference():
             with torch.inference_mode(False):
                 self.mask = self.mask.real.to(torch.uint8, copy=True)

@@ -1,6 +1,6 @@
-"""A copy of a layer's values in the arrangement that a library wants, which is never out of date.
+"""A copy of a layer's values in the layout that a library needs, brought up to date before each use.
 
-A tensor's version misses an edit through `.data`, as weight averaging makes. So every use looks at the values.
+A tensor's version counter misses edits through `.data`, as in weight averaging. So every use compares the values.
 """
 
 from collections.abc import Callable

@@ -16,7 +16,7 @@ Trials = Mapping[T, Callable[[], object]]
 
 
 def _seconds(work: Callable[[], object], device: torch.device, calls: int) -> float:
-    """For each of a train of calls, so that on a GPU it is the host's time or the device's, whichever is longer."""
+    """The mean time of back-to-back calls, which on a GPU is the host's time or the device's, whichever is longer."""
     stream = torch.accelerator.current_stream(device) if device.type != "cpu" else None
     if stream is not None:
         stream.synchronize()
@@ -29,8 +29,8 @@ def _seconds(work: Callable[[], object], device: torch.device, calls: int) -> fl
 
 
 def fastest(samples: Trials[T], in_full: Callable[[list[T]], Trials[T]], device: torch.device) -> T:
-    """A glance at each way on a sample picks the finalists, which then race on all the work. Each trial has been
-    called once already, so nothing is left to compile or allocate."""
+    """Time every way briefly on a sample, and then the best few on the whole problem. Each trial has been called once
+    already, so nothing is left to compile or allocate."""
     times = {name: min(_seconds(work, device, 1) for _ in range(2)) for name, work in samples.items()}
     limit = _CLOSE * min(times.values()) + 5e-5
     left = [name for name in sorted(times, key=times.__getitem__)[:_FINALISTS] if times[name] <= limit]
@@ -38,7 +38,7 @@ def fastest(samples: Trials[T], in_full: Callable[[list[T]], Trials[T]], device:
         return left[0]
     trials = in_full(left)
     calls = max(1, min(_MOST_CALLS, int(_SECONDS_FOR_EACH / _seconds(trials[left[0]], device, 1))))
-    # Each round drops the slower half. A GPU slows down under load, so a round goes there and back.
+    # Each round drops the slower half. A GPU slows down under load, so a round runs in both orders.
     while len(left) > 1:
         totals = dict.fromkeys(left, 0.0)
         for name in left + left[::-1]:

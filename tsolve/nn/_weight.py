@@ -1,4 +1,4 @@
-"""A sparse weight without its values. It sends each product down the path that is fastest for its class of shape."""
+"""Run each of a layer's products by the path (sparse, dense or tensor cores) that is fastest for its shape."""
 
 import functools
 import threading
@@ -20,7 +20,7 @@ SPARSE, DENSE, _CORES = "sparse", "dense", "tensor cores"
 # More rows than this do not change which path is fastest.
 _ROWS_THAT_MATTER = {"cpu": 256, "cuda": 65_536}
 
-# cuSPARSELt has a hundred choices, most of them far off. This many rows show that.
+# cuSPARSELt has about a hundred configurations. A trial on this many rows rules out most of them.
 _ROWS_IN_A_SAMPLE = 8192
 
 # With a larger share of entries than this and more rows than that, the general kernels are not worth a trial.
@@ -33,6 +33,8 @@ _fastest_ways: dict[Hashable, Hashable] = {}
 
 
 class Weight:
+    """A sparse weight's mask and paths, without its values. A WeightCache keeps it until the mask changes."""
+
     def __init__(self, bits: Tensor, inputs: int, *, is_two_of_four: bool, save_memory: bool) -> None:
         with untracked(bits.device):
             self.bits = bits.clone()
@@ -107,7 +109,7 @@ class Weight:
                 _fastest_ways.clear()
             way = _fastest_ways.setdefault(kind, way)
         path = self._path(way, dtype)
-        # What only the losers needed is dropped.
+        # Free what only the slower paths needed.
         self._paths = {name: kept for name, kept in self._paths.items() if name in in_use or name == _owner(way, dtype)}
         names = {name for name, _ in self._paths}
         self.entries.keep_only(places=DENSE in names, structure=SPARSE in names)
@@ -115,12 +117,8 @@ class Weight:
 
     def _ways(self, product: str, dtype: torch.dtype, rows: int) -> Iterator[Hashable]:
         """The first is the one to take if timing is ruled out."""
-        has_cores = (
-            product == "forward"
-            and self._is_two_of_four
-            and self.bits.is_cuda
-            and _cores().suits(dtype, self.bits.device)
-        )
+        may_have_cores = product == "forward" and self._is_two_of_four and self.bits.is_cuda
+        has_cores = may_have_cores and _cores().suits(dtype, self.bits.device)
         may_be_dense = not self._save_memory and (dtype != torch.int8 or DensePath.takes_int8(self.entries))
         is_too_dense = rows > _FEW_ROWS and self.count > _TOO_DENSE * self.shape[0] * self.shape[1]
         if has_cores:
@@ -168,7 +166,7 @@ def _cores() -> Any:
 
 
 class _Streams:
-    """The copies of a weight serve one stream at a time."""
+    """Makes a new stream wait for the previous one, since all streams share the paths' copies of a weight."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._last = device, torch.cuda.current_stream(device)

@@ -93,7 +93,7 @@ def factor(blas: Routines, panels: Panels, first: int, last: int, values: Array,
 
 @kernel
 def solve_vector(panels: Panels, values: Array, x: Array) -> None:
-    """Overwrite x with L⁻ᴴ L⁻¹ x. Each sweep reads every value once, which leaves BLAS nothing to gain."""
+    """Overwrite x with L⁻ᴴ L⁻¹ x. Each solve reads every value once, which leaves BLAS nothing to gain."""
     count = len(panels.column_starts) - 1
     for number in range(count):
         block, rows, width = _panel(panels, number, values)

@@ -31,7 +31,7 @@ def storage_name(profile: Profile) -> str:
 
 
 def in_use(*tensors: Tensor) -> None:
-    """No work is ever queued."""
+    """Does nothing, since CPU kernels have finished when they return."""
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -47,11 +47,8 @@ def product(layout: OffsetCsr, dtype: torch.dtype, shape: torch.Size) -> Product
     (systems, width, columns), result = as_systems(shape), product_shape(shape, layout.height)
 
     def multiply(values: Tensor, order: Tensor | None, x: Tensor) -> Tensor:
-        entries, dense, y = (
-            values.numpy(force=True).reshape(systems, layout.entries),
-            x.numpy(force=True),
-            new_result(x, result),
-        )
+        entries = values.numpy(force=True).reshape(systems, layout.entries)
+        dense, y = x.numpy(force=True), new_result(x, result)
         if order is not None:
             given, entries = entries, np.empty_like(entries)
             products.gather(systems, layout.entries, given, order.numpy(), entries)
@@ -66,10 +63,8 @@ def product(layout: OffsetCsr, dtype: torch.dtype, shape: torch.Size) -> Product
 def _sampled(kernel: Callable[..., None], pattern: tuple[Any, ...], entries: int, u: Tensor, v: Tensor) -> Tensor:
     if u.element_size() == 2:
         return _sampled(kernel, pattern, entries, u.float(), v.float()).to(u.dtype)
-    result, (left, right) = (
-        new_result(u, (*u.shape[:-2], entries)),
-        (t.numpy(force=True).reshape(as_systems(t.shape)) for t in (u, v)),
-    )
+    result = new_result(u, (*u.shape[:-2], entries))
+    left, right = (t.numpy(force=True).reshape(as_systems(t.shape)) for t in (u, v))
     kernel(len(left), entries * left.shape[2], *pattern, left, right, result.numpy().reshape(len(left), entries))
     return result
 
@@ -122,26 +117,16 @@ def magnitudes(matrix: Packed, x: Tensor) -> Tensor:
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
     rhs, shape = as_tasks(b), b.shape
     moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((4, len(rhs)))
-    matrix_kernels.residual(
-        len(rhs),
-        matrix.layout.work,
-        matrix.layout.rows,
-        matrix.values.numpy(),
-        shape[1],
-        _NO_SCALE if matrix.scale is None else matrix.scale.numpy(),
-        rhs,
-        rhs[:0] if x is None else as_tasks(x),
-        rhs[:0] if correction is None else as_tasks(correction),
-        moved,
-        r,
-        norms,
-    )
+    scale = _NO_SCALE if matrix.scale is None else matrix.scale.numpy()
+    given = rhs, rhs[:0] if x is None else as_tasks(x), rhs[:0] if correction is None else as_tasks(correction)
+    arrays = matrix.layout.rows, matrix.values.numpy(), shape[1], scale, *given, moved, r, norms
+    matrix_kernels.residual(len(rhs), matrix.layout.work, *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
     return Residual(*vectors, *norms.reshape(4, shape[0], shape[1]))
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:
-    """The rows' own order serves a single thread best."""
+    """Substitution on one thread is fastest in the natural order of the rows, so no levels are computed."""
     return *(indices.numpy() for indices in triangle[:-1]), triangle.upper
 
 

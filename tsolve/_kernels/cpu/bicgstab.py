@@ -10,7 +10,7 @@ from .simd import anywhere, as_packs, load, store, where
 from .sweeps import precondition
 from .team import Array, LaunchDescriptor, join, kernel, share_rows, total, wait
 
-# Each has room for a complex number.
+# Slots of the state. Each is two doubles wide, to hold a complex number.
 RHO, BETA, OMEGA = CARRIED, CARRIED + 2, CARRIED + 4
 
 

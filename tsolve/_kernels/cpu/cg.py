@@ -27,7 +27,7 @@ def cg(
     steps: int,
 ) -> None:
     """s = A p follows from s ← A z + β s, so the product need not wait for the new p. The step in x is
-    put off until p is read anyway, and r = z / m is stored only for sweeps.
+    put off until p is read anyway, and r = z / m is stored only if M is a list of sweeps.
 
     Traffic for each row: its entries, six vector reads and four writes.
     """
@@ -39,11 +39,8 @@ def cg(
         if not anywhere(stop == RUNNING):
             continue
         system = task // (launch.tasks // len(inverse_diagonal))
-        (A, a), m, zero = (
-            matrix_of(pattern, as_packs(values), x.size, system),
-            as_packs(inverse_diagonal)[system],
-            wide(narrow_real(x, 0)),
-        )
+        A, a = matrix_of(pattern, as_packs(values), x.size, system)
+        m, zero = as_packs(inverse_diagonal)[system], wide(narrow_real(x, 0))
         rows, z, p, s = share_rows(team, A[0]), vectors[0], vectors[1], vectors[2]
         rho, beta, last_curvature = state[CARRIED], state[CARRIED + 1], state[CARRIED + 2]
         r = vectors[-1]

@@ -13,7 +13,7 @@ def in_chunks(visit: Callable[..., None]) -> Callable[..., None]:
     compiled = inline_in_order(visit)
 
     def while_they_fit(zero: Any, width: int, first: int, column: int, end: int, arguments: tuple[Any, ...]) -> int:
-        """A last chunk steps back over columns that are done, if that saves two narrower ones."""
+        """The last chunk may overlap columns that are already done, if that saves two narrower chunks."""
         while end - first >= width and 2 * (end - column) > width:
             compiled(zero, min(column, end - width), *arguments)
             column = min(column + width, end)

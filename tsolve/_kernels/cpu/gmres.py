@@ -34,14 +34,12 @@ def _orthogonalise(team: Team, rows: range, w: Array, basis: Array, column: Arra
 
 @jit_in_order
 def _rotate(small: Array, j: int, below: float) -> float:
-    """Bring column j of the Hessenberg matrix into the triangle, and return the residual's norm. NaN if it is void."""
+    """Apply the Givens rotations to Hessenberg column j. Returns the residual's norm, or NaN on breakdown."""
     column, cosines, sines, projected = small[j], small[-3], small[-2], small[-1]
     for k in range(j):
         upper, lower = column[k], column[k + 1]
-        column[k], column[k + 1] = (
-            conjugate(cosines[k]) * upper + sines[k] * lower,
-            cosines[k] * lower - sines[k] * upper,
-        )
+        column[k] = conjugate(cosines[k]) * upper + sines[k] * lower
+        column[k + 1] = cosines[k] * lower - sines[k] * upper
     radius = math.hypot(abs(column[j]), below)
     cosines[j], sines[j], column[j] = column[j] * (1 / radius), below * (1 / radius), radius
     projected[j], projected[j + 1] = conjugate(cosines[j]) * projected[j], -sines[j] * projected[j]
@@ -72,8 +70,8 @@ def gmres(
     states: Array,
     steps: int,
 ) -> None:
-    """A task's projection has a row for each column of the triangle, and then the cosines, sines and right-hand side.
-    The first of the team keeps it, and tells the others what they need."""
+    """`projections[task]` has a row for each column of the rotated Hessenberg matrix, and then the cosines, sines and
+    right-hand side. Only the team's first thread writes it, and it broadcasts what the others need."""
     team, tasks = join(launch)
     jacobi, restart = inverse_diagonal.size > 0, work.shape[1] - 3
     for task in tasks:
@@ -110,9 +108,8 @@ def gmres(
                 reached = total(team, _rotate(small, length, size) if team.rank == 0 else 0.0, 0.0, 0.0)[0]
                 stop = stop_if(stop, math.isnan(reached), BREAKDOWN)
                 length += stop == RUNNING
-                iterations, estimate, stop = count_step(
-                    state, x, iterations, estimate, stop, reached**2 / first_squares
-                )
+                relative = reached**2 / first_squares
+                iterations, estimate, stop = count_step(state, x, iterations, estimate, stop, relative)
 
             if team.rank == 0:
                 _solve_projected(small, length)

@@ -1,4 +1,4 @@
-"""Which tasks go together in a SIMD pack, and their vectors on the way in and out."""
+"""Choose which systems or columns share a SIMD pack, and copy their vectors to and from the interleaved layout."""
 
 import math
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from .openmp import available_threads
 from .simd import record_of
 from .team import Array, LaunchDescriptor, join, kernel, share
 
-# A larger matrix is worth sharing among columns. A smaller one stays in the cache, where the time goes on instructions,
-# so it is its systems that go together. Fewer of those do not repay the seconds that a SIMD pack takes to compile.
+# Columns of a large matrix share a pack, so that they read it once. A small one stays in the cache and is limited by
+# instructions, so its systems share a pack, provided that there are enough to repay seconds of compilation.
 _SMALL_WORK, _MANY_SYSTEMS = 32_768, 16
 
 
@@ -26,7 +26,7 @@ class Interleaving(NamedTuple):
         return (-(-systems // self.width), columns) if self.of_systems else (systems, -(-columns // self.width))
 
     def join(self, array: Array, arena: Arena, spare: Array | int = 0) -> Array:
-        """(systems, columns, n) as (SIMD packs, n) in the arena, with the last SIMD packs filled up."""
+        """Interleave (systems, columns, n) into (packs, n) in the arena. Unused lanes are filled with `spare`."""
         counts, n = self.counts(*array.shape[:2]), array.shape[2]
         packs = arena.take((*counts, n), record_of(array.dtype, self.width))
         packs["columns"][-1 if self.of_systems else np.s_[:, -1]] = np.asarray(spare)[..., None]
@@ -34,7 +34,7 @@ class Interleaving(NamedTuple):
         return packs.reshape(math.prod(counts), n)
 
     def separate(self, packs: Array, array: Array) -> None:
-        """The way back, into the array that they came from."""
+        """Undo `join`, writing into the original array."""
         self._move(packs.reshape(*self.counts(*array.shape[:2]), -1), array, inwards=False)
 
     def _move(self, packs: Array, array: Array, *, inwards: bool) -> None:
@@ -64,7 +64,7 @@ def interleaving_for(layout: OffsetCsr, systems: int, columns: int, *, is_comple
     if layout.work <= _SMALL_WORK:
         are_many = systems >= _MANY_SYSTEMS and layout.members == 1 and not is_complex
         return Interleaving(8 if systems >= 8 * available_threads() else 4, True) if are_many else Interleaving(1)
-    # The width that moves the least. A SIMD pack moves the matrix, and vectors for each column, spare or not.
+    # Minimise memory traffic: each pack reads the matrix once, and the vectors of all its lanes, used or not.
     entries, vectors = layout.work - 4 * layout.n, 8 * layout.n
     widths = (1, 2, 4) if is_complex else (1, 2, 4, 8)
     return Interleaving(min(widths, key=lambda width: -(-columns // width) * (entries + width * vectors)))

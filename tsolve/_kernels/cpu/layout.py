@@ -8,6 +8,8 @@ from .team import Array
 
 
 class OffsetCsr:
+    """A pattern in the format of rows.py. It holds no values, and is cached for the life of the pattern."""
+
     def __init__(self, profile: Profile) -> None:
         (starts, cols), block = profile.csr, profile.block
         starts, cols = (starts // block, cols[::block]) if block > 1 else (starts, cols)
@@ -16,7 +18,7 @@ class OffsetCsr:
         self.height, self.members, self.n = profile.height, profile.members, profile.height // profile.members
         self.entries = profile.entries
         self.work = profile.entries // self.members + 4 * self.n
-        """The cost of one system's sweep, with a row's vector updates counted as four entries."""
+        """The cost of one pass over a system's rows, with a row's vector updates counted as four entries."""
 
 
 def as_tasks(vectors: Tensor) -> Array:

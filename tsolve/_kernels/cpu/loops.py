@@ -31,10 +31,9 @@ def prepare(
     else:
         inverses = inverse_diagonal.numpy()
     result, shadows = np.zeros_like(given), given if method.shadow is None else method.shadow.numpy()
-    may_interleave = sweeps is None and not method.restart
-    interleaving = (
-        interleaving_for(layout, *given.shape[:2], is_complex=r.is_complex()) if may_interleave else Interleaving(1)
-    )
+    interleaving = Interleaving(1)
+    if sweeps is None and not method.restart:
+        interleaving = interleaving_for(layout, *given.shape[:2], is_complex=r.is_complex())
     tasks, run = math.prod(interleaving.counts(*given.shape[:2])), _METHODS[method.name]
     scratch = np.empty((tasks, 0 if sweeps is None else sweeps.scratch), given.dtype)
 
@@ -42,9 +41,8 @@ def prepare(
         rhs, shadows, x = (array.reshape(tasks, -1) for array in (given, shadows, result))
         projections = method.projections(r) if method.restart else None
         own = shadows if projections is None else projections.numpy()
-        table, work = (
-            (None, layout.work) if sweeps is None else (sweeps.table.numpy(), max(layout.work, sweeps.work // 4))
-        )
+        table = None if sweeps is None else sweeps.table.numpy()
+        work = layout.work if sweeps is None else max(layout.work, sweeps.work // 4)
         arrays = values, inverses, table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
         return Loop(
             torch.from_numpy(result),
@@ -62,9 +60,8 @@ def prepare(
     arrays = values, inverses, None, rhs, shadows, x, arena.take((tasks, vectors, layout.n), rhs.dtype), scratch
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
-        states = interleaving.join(
-            state, Arena(tasks * interleaving.width * state[0, 0].nbytes, arrays=1), _SPARE_STATE
-        )
+        for_states = Arena(tasks * interleaving.width * state[0, 0].nbytes, arrays=1)
+        states = interleaving.join(state, for_states, _SPARE_STATE)
         run(tasks, layout.work * interleaving.width, layout.rows, *arrays, states, steps)
         interleaving.separate(states, state)
         interleaving.separate(x, result)

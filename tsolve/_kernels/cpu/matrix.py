@@ -1,4 +1,4 @@
-"""The statistics of a square matrix, its products with each task's vector, and the true residual."""
+"""A square matrix's statistics and diagonal, its products with each task's vector, and the true residual."""
 
 import math
 

@@ -30,9 +30,9 @@ def new_result(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class Arena:
-    """Arrays cut from one allocation, each starting on a cache line. NumPy alone aligns to 16 bytes, so every load of a
-    wide SIMD pack would span two lines. And the C library keeps one large block for the next call, where it would hand
-    several back to the system and have their pages touched anew."""
+    """One allocation for a solve, cut into arrays that start on cache lines. NumPy aligns only to 16 bytes, so a wide
+    SIMD pack would span two lines. Also, malloc keeps one large block for the next call, whereas it returns several
+    smaller ones to the system, and their pages then fault again."""
 
     def __init__(self, size: int, arrays: int) -> None:
         self._free = np.empty(size + arrays * CACHE_LINE, np.uint8)

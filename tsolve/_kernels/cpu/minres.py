@@ -1,4 +1,4 @@
-"""MINRES in three passes over the rows an iteration. `_methods/minres.py` derives the recurrence and its names."""
+"""MINRES in three passes an iteration. `_solvers/krylov/minres.py` derives the recurrence and its names."""
 
 import math
 
@@ -37,11 +37,8 @@ def minres(
         if not anywhere(stop == RUNNING):
             continue
         system = task // (launch.tasks // len(inverse_diagonal))
-        (A, a), m, zero = (
-            matrix_of(pattern, as_packs(values), x.size, system),
-            as_packs(inverse_diagonal)[system],
-            wide(narrow_real(x, 0)),
-        )
+        A, a = matrix_of(pattern, as_packs(values), x.size, system)
+        m, zero = as_packs(inverse_diagonal)[system], wide(narrow_real(x, 0))
         rows, r = share_rows(team, A[0]), vectors[5]
         beta, last_beta, phi_bar = state[CARRIED], state[CARRIED + 1], state[CARRIED + 2]
         cosine, sine = state[CARRIED + 3], state[CARRIED + 4]

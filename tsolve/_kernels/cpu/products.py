@@ -45,16 +45,12 @@ def _multiply_chunks(
 
 @kernel_in_order
 def product(launch: LaunchDescriptor, rows: Rows, values: Array, dense: Array, result: Array, carries: Array) -> None:
-    """Threads get equal shares of rows plus entries. What one has of a row that the next finishes is its carry.
-
-    `dense` has its last two dimensions as one.
-    """
+    """Threads get equal shares of rows plus entries (merge-based CSR). A thread that stops inside a row leaves its
+    partial sum in `carries`, to be added afterwards. `dense` has its last two dimensions flattened."""
     team, systems = join(launch)
     starts, (_, height, columns) = rows[0], result.shape
-    (first_row, first), (last_row, last) = (
-        place_at(starts, team.rank, team.size),
-        place_at(starts, team.rank + 1, team.size),
-    )
+    first_row, first = place_at(starts, team.rank, team.size)
+    last_row, last = place_at(starts, team.rank + 1, team.size)
     for system in systems:
         a, x, y, begin = values[system], dense[system], result[system], first
         for row in range(first_row, min(last_row + ONE, np.uint64(height))):
@@ -96,10 +92,8 @@ def sampled_rows(launch: LaunchDescriptor, rows: Rows, left: Array, right: Array
     """Four entries at a time, which share the loads of u and hide the latency of each other's sums."""
     team, systems = join(launch)
     columns, block = np.uint64(left.shape[2]), np.uint64(len(rows[2]))
-    (first_row, first), (last_row, last) = (
-        place_at(rows[0], team.rank, team.size),
-        place_at(rows[0], team.rank + 1, team.size),
-    )
+    first_row, first = place_at(rows[0], team.rank, team.size)
+    last_row, last = place_at(rows[0], team.rank + 1, team.size)
     for system in systems:
         v, sums, begin = right[system], result[system], first * block
         for row in range(first_row, min(last_row + ONE, np.uint64(left.shape[1]))):
@@ -120,7 +114,7 @@ def sampled_rows(launch: LaunchDescriptor, rows: Rows, left: Array, right: Array
 
 @inline
 def first_not_below(cols: Array, at: np.uint64, end: np.uint64, wanted: int) -> np.uint64:
-    """Strides that double, then halve: a short row costs a long one only a logarithm for each of its entries."""
+    """Galloping search, so that intersecting a short row with a long one costs a logarithm for each short entry."""
     stride = ONE
     while at + stride < end and cols[at + stride] < wanted:
         at, stride = at + stride, stride + stride

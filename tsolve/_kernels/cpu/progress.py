@@ -1,7 +1,7 @@
-"""The part of a task's state that every compiled loop keeps in the same way.
+"""The part of a task's state that all compiled Krylov loops share: the iteration count and the stopping test.
 
-A SIMD pack iterates until all its columns have stopped. One that stops early is still carried along, and may fill with
-NaN, but its x and its progress no longer change. Its steps have length zero, or it would converge on into the
+A SIMD pack iterates until all its columns have stopped. A column that stops early is still computed, and may fill with
+NaN, but its x and its state no longer change. Its steps have length zero, or it would go on converging into the
 subnormal numbers, on which some processors are very slow.
 """
 
@@ -34,10 +34,8 @@ def stop_if(stop: Any, condition: Any, reason: float) -> Any:
 @inline_in_order
 def count_step(state: Array, x: Array, iterations: Any, estimate: Any, stop: Any, reached: Any) -> tuple[Any, Any, Any]:
     """The iterations, estimate and stop after a step that reached this estimate."""
-    iterations, estimate = (
-        where(stop == RUNNING, iterations + 1.0, iterations),
-        where(stop == RUNNING, reached, estimate),
-    )
+    iterations = where(stop == RUNNING, iterations + 1.0, iterations)
+    estimate = where(stop == RUNNING, reached, estimate)
     stop = stop_if(stop, reached <= state[TOLERANCE], MET)
     stop = stop_if(stop, (epsilon_of(x) ** 2 * reached >= 1.0) | (reached != reached), BREAKDOWN)
     return iterations, estimate, stop_if(stop, iterations >= state[BUDGET], SPENT)

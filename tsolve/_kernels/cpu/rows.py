@@ -1,7 +1,7 @@
-"""CSR with each column stored as its offset from the row, and one offset for each run of a block's row.
+"""CSR with each column stored as its offset from the row. A run is one row of a dense block, and has one offset.
 
-A pattern goes to a kernel as (starts, offsets, block), where `starts` counts runs, and the length of the tuple `block`
-is that of a run. That makes it a constant to the compiler.
+A kernel takes a pattern as (starts, offsets, block), where `starts` counts runs. The length of the tuple `block` is the
+length of a run, which makes that a compile-time constant.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ Rows = tuple[Array, Array, tuple[int, ...]]
 
 @inline
 def matrix_of(pattern: Rows, values: Array, n: int, system: int) -> tuple[Rows, Array]:
-    """A system's rows and values. Offsets are the same within a member as within the whole batch."""
+    """One system's rows and values. A batch of different patterns is block diagonal, which leaves offsets unchanged."""
     starts, offsets, block = pattern
     members = (starts.size - 1) // n
     first = system % members * n

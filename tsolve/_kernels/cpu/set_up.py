@@ -14,7 +14,7 @@ Sparse = tuple[Array, Array, Array]
 
 @kernel_in_order
 def multiply_sparse(launch: LaunchDescriptor, result: Sparse, left: Sparse, right: Sparse, accumulators: Array) -> None:
-    """Gustavson's algorithm. Each thread has a dense row of zeros, and leaves it so."""
+    """Gustavson's algorithm. Each thread accumulates in a dense row, which is zero before and after."""
     team, systems = join(launch)
     sums = accumulators[thread_number() if launch.threads > 1 else 0]
     for system in systems:

@@ -1,8 +1,8 @@
-"""A Numba type for one number from each of several columns, or from each of several systems on one pattern.
+"""A Numba type for a SIMD pack: one number from each of several columns, or of several systems on one pattern.
 
-A SIMD pack mixes with scalars and takes their operators, so a kernel is written once for either. Arithmetic and selection
-on real SIMD packs are SIMD instructions, which the compiler does not find by itself for so few columns. Anything else is
-the scalar operation on each column in turn.
+A pack mixes with scalars and takes their operators, so a kernel is written once for either. Arithmetic and selection on
+real packs are SIMD instructions, which the compiler does not find by itself for so few columns. Anything else is the
+scalar operation on each column in turn.
 """
 
 import functools
@@ -190,8 +190,8 @@ def as_packs(typing_context: Any, array: Any) -> Any:
 
 @intrinsic
 def chunks(typing_context: Any, array: Any) -> Any:
-    """Zeros as wide as the chunks in which to take the columns of an array, and those widths. The widest fills enough
-    registers to hide the latency of their additions."""
+    """The widths of the chunks in which to process an array's columns, as (a zero pack of each width, the widths). The
+    widest chunk fills enough registers to hide the latency of their additions."""
     size = array.dtype.bitwidth // 8
     widths = (4, 4, 2, 2, 1) if isinstance(array.dtype, types.Complex) else (256 // size, 32 // size, 16 // size, 2, 1)
     zeros = types.Tuple([SimdPack(array.dtype, width) if width > 1 else array.dtype for width in widths])

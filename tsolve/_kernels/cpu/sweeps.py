@@ -29,9 +29,8 @@ from .team import (
 @intrinsic
 def _pointer(typing_context: Any, address: Any, dtype: Any) -> Any:
     result = types.CPointer(dtype.dtype)
-    return result(address, dtype), lambda context, builder, _, values: builder.inttoptr(
-        values[0], context.get_value_type(result)
-    )
+    signature = result(address, dtype)
+    return signature, lambda context, builder, _, values: builder.inttoptr(values[0], context.get_value_type(result))
 
 
 @intrinsic
@@ -40,10 +39,8 @@ def _as_array(typing_context: Any, pointer: Any, count: Any) -> Any:
     result = types.Array(pointer.dtype, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, size = (
-            context.make_array(result)(context, builder),
-            context.get_constant(types.intp, pointer.dtype.bitwidth // 8),
-        )
+        array = context.make_array(result)(context, builder)
+        size = context.get_constant(types.intp, pointer.dtype.bitwidth // 8)
         return populate_array(array, values[0], [values[1]], [size], size, meminfo=None)._getvalue()
 
     return result(pointer, types.intp), generate
@@ -84,12 +81,8 @@ def _update(team: Team, fields: Array, values: Any, system: int, r: Array, z: Ar
     target, side = _vector(fields[2], r, z, scratch), _vector(fields[3], r, z, scratch)
     base, source = _vector(fields[6], r, z, scratch), _vector(fields[7], r, z, scratch)
     weights, starts, cols = _numbers(fields[9], n, system, r), _indices(fields[10]), _indices(fields[11])
-    has_side, has_base, has_matrix, has_weights = (
-        fields[3] != ABSENT,
-        fields[6] != ABSENT,
-        fields[10] != 0,
-        fields[9] != 0,
-    )
+    has_side, has_base = fields[3] != ABSENT, fields[6] != ABSENT
+    has_matrix, has_weights = fields[10] != 0, fields[9] != 0
     for i in share_rows(team, _as_array(starts, n + 1)) if has_matrix else share(team, n):
         change = side[i] if has_side else zero
         if has_matrix:

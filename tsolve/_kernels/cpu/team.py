@@ -1,4 +1,5 @@
-"""Teams of CPU threads. A kernel is written once, for a member of a team that may be one thread."""
+"""Teams of CPU threads. A task is an independent job, such as one right-hand side, and a team is the threads that share
+it. A kernel is written once, for one member of a team, which may be a single thread."""
 
 import hashlib
 from collections.abc import Callable
@@ -18,7 +19,7 @@ Array = NDArray[Any]
 # Multiply-adds between two barriers below which a further thread costs more than it saves.
 _WORK_PER_THREAD = 12_000
 
-# A thread's reduction buffer: whose turn it is, then two sets of three terms. Each has room for the widest SIMD pack.
+# A thread's reduction buffer: which set is current, then two sets of three terms, each as wide as any SIMD pack.
 _TERM_WIDTH = 8
 _BUFFER_WIDTH = 8 * _TERM_WIDTH
 
@@ -37,7 +38,7 @@ _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdi
 
 
 class LaunchDescriptor(NamedTuple):
-    """The threads of one launch."""
+    """How one kernel call divides its tasks among threads. Every thread gets a copy, which lasts for that call."""
 
     threads: int
     tasks: int
@@ -55,7 +56,7 @@ class Team(NamedTuple):
 
 
 def kernel(member: Callable[..., None]) -> Callable[..., None]:
-    """Turn member(launch, *arguments) into launch(tasks, work_per_task, *arguments)."""
+    """Turn member(descriptor, *arguments) into launch(tasks, work_per_task, *arguments)."""
     return _launcher(jit(member))
 
 
@@ -67,8 +68,8 @@ def _launcher(member: Any) -> Callable[..., None]:
     name = member.__name__
     MEMBERS[name] = member
 
-    def entry(threads: int, tasks: int, together: bool, buffers: Array, *arguments: Any) -> None:
-        fork(name, threads, (LaunchDescriptor(threads, tasks, together, buffers),) + arguments)  # noqa: RUF005 (for Numba)
+    def entry(threads: int, tasks: int, together: bool, buffers: Array, *args: Any) -> None:
+        fork(name, threads, (LaunchDescriptor(threads, tasks, together, buffers),) + args)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{_DIGEST}"
     compiled = cached(numba.njit(nogil=True, no_cfunc_wrapper=True)(entry))
@@ -105,7 +106,7 @@ def share(team: Team, count: int) -> range:
 
 @jit
 def place_at(starts: Array, part: int, parts: int) -> tuple[np.uint64, np.uint64]:
-    """The row, and the entry within it, before which that share of the rows plus entries lies."""
+    """The row and the entry at which share number `part` begins, if rows plus entries are split into equal `parts`."""
     low, high = 0, starts.size - 1
     goal = starts[0] + (starts[high] - starts[0] + high) * part // parts
     while low < high:

@@ -41,7 +41,7 @@ __all__ = [
     "sum_runs",
 ]
 
-# Entries swept in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
+# Entries read in one launch of a loop, and the most steps: Python sees Ctrl-C between launches, and a GPU that
 # drives a display ends a kernel after a few seconds.
 _WORK_PER_LAUNCH, _MAX_STEPS_PER_LAUNCH = 4_000_000_000, 4096
 
@@ -94,15 +94,11 @@ def _prepare(
     (systems, columns, n), name = r.shape, method.name
     kind = {"jacobi": inverse_diagonal is not None, "sweeps": sweeps is not None}
     teams = matrix.layout.teams(name, name, r.dtype, systems, columns, **kind)
-    padded_columns, vectors = (
-        columns + -columns % teams.column_block,
-        method.work_vectors(sweeps) + teams.further_vectors,
-    )
+    padded_columns = columns + -columns % teams.column_block
+    vectors = method.work_vectors(sweeps) + teams.further_vectors
     x, work = torch.empty_like(r), r.new_empty(systems * padded_columns * vectors * n)
-    shadow, projections = (
-        r if method.shadow is None else method.shadow,
-        method.projections(r) if method.restart else None,
-    )
+    shadow = r if method.shadow is None else method.shadow
+    projections = method.projections(r) if method.restart else None
     M = sweeps_argument(sweeps, r)
 
     def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:

@@ -38,7 +38,7 @@ struct BalancedCsr {
   int64 member;
   char* scratch;
 
-  // Stand for this team's system.
+  // Point `member` and `scratch` at this team's system.
   void select(const LaunchDescriptor& launch) {
     const unsigned copy = unsigned(launch.system()) / unsigned(members);
     member = launch.system() - copy * members;

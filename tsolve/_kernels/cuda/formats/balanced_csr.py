@@ -15,7 +15,7 @@ _TILES_PER_MULTIPROCESSOR, _SMALLEST_TILE, _LARGEST_TILE = 32, 160, 1024
 # A row is split if it is this many times the mean, within these bounds.
 _LONG_ROW_FACTOR, _NEVER_SPLIT, _ALWAYS_SPLIT = 4, 256, 8192
 
-# Joining the pieces takes a launch, which in a matrix of fewer entries costs more than a row of this length does.
+# Adding up a split row takes another launch, which in a small matrix costs more than a row of this length does.
 _SMALL_MATRIX, _NEVER_SPLIT_IF_SMALL = 2**20, 1024
 
 

@@ -57,5 +57,6 @@ TEAM_KERNEL residual(LaunchDescriptor launch, Matrix A, const Value* values, con
     team.for_each<4>(A.n, fetch_b, [&](Index i, Value b_i) { finish(i, b_i, Wide(0), 0); });
   }
   squares = team.sum(squares);
-  if (team.leads()) launch.report(norms, 0, Doubles<4>{unit, sqrt(squares.at[0]), sqrt(squares.at[1]), sqrt(squares.at[2])});
+  if (team.leads())
+    launch.report(norms, 0, Doubles<4>{unit, sqrt(squares.at[0]), sqrt(squares.at[1]), sqrt(squares.at[2])});
 }

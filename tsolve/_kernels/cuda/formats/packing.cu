@@ -1,11 +1,12 @@
-// From CSR to the chosen storage: the offsets once for each pattern, and the values, with a statistics of them, for each
-// solve. Load-balanced CSR reads the values where they are, so for it there is only the statistics.
+// Convert CSR to the chosen storage: the offsets once for each pattern, and the values, with their statistics and
+// diagonal, for each solve. Load-balanced CSR reads the values in place, so it skips the copy.
 #include "storage.cuh"
 
 TEAM_KERNEL fill_offsets(LaunchDescriptor launch, Matrix A, const Index* starts, const Index* cols, Offset* offsets) {
   const Team team(launch);
 #if BALANCED
-  for (Index t = A.first_tiles[launch.system()] + team.warp(); t < A.first_tiles[launch.system() + 1]; t += team.warps()) {
+  for (Index t = A.first_tiles[launch.system()] + team.warp(); t < A.first_tiles[launch.system() + 1];
+       t += team.warps()) {
     const Tile tile = A.tiles[t];
     for (Index at = tile.begin + lane(); at < tile.end; at += WARP) offsets[at] = cols[at] - origin_of(tile.row);
   }

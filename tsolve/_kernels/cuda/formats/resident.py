@@ -15,20 +15,20 @@ from ..runtime.teams import CACHE_LINE, CG_WITH_ONE_SUM, MIN_UNITS_PER_BLOCK, Te
 # The loops that can stay on the chip, with the work vectors that they use without Jacobi and with it.
 _VECTORS = {"cg": (3, 3), "bicgstab": (4, 6), "minres": (4, 6)}
 
-# Such a thread has 128 registers, and this many are left for entries.
+# A thread of a resident loop has 128 registers, of which the spare ones can hold matrix entries.
 _THREADS, _GROUP, _SPARE_REGISTERS, _SPARE_IN_PLAIN_CG = 512, 2, 56, 70
 
-# A thread marks its rows in 64 bits.
+# A thread has a 64-bit mask with a bit for each of its rows.
 _MOST_PLACES = 64 * _THREADS
 
-# All blocks wait for the one with the most entries. Beyond this many times the mean, it is better to deal the rows out.
+# All blocks wait for the one with the most entries. Beyond this many times the mean, the streamed loop is faster.
 _MOST_IMBALANCE = 2
 
 # With more entries, reading them is most of a step wherever the vectors are. Partitioning needs some 30 bytes for each.
 _MOST_ENTRIES = 2**24
 
-# Columns that take turns each read the entries that are off the chip, and a column block reads them once for all.
-# So beyond this many in a row, column blocks are faster.
+# Columns that run in waves each read the entries that do not fit on the chip, whereas a column block reads them once
+# for all its columns. With more such entries in a row than this, column blocks are faster.
 _MOST_OFF_THE_CHIP = 8
 
 _EXTENT_BYTES, _PLACE_BYTES, _ROW_NUMBER_BYTES, _KERNELS_OWN_BYTES = 8, 2, 4, 2048
@@ -56,7 +56,7 @@ def _whole(count: int, unit: int) -> int:
 
 
 def _partition(csr: Csr, rows: int) -> _Partition | None:
-    """Into runs of that many rows. None if they are too uneven, or see too much of each other."""
+    """Split the rows into runs of that length. None if the runs are too uneven, or their halos too large."""
     (starts, cols), n, widths = csr, len(csr.starts) - 1, slice_widths(csr.starts.diff()).long()
     blocks, ends = -(-n // rows), widths.cumsum(0)
     loads = torch.nn.functional.pad(widths, (0, -len(widths) % (rows // WARP))).view(blocks, -1).sum(1)
@@ -86,7 +86,7 @@ def _partition(csr: Csr, rows: int) -> _Partition | None:
 
 
 class ResidentPlanner:
-    """The ways in which a matrix in sliced ELL has been spread over the multiprocessors."""
+    """Decides whether a Krylov loop fits in shared memory. A SlicedEll owns one, which caches its row partitions."""
 
     def __init__(self, csr: Csr, struct: tuple[int, ...]) -> None:
         self._csr, self._struct, self._n, self._device = csr, struct, len(csr.starts) - 1, csr.cols.device
@@ -97,7 +97,7 @@ class ResidentPlanner:
         return shared_bytes(self._device) - _KERNELS_OWN_BYTES
 
     def teams(self, program: Program, systems: int, columns: int) -> Teams | None:
-        """With a multiprocessor for each block. None unless this is a loop that gains from staying there."""
+        """The launch configuration, with a multiprocessor for each block. None if the streamed loop is the better."""
         name, size, entries = program.source, program.stored.itemsize, len(self._csr.cols)
         if name not in _VECTORS or program.sweeps or program.one_block or entries > _MOST_ENTRIES:
             return None
@@ -118,7 +118,7 @@ class ResidentPlanner:
         if columns > 2 and at_once < systems * columns and 2 * (needed - held - pairs) > _MOST_OFF_THE_CHIP:
             return None
 
-        parts = self._partitions.setdefault(rows, parts)  # Another thread may have taken the addresses of its own.
+        parts = self._partitions.setdefault(rows, parts)  # Another thread's partition may already be in use.
         program = program._replace(resident=True, held=held, threads=_THREADS, group=group)
         function = kernel(program._replace(source=CG_WITH_ONE_SUM) if name == "cg" else program, name, self._device)
         function.allow_all_shared_memory()
@@ -128,14 +128,14 @@ class ResidentPlanner:
         return Teams(function, 1, parts.blocks, _THREADS, buffer, struct, fixed + pairs * each_pair, at_once=at_once)
 
     def _spread(self, tasks: int, vectors: int, size: int) -> _Spread | None:
-        """The tasks take turns: as many at once as have room for their vectors on the chip, and for their entries in
-        the rest of it and half of the L2 cache."""
+        """Choose the size of a wave: as many tasks as can keep their vectors in shared memory, and their entries in the
+        rest of it plus half of the L2 cache."""
         units, slices, vector_bytes = multiprocessors(self._device), -(-self._n // WARP), vectors * self._n * size
         chip, entry_bytes = units * self._room, len(self._csr.cols) * (size + _PLACE_BYTES)
         with_entries = (chip + cache_bytes(self._device) // 2) // (vector_bytes + entry_bytes)
         most = min(max(1, with_entries), chip // vector_bytes, units // 2)
         while most > 0:
-            at_once = -(-tasks // -(-tasks // most))  # The turns are even.
+            at_once = -(-tasks // -(-tasks // most))  # The waves are of nearly equal size.
             if (blocks := min(units // at_once, slices // MIN_UNITS_PER_BLOCK, MAX_RESIDENT_BLOCKS)) < 2:
                 return None
             rows = WARP * -(-slices // blocks)

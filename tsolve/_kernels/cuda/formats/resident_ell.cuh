@@ -2,8 +2,8 @@
 // of every work vector, and a halo with the other blocks' elements that they multiply. A column is stored as its place
 // in the halo or, counting on from the halo's end, among the block's own rows.
 //
-// A thread works on GROUP rows at once. The first HELD pairs of a row's entries stay in its registers, as many more
-// as fit stay in shared memory, and the rest are read again in each sweep. If any are held, a thread has one group, and
+// A thread works on GROUP rows at once. The first HELD pairs of a row's entries stay in its registers, as many more as
+// fit stay in shared memory, and the rest are read again in each product. If any are held, a thread has one group, and
 // there is no rest.
 #pragma once
 #include "sliced_ell.cuh"
@@ -88,7 +88,7 @@ class OwnRows {
       sums.at[j] = sums.at[j] + two.values.all.at[0] * x(low) + two.values.all.at[1] * x(high);
     };
 
-    // The first of the rest travel while the others are summed.
+    // The first loads from global memory are in flight while the entries on the chip are summed.
     Stretch<DEPTH> rest[GROUP];
     int next = 2 * smem_.pairs, widest = 0;
     const auto read_on = [&] {

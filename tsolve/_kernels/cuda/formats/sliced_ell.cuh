@@ -59,7 +59,7 @@ struct SlicedEll {
       decltype(term(Value(), row)) sum{};
       const Value* next_value = values + slice.start * BLOCK + lane();
       const Offset* next_offset = offsets + slice.first_offset() + lane();
-      Batch ahead;  // Column blocks leave room for few warps, so each reads a batch ahead to hide the wait for it.
+      Batch ahead;  // Column blocks leave room for few warps, so each prefetches a batch to hide latency.
       if (COLUMN_BLOCK > 1) ahead = Batch(next_value, next_offset, slice.width);
       for (int left = slice.width; left > 0; left -= DEPTH) {
         const Batch batch = COLUMN_BLOCK > 1 ? ahead : Batch(next_value, next_offset, left);

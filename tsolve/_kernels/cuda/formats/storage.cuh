@@ -1,4 +1,4 @@
-// The storage that the pattern chose. Kernels that iterate are written once, against `sweep`.
+// The storage that the pattern chose. Kernels that iterate are written once, against `reduce_rows`.
 #pragma once
 #if BALANCED
 #include "balanced_csr.cuh"

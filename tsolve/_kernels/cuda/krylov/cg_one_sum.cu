@@ -10,8 +10,8 @@
 
 static_assert(COLUMN_BLOCK == 1 && !SWEEPS);
 
-// A pass can leave its step in x to the next, which finds the old p as (p - z) / beta. Below this, that would cancel.
-constexpr Real LEAST_BETA_TO_PUT_OFF = 0.25;
+// A pass can defer its update of x to the next, which recovers the old p as (p - z) / beta. A smaller beta cancels.
+constexpr Real LEAST_BETA_TO_DEFER = 0.25;
 
 struct Scalars {
   double alpha, beta, last_curvature;
@@ -24,7 +24,7 @@ struct Row {
 
 enum { RHO, CURVATURE, Z_WITH_AP, T_WITH_AP, SQUARES = JACOBI ? 4 : RHO };
 
-// Of a normal number, by Newton's method. A division branches, so two of them would not overlap.
+// 1 / a for a normal number, by Newton's method. A division branches, so two of them would not overlap.
 inline double reciprocal(double a) {
   double r;
   asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(r) : "d"(a));
@@ -56,18 +56,18 @@ TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps, doub
   Real owed = 0;  // x still lacks this multiple of p - z.
   for (int step = task.is_new() ? -1 : 0; step < all.steps; ++step) {
     const Real alpha = c.alpha, beta = c.beta;
-    const bool puts_off = !RESIDENT && side == 0 && beta >= LEAST_BETA_TO_PUT_OFF;
+    const bool defers = !RESIDENT && side == 0 && beta >= LEAST_BETA_TO_DEFER;
     const Work z = z_on(side), t = t_on(side), next_z = z_on(!side), next_t = t_on(!side);
     const auto stepped = team.subtract(z, alpha, t);
     Doubles<JACOBI ? 5 : 4> terms{};
     team.multiply(
         stepped,
-        [&](Index i) { return Row{z[i], t[i], p[i], puts_off ? Values{} : x[i], JACOBI ? task.inverse_diagonal[i] : 1}; },
+        [&](Index i) { return Row{z[i], t[i], p[i], defers ? Values{} : x[i], JACOBI ? task.inverse_diagonal[i] : 1}; },
         [&](Index i, Row old, Values product) {
           const Real m = JACOBI ? old.m : 1;
           const Values z_i = RESIDENT ? old.z : old.z - alpha * old.t;
           const Values p_i = z_i + beta * old.p, t_i = m * product + beta * old.t;
-          if (!puts_off) x.put(i, (RESIDENT ? old.x : old.x + owed * (old.p - old.z)) + alpha * old.p, 1);
+          if (!defers) x.put(i, (RESIDENT ? old.x : old.x + owed * (old.p - old.z)) + alpha * old.p, 1);
           if (!RESIDENT) next_z.put(i, z_i);
           p.put(i, p_i), team.put_subtrahend(next_t, i, t_i);
 
@@ -79,7 +79,7 @@ TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps, doub
     const auto sums = team.sum_before_subtracting(terms);
     const double rho = sums.at[RHO], curvature = sums.at[CURVATURE];
     const double length = Real(rho * reciprocal(curvature)), over_rho = reciprocal(rho);
-    owed = puts_off ? alpha / beta : 0, side = !side;
+    owed = defers ? alpha / beta : 0, side = !side;
     if (step < 0) task.begin_at(sums.at[SQUARES]);
     else task.count_step(sums.at[SQUARES]);
 

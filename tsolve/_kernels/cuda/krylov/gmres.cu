@@ -27,7 +27,7 @@ struct Projection {
   Wide* column(int64 j) const { return data + j * (restart + 1); }
   Wide* projected() const { return column(restart + 2); }
 
-  // Bring column j into the triangle, and return the residual's norm. NaN if the column is void.
+  // Apply the Givens rotations to column j. Returns the residual's norm, or NaN on breakdown.
   double rotate(int j, double below) const {
     Wide *h = column(j), *cosines = column(restart), *sines = column(restart + 1), *g = projected();
     Wide upper = h[0];

@@ -1,7 +1,7 @@
 // What the whole-loop kernels share. The slots and stop codes are those of interface.py.
 //
-// A column block iterates until all its columns have stopped. One that stops early is still carried along, and may
-// fill with NaN, but its x and its state no longer change.
+// A column block iterates until all its columns have stopped. A column that stops early is still computed, and may fill
+// with NaN, but its x and its state no longer change.
 #pragma once
 #if RESIDENT
 #include "resident_loop.cuh"
@@ -21,11 +21,12 @@ struct Arrays {
 
   LoopTeam team(const LaunchDescriptor& launch, Matrix& A) const {
     A.select(launch);
-    return {launch, A, values + A.first_value(launch.system()), work + launch.task() * COLUMN_BLOCK * work_vectors * A.n};
+    return {launch, A, values + A.first_value(launch.system()),
+            work + launch.task() * COLUMN_BLOCK * work_vectors * A.n};
   }
 };
 
-// The driver's vectors, one column after another. A system's last column block may have fewer than COLUMN_BLOCK of them.
+// The caller's vectors, one column after another. A system's last column block may be incomplete.
 template <class T>
 struct Given {
   T* data;
@@ -49,7 +50,7 @@ struct Given {
   }
 
  private:
-  // These give way to the work vectors in the cache, unless those are on the chip.
+  // These are evicted from the cache before the work vectors, unless those are in shared memory.
   static Value load(const Value* at) { return RESIDENT ? *at : load_once(at); }
   static void store(Value* at, Value value) { RESIDENT ? void(*at = value) : store_once(at, value); }
 };
@@ -91,7 +92,7 @@ struct Task {
     return r;
   }
 
-  // The method's own scalars, which wait in the state between launches.
+  // The method's own scalars, which are saved in the state between launches.
   template <class Scalars>
   Scalars carried() const {
     static_assert(sizeof(Scalars) <= (STATE_WIDTH - CARRIED) * sizeof(double));

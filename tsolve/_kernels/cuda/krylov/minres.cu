@@ -1,4 +1,4 @@
-// MINRES with three barriers an iteration. _methods/minres.py derives the recurrence and its names.
+// MINRES with three barriers an iteration. _solvers/krylov/minres.py derives the recurrence and its names.
 //
 // Each new Lanczos vector u and direction w overwrites the one from two steps before. Without a preconditioner, z is
 // u and the residual's norm is phi_bar, so neither z nor r is stored. Sweeps write each new z beside the last.

@@ -1,9 +1,9 @@
-// A loop's team and vectors, on the chip. The blocks work as the ranks of a distributed solve do: each on its own rows,
-// with messages for sums and halos. A thread has the same rows in every pass, so nothing else needs a barrier.
+// A Krylov loop's team, with its vectors in shared memory. Like the ranks of a distributed solve, blocks own rows and
+// exchange sums and halos, as flagged messages. A thread keeps its rows in every pass, so nothing else needs a barrier.
 //
-// No wait can last, since all blocks get the same sums and so send the same messages. No message is overwritten unread: sums
-// and halos each alternate between two sets of messages, and a block has read a halo before it adds to the sum that
-// precedes the next halo but one.
+// It cannot deadlock, since all blocks get the same sums and so send the same messages. No message is overwritten
+// unread: sums and halos each alternate between two sets of messages, and a block has read a halo before it adds to the
+// sum that precedes the next halo but one.
 //
 // A block has exactly THREADS threads.
 #pragma once
@@ -39,7 +39,7 @@ class LoopTeam : public Team {
 
   Work vector(int number) const { return {smem_.vector(number), first_}; }
 
-  // Between launches the vectors wait in global memory.
+  // Between launches the vectors are saved in global memory.
   void restore_vectors() const {
     for (int k = 0; k < smem_.vectors; ++k) for_each(n_, [&](Index i) { vector(k).put(i, {work_[k * int64(n_) + i]}); });
   }
@@ -60,7 +60,7 @@ class LoopTeam : public Team {
 
   void wait() const {}
 
-  // x is the next to be multiplied, and is final. Its halo can then travel together with a sum.
+  // Send the halo of x, which is final and will be multiplied next. The exchange then overlaps with a sum.
   void announce(Work x) {
     ++halos_, halo_ = SENT;
     Rows wanted = wanted_;
@@ -81,7 +81,7 @@ class LoopTeam : public Team {
     return total;
   }
 
-  // A multiple of y will be subtracted from the vector that is being multiplied. So y_i leaves at once, for the next halo.
+  // Store y_i and send it at once for the next halo. A multiple of y will be subtracted from the multiplied vector.
   void put_subtrahend(Work y, Index i, Values y_i) const {
     y.put(i, y_i);
     if (wanted_ >> unsigned(i - first_) / THREADS & 1) element(i, halos_ + 1)->send(y_i.at[0], halos_ + 1);

@@ -29,7 +29,7 @@ def _sparse(csr: Csr, values: Tensor) -> tuple[Word, ...]:
 
 
 def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
-    """The helper rows of a substitution take turns in the space after the vectors."""
+    """All the substitutions reuse the scratch space after the vectors for their helper rows (see triangular.cuh)."""
     helpers = max((sweep.schedule.helpers for sweep in sweeps if isinstance(sweep, Substitution)), default=0)
     return tabulate(sweeps, scratch + helpers, lambda schedule: (*schedule.for_one_column(), scratch))
 

@@ -41,9 +41,9 @@ FLAT_KERNEL multiply_sparse(Flat flat, Sparse a, Sparse b, int64 entries, const 
 }
 
 // Gaussian elimination in place, dropping whatever falls outside the pattern. A warp has a row, and waits for each
-// row above that it needs. No wait can last, for the reasons that triangular.cuh gives: the rows come in order of level.
-TEAM_KERNEL factor_incompletely(LaunchDescriptor launch, Sparse a, const int* __restrict__ diagonal, const int* __restrict__ order,
-                                unsigned* finished) {
+// row above that it needs. It cannot deadlock, for the reasons that triangular.cuh gives: rows are in level order.
+TEAM_KERNEL factor_incompletely(LaunchDescriptor launch, Sparse a, const int* __restrict__ diagonal,
+                                const int* __restrict__ order, unsigned* finished) {
   const Team team(launch);
   Value* values = a.values + launch.system() * a.entries;
   finished += launch.system() * a.rows;

@@ -58,7 +58,7 @@ struct Sweeps {
  private:
   static constexpr int DEPTH = sizeof(Value) <= 8 ? 6 : 3;
 
-  // As many lanes share a row as take it in one round of loads, or more on a coarse level, which leaves most idle.
+  // A row gets enough lanes to load it in one round, or more on a coarse level, where most threads would be idle.
   static int lane_bits_for(const Team& team, int rows, int64 entries) {
     int bits = 0;
     while (bits < 5 && (int64(rows) << bits) * (int64(rows) << bits < team.threads() / 2 ? 1 : DEPTH) < entries) ++bits;

@@ -47,8 +47,8 @@ FLAT_KERNEL merge_rows(Flat flat, Unions unions, const Index* cols, Index* count
 // column are then neighbours in memory if this is a transpose, and those of a row if it is not.
 constexpr int SHARE = BLOCK * DEPTH / GROUP;
 
-// The sum of u[0]^H row over a lane and its like in the other quarters of the warp, where u[i] belongs to the row
-// i ^ (lane / DEPTH). In that order, what a lane hands over is always in the same registers, so it need not select.
+// The sum of u[0]^H row over the matching lanes of the warp's four quarters, where u[i] belongs to the row i ^ (lane /
+// DEPTH). In that order, a lane always sends the same registers, so it need not select among them.
 inline Value dot_over_quarters(const Values (&u)[BLOCK], Each<Stored> row) {
   const auto of_half = [&](int i) {
     return add_dot(from_partner(add_dot(Value(0), u[i + 2], row), 2 * DEPTH), u[i], row);
@@ -56,7 +56,7 @@ inline Value dot_over_quarters(const Values (&u)[BLOCK], Each<Stored> row) {
   return of_half(0) + from_partner(of_half(1), DEPTH);
 }
 
-// One group's rows times a column block of x's columns. With GRADIENTS, this is both_gradients of wide_products.cu.
+// One group's rows times a column block of x. With GRADIENTS, this is both_gradients of wide_products.cu.
 template <bool GRADIENTS>
 void multiply_merged(const Unions& unions, int64 group, const GradientOperands& given, int columns, int column) {
   const unsigned own = threadIdx.x % GROUP;
@@ -147,7 +147,8 @@ FLAT_KERNEL both_gradients(Flat flat, BalancedCsr A, Shape shape, Unions unions,
   given.select(flat.system(), A, shape);
   given.values = kept(given.values), given.values_bar = kept(given.values_bar);
   for (int strip = 0; strip < shape.columns; strip += GROUP * COLUMN_BLOCK) {
-    multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns, strip + threadIdx.x % GROUP * COLUMN_BLOCK);
+    multiply_merged<true>(unions, flat.thread() / GROUP, given, shape.columns,
+                          strip + threadIdx.x % GROUP * COLUMN_BLOCK);
   }
 }
 #endif

@@ -15,10 +15,10 @@ MERGED_ROWS = 4
 # An entry's position in its row has one byte, of which the last value means that there is none.
 _LONGEST_ROW = 255
 
-# A smaller product's time is the host's.
+# A smaller product is limited by the host's launch time, so merging gains nothing.
 _FEWEST_ENTRIES = 2**17
 
-# Of the gathers that the rows need by themselves.
+# As a share of the gathers that the rows need without merging.
 _MOST_GATHERS = 0.6
 
 

@@ -58,7 +58,7 @@ def suits_blocks(profile: Profile) -> bool:
 
 
 class Multiplier:
-    """A pattern, ready for products with any number of columns."""
+    """A pattern prepared for products with any number of columns. It is cached for the life of the pattern."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile, self._rows = profile, BalancedCsr(profile)
@@ -115,9 +115,8 @@ class Multiplier:
         unions = self._unions if may_merge else None
         block, group = MERGED_ROWS if unions else block, 1 << lane_bits(columns // width)
         threads = (self._rows.pieces + -(-self._profile.height // block)) * group
-        launch = self._launch(
-            name, dtype, shape, runs, threads, unions=unions, block=block, column_block=width, group=group
-        )
+        job = name, dtype, shape, runs, threads
+        launch = self._launch(*job, unions=unions, block=block, column_block=width, group=group)
         return self._with_result(launch, dtype, shape, *(unions.arrays if unions else ()))
 
     def _launch_for_vector(self, dtype: torch.dtype, shape: torch.Size, suffix: str = "") -> FlatLaunch:
@@ -134,9 +133,8 @@ class Multiplier:
         across = lane_bits(columns // (width := column_block_for(dtype, columns)))
         lanes = across + lane_bits(length / _ENTRIES_PER_LANE, WARP >> across)
         threads = (self._rows.pieces + profile.height // self._block) << lanes if columns else 0
-        return self._launch(
-            name, dtype, shape, systems, threads, (lanes, across), block=self._block, column_block=width
-        )
+        bits = lanes, across
+        return self._launch(name, dtype, shape, systems, threads, bits, block=self._block, column_block=width)
 
     def _plan_gradients(self, dtype: torch.dtype, shape: torch.Size) -> BothGradients | None:
         (systems, _, columns), width = as_systems(shape), column_block_for(dtype, as_systems(shape)[2])

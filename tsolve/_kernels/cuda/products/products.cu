@@ -16,7 +16,7 @@ __forceinline__ void times_by_tiles(Flat flat, const BalancedCsr& A, const Shape
   if (tile.is_piece() && lane() == 0) given.of_piece[tile.piece()] = sum;
 }
 
-// A group has 2^lane_bits lanes. Neighbours among them take the column blocks of columns, of which there are at most
+// A group has 2^lane_bits lanes. Neighbours among them take the column blocks, of which there are at most
 // 2^across_bits, and the rest of the group shares out the entries.
 template <int DEPTH>
 __forceinline__ void times_by_rows(Flat flat, const BalancedCsr& A, const Shape& shape, Operands given, int columns,

@@ -9,7 +9,7 @@ struct Entry {
   Value a[BLOCK];
 };
 
-// A span's entries times one column block of x's columns. `visit(first, rows)` is shown the DEPTH rows of x
+// A span's entries times one column block of x. `visit(first, rows)` is shown the DEPTH rows of x
 // that belong to the entries from `first` on.
 template <bool CONJUGATE, class Visit>
 void multiply_strip(const BalancedCsr& A, const Span& span, const Operands& given, int columns, int column, Visit visit) {
@@ -102,7 +102,8 @@ FLAT_KERNEL sample_rows(Flat flat, BalancedCsr A, Shape shape, Factors given) {
     Value sums[DEPTH] = {};
     Each<Stored> v_row[DEPTH] = {};
 #pragma unroll 1
-    for (int column = own * COLUMN_BLOCK; column < (first < span.length ? columns : 0); column += DEPTH * COLUMN_BLOCK) {
+    for (int column = own * COLUMN_BLOCK; column < (first < span.length ? columns : 0);
+         column += DEPTH * COLUMN_BLOCK) {
       const Values u_row = cast<Value>(load_together(u + column));
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {

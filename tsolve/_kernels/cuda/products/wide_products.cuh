@@ -1,4 +1,4 @@
-// What the products with many columns share. A group of lanes has a column block of columns each, and DEPTH gathers in flight.
+// What the products with many columns share. Each lane of a group has one column block, and DEPTH gathers in flight.
 #pragma once
 #include "products.cuh"
 
@@ -30,8 +30,8 @@ struct Board {
 
 alignas(16) __device__ char zeros[16];
 
-// One lane's column block of columns, in each row of a dense matrix. A lane beyond the last column finds only zeros, so its
-// dot products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
+// One lane's column block, in each row of a dense matrix. A lane beyond the last column finds only zeros, so its dot
+// products need no mask. Bytes holds the size of a row, and with 32 bits an address takes one instruction.
 template <class Bytes>
 class Gather {
  public:
@@ -49,8 +49,8 @@ class Gather {
   const Bytes stride_;
 };
 
-// The columns are cut into strips of a column block for each lane. A strip counts as a system of its own, so the strips run
-// one after another, and one strip of x may fit in a cache where all of x would not.
+// The columns are cut into strips of one column block for each lane. A strip counts as a system of its own, so the
+// strips run one after another, and one strip of x may fit in a cache where all of x would not.
 struct Strip {
   int system, column;
 

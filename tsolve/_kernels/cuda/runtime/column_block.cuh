@@ -1,4 +1,4 @@
-// A column block is COLUMN_BLOCK columns that a thread works on together, so that they share each entry of the matrix.
+// A column block is COLUMN_BLOCK columns that one thread processes together, so that they share each matrix entry.
 #pragma once
 #include "warp.cuh"
 
@@ -38,8 +38,8 @@ template <int N = COLUMN_BLOCK, class T> Each<T, N> load_together(const T* at) {
 }
 template <class T, int N> void store_together(T* at, Each<T, N> all) { *reinterpret_cast<Aligned<T, N>*>(at) = {all}; }
 
-// The columns take turns to own a lane, which then keeps that column's scalars. So the scalar part of a recurrence
-// is written, and costs, as if there were one column.
+// Lane i keeps the scalars of column i % COLUMN_BLOCK. So the scalar part of a recurrence is written, and costs, as if
+// there were one column.
 inline int own_column() { return threadIdx.x % COLUMN_BLOCK; }
 
 template <class T> T own(T value) { return value; }
@@ -57,7 +57,7 @@ auto own(Pair<A, B> both) {
   return Pair<decltype(own(both.first)), decltype(own(both.second))>{own(both.first), own(both.second)};
 }
 
-// From each lane's own scalar to the column block of all.
+// Collect the scalars of all columns from the lanes that keep them.
 template <class T>
 Each<T> spread(T mine) {
   if constexpr (COLUMN_BLOCK == 1) return {mine};
@@ -67,7 +67,7 @@ Each<T> spread(T mine) {
   return all;
 }
 
-// A bit for each column whose lanes say yes.
+// A bit for each column whose lanes pass true.
 inline unsigned columns_where(bool mine) {
   return COLUMN_BLOCK == 1 ? mine : __ballot_sync(ALL_LANES, mine) & ((1 << COLUMN_BLOCK) - 1);
 }

@@ -32,7 +32,7 @@ MAX_THREADS, FLAT_THREADS, SINGLE_BLOCK_THREADS = 1024, 256, 512
 # The bytes that one column of a sum over a team may take.
 MAX_SUM_BYTES = 48
 
-# A resident team's blocks all read each other's sums. With fewer readers to a copy, they hold up its writers less.
+# The blocks of a resident loop all poll each other's sums. Several copies spread the readers, who delay the writers.
 MAX_RESIDENT_BLOCKS, COPIES_OF_SUMS = 256, 4
 
 # Entries that a lane waits on together in substitution.
@@ -44,11 +44,8 @@ _CONSTANTS = (
     {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS)}
     | {stop.name: int(stop) for stop in interface.Stop}
     | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
-    | {
-        "SINGLE_BLOCK_THREADS": SINGLE_BLOCK_THREADS,
-        "MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS,
-        "COPIES_OF_SUMS": COPIES_OF_SUMS,
-    }
+    | {"SINGLE_BLOCK_THREADS": SINGLE_BLOCK_THREADS}
+    | {"MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS, "COPIES_OF_SUMS": COPIES_OF_SUMS}
 )
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -66,14 +63,14 @@ class Program(NamedTuple):
     block: int = 1
     column_block: int = 1
     group: int = 8
-    """The lanes that share a row, or in a resident loop the rows that a thread takes at once."""
+    """The lanes that share a row, or in a resident loop the rows that a thread processes at once."""
     jacobi: bool = False
     sweeps: bool = False
     streaming: bool = False
     resident: bool = False
-    """Whether a loop's vectors stay on the chip."""
+    """Whether a Krylov loop keeps its vectors in shared memory ("on the chip")."""
     held: int = 0
-    """How much of a row a thread keeps in registers: pairs of entries in a resident loop, and entries in a relay."""
+    """How much of a row stays in registers: pairs of entries in a resident loop, entries in single_block.cu."""
     one_block: bool = False
     threads: int = MAX_THREADS
     blocks_at_once: int = 1

@@ -1,5 +1,5 @@
-// Messages between blocks that need no fence. Every eight bytes of a message hold four of its value and the number of
-// the round in which it was sent, and eight bytes arrive whole. So a reader looks until it sees that number throughout.
+// Flagged messages between blocks, as in NCCL's LL protocol. Every eight bytes hold four of data and a flag, which is
+// the number of the round. Eight-byte stores are atomic, so a reader needs no fence: it polls until all flags match.
 //
 // That takes one trip through the L2 cache. Storing, fencing, counting arrivals and then loading takes three.
 #pragma once
@@ -65,7 +65,7 @@ class alignas(sizeof(T) == 4 ? 8 : 16) FlaggedMessage {
   Word words_[WORDS];
 };
 
-// In cycles on an H100. Looking for a message while it is on its way holds it up, so it pays to pause first.
+// Latencies in cycles on an H100. Polling for a message in flight delays it, so a reader pauses first.
 constexpr unsigned HALO_TRIP = 300, SUM_TRIP = 650;
 
 inline void pause(unsigned cycles) {
@@ -73,8 +73,8 @@ inline void pause(unsigned cycles) {
   }
 }
 
-// Wait for the messages at address(first + k stride) together, where `first` is below `end`. Those past the end repeat the
-// first: given any condition, the compiler looks at one after another.
+// Poll the messages at address(first + k stride) together, where `first` is below `end`. Indices past the end repeat
+// the first, because any branch would make the compiler serialise the loads.
 template <int DEPTH, class Address>
 auto await(int first, int end, int stride, unsigned round, Address address) {
   decltype(address(0)) at[DEPTH];

@@ -60,7 +60,7 @@ class _Context:
         _check(_driver().cuDevicePrimaryCtxRetain(byref(self._handle), ordinal))
 
     def adopt(self) -> None:
-        """Make it current for good in a thread that has none, as torch's first kernel there would."""
+        """Make it current in a thread that has no context, and leave it so, as torch's first kernel there would."""
         _check(_driver().cuCtxGetCurrent(byref(current := c_void_p())))
         if not current:
             _check(_driver().cuCtxSetCurrent(self._handle))
@@ -116,6 +116,8 @@ def _marshal(arguments: tuple[Argument, ...]) -> tuple["array[int]", list[int]]:
 
 
 class Kernel:
+    """A compiled function that is loaded on one device. `kernel` caches it for the life of the process."""
+
     def __init__(self, program: Program, name: str, device: int) -> None:
         self._device, self._context, self._function = device, _context_of(device), c_void_p()
         self._launch, self._launch_cooperatively = _driver().cuLaunchKernel, _driver().cuLaunchCooperativeKernel
@@ -157,7 +159,7 @@ class Kernel:
         return self.start(blocks, threads, table.buffer_info()[0], cooperative, shared)
 
     def fill(self, tensor: Tensor, word: int) -> None:
-        """Every four bytes, before the next launch. It spares the host the torch operations that would do it."""
+        """Set every four bytes to `word`, on the stream. This takes the host less time than a torch operation."""
         stream = current_stream(self._device)
         with self._context as driver:
             _check(driver.cuMemsetD32Async(tensor.data_ptr(), word, tensor.nbytes // 4, stream))
@@ -181,7 +183,7 @@ class Kernel:
 
 
 class Plans(dict[Hashable, T]):
-    """The choices that were made for the dtypes and shapes of recent launches."""
+    """A bounded cache of launch configurations, keyed by dtypes and shapes. It is emptied when it is full."""
 
     def keep(self, key: Hashable, plan: T) -> T:
         if len(self) >= _MAX_PLANS:
@@ -239,9 +241,9 @@ def lane_bits(items: float, most: int = WARP) -> int:
 
 
 def in_use(*tensors: Tensor) -> None:
-    """A pattern's tensors are hidden from the user, who thus cannot tell the allocator of other streams.
+    """Call `record_stream` for a pattern's tensors, which users cannot do because the tensors are private.
 
-    The allocator remembers a stream until the memory is freed, so each tensor tells it once.
+    The allocator remembers a stream until the memory is freed, so each tensor is recorded once for each stream.
     """
     stream = current_stream(tensors[0].get_device())
     for tensor in tensors:

@@ -100,7 +100,7 @@ struct Doubles {
 
 struct Nothing {};
 
-// In registers. The compiler would rather work a number or an address out again at each use.
+// Keep a value in registers. Otherwise the compiler recomputes a number or an address at each use.
 template <class T>
 T kept(T value) {
   if constexpr (sizeof(T) == 4) asm("" : "+r"(value));

@@ -1,12 +1,13 @@
 // A team is the blocks that work on one task together: the whole grid for one large system, a single block for
 // each of many small ones, or anything between. A kernel is written once, for a thread of a team.
 //
-// A block has at most THREADS threads, and exactly that many in a ONE_BLOCK kernel. A task here is a column block.
+// A task is one column block of one system. A block has at most THREADS threads, and exactly that many if ONE_BLOCK.
 #pragma once
 #include "column_block.cuh"
 
 #define TEAM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
 
+// How one launch divides its tasks among teams. It is the first argument of every TEAM_KERNEL.
 struct LaunchDescriptor {
   int64 tasks;
   int64 tasks_per_system;
@@ -16,7 +17,7 @@ struct LaunchDescriptor {
   char* reduction_buffers;
   int64 buffer_bytes;
   char* scratch;  // For the matrix's own use.
-  int64 first_task;  // Of this launch. Only resident teams take turns.
+  int64 first_task;  // Of this wave. Only resident loops run in more than one.
 
   int64 team() const { return ONE_BLOCK ? blockIdx.x : blockIdx.x / unsigned(blocks_per_team); }
   int64 task() const { return RESIDENT ? first_task + team() : team(); }
@@ -67,8 +68,8 @@ class Team {
     __syncthreads();
   }
 
-  // As `wait`, and every thread gets the same sum, added up in a fixed order. So all threads take the same
-  // branches on it, NaN or not, and none is left waiting for the others. Of a column block, it gets its own column's sum.
+  // A barrier and a sum in a fixed order. Every thread gets the same bits, so all take the same branches, NaN or not,
+  // and none is left waiting for the others. With a column block, a thread gets its own column's sum.
   template <class Terms>
   auto sum(Terms terms) {
     auto value = own(warp_sum(terms));
@@ -90,7 +91,7 @@ class Team {
   }
 
   // Call finish(i, fetch(i)) for each i below n. Several fetches are in flight before the first finish, which the
-  // compiler cannot arrange by itself. It runs backwards, so it starts on what a sweep over the matrix has just
+  // compiler cannot arrange by itself. It runs backwards, so it starts on what a pass over the matrix has just
   // left in the cache, and ends where the next one starts.
   template <int DEPTH, class Fetch, class Finish>
   void for_each(Index n, Fetch fetch, Finish finish) const {
@@ -145,7 +146,7 @@ class Team {
     }
   }
 
-  // Meetings alternate between two sets of sums, so a fast block cannot overwrite what a slow one still reads.
+  // Barriers alternate between two sets of sums, so a fast block cannot overwrite what a slow one still reads.
   template <class T>
   T sum_over_blocks(T value) {
     T* of_block = reinterpret_cast<T*>(buffer_ + 128 + barriers_ % 2 * blocks_ * COLUMN_BLOCK * MAX_SUM_BYTES);
@@ -176,7 +177,7 @@ class Team {
   unsigned barriers_ = 0;
 };
 
-// A sweep fetches a row's vector elements before its entries, so that the two waits overlap. But if they took many
-// registers, the compiler would make room by loading the entries one after another.
+// `reduce_rows` fetches a row's vector elements before its entries, so that the two latencies overlap. But if they took
+// many registers, the compiler would make room by loading the entries one after another.
 template <class Fetched>
 constexpr bool FETCH_EARLY = sizeof(Fetched) <= 64;

@@ -1,4 +1,4 @@
-"""The host's side of team.cuh: choose the teams that sweep a stored matrix, and launch them."""
+"""The host's side of team.cuh: choose the teams that work on a stored matrix, and launch them."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,14 @@ from ...profile import Profile
 from .compiler import MAX_SUM_BYTES, MAX_THREADS, Program
 from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
 
-# Up to this much work, one block finishes a sweep in less time than several take to meet at a barrier.
+# Up to this much work, one block passes over the rows in less time than several take to synchronise.
 _WORK_FOR_ONE_BLOCK = 32_768
 
-# (threads, blocks at once). A small system by itself needs many warps to hide latency. In a crowd its neighbours do
-# that, and fewer warps spend less on sums.
+# (threads, blocks per multiprocessor). A small system by itself needs many warps to hide latency. Among many systems
+# the other blocks hide it, and fewer warps make the sums cheaper.
 _ALONE, _AMONG_MANY = (512, 1), (256, 2)
 
-# A column block of columns needs twice the registers.
+# A column block needs twice the registers.
 _THREADS_FOR_COLUMN_BLOCKS = 512
 
 # A block of a large team gets at least this many units, since each further block slows the barrier a little.
@@ -25,7 +25,7 @@ MIN_UNITS_PER_BLOCK = 4
 
 CACHE_LINE = 128
 
-# Ctrl-C has to wait for these.
+# The most waves that are queued at once, since Ctrl-C has to wait for them.
 _WAVES_IN_THE_QUEUE = 8
 
 _LOOPS = ("cg", "bicgstab", "minres", "gmres")
@@ -39,7 +39,7 @@ def _reduction_buffer_bytes(blocks: int, width: int) -> int:
 def launch_teams(
     program: Program, name: str, like: Tensor, systems: int, columns: int, warps: int, *arguments: Argument
 ) -> None:
-    """Launch name(launch, *arguments) with about that many warps for each task, as far as all can be resident."""
+    """Launch name(descriptor, *arguments) with about that many warps for each task, as far as all can be resident."""
     function, tasks = kernel(program, name, like.device), systems * columns
     blocks = max(1, min(function.resident_blocks // tasks, warps // MIN_UNITS_PER_BLOCK))
     threads, buffer_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _reduction_buffer_bytes(blocks, 1)
@@ -49,6 +49,8 @@ def launch_teams(
 
 
 class Teams(NamedTuple):
+    """A kernel and its launch configuration, which a Storage caches for each dtype and shape."""
+
     kernel: Kernel
     column_block: int
     blocks: int
@@ -58,23 +60,23 @@ class Teams(NamedTuple):
     struct: tuple[int, ...]
     shared_bytes: int = 0
     further_vectors: int = 0
-    """That a loop needs beyond its method's."""
+    """The work vectors that this kernel needs beyond those of its method."""
     at_once: int | None = None
-    """If there is room for only so many teams, the tasks take turns."""
+    """How many teams fit on the device, if that is limited. The tasks then run in waves, with a launch for each."""
 
 
 class Storage:
-    """A pattern in one of the formats of storage.cuh."""
+    """A pattern in one of the formats of storage.cuh. It holds no values, and is cached for the life of the pattern."""
 
     struct: tuple[int, ...]
     """The kernels' view of it."""
 
     def __init__(self, profile: Profile, arrays: tuple[Tensor, ...], program: Program, units: int, slots: int) -> None:
-        """A sweep has `units` jobs for a warp, and reads `slots` values, over all members together."""
+        """A pass over the rows of the whole batch has `units` jobs for a warp, and reads `slots` values."""
         self.csr, self.members, self.n = profile.csr, profile.members, profile.height // profile.members
         self.arrays, self.program, self.slots, self.pieces = arrays, program, slots, 0
         self.work = slots // self.members + 4 * self.n
-        """The cost of one system's sweep, with a row's vector updates counted as four entries."""
+        """The cost of one pass over a system's rows, with a row's vector updates counted as four entries."""
         self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
         self._teams = Plans[Teams]()
 
@@ -110,9 +112,9 @@ class Storage:
         meanwhile: Meanwhile = None,
         finished: Mask | None = None,
     ) -> None:
-        """Launch name(launch, matrix, *arguments) with one team for each column block. A table is a last argument that the
-        kernel may read and write, and then this waits for the kernel. A wave is left out if all its tasks are
-        `finished`."""
+        """Launch name(descriptor, matrix, *arguments) with one team for each column block. If there is a `table`, it is
+        passed last for the kernel to read and write, and this waits for the kernel. A wave whose tasks are all
+        `finished` is skipped."""
         teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
         if table is None:
             self._start(teams, systems, columns, arguments, finished)
@@ -151,7 +153,7 @@ class Storage:
         if self.work <= _WORK_FOR_ONE_BLOCK:
             threads, at_once = _ALONE if systems * columns <= multiprocessors(self._device) else _AMONG_MANY
             return program._replace(one_block=True, threads=threads, blocks_at_once=at_once)
-        # Several right-hand sides share a pass, of which a small matrix in the L1 cache has no need.
+        # Several right-hand sides share each pass over the matrix. A small matrix, in the L1 cache, does not need that.
         if columns > 1 and not program.sweeps and program.source != "gmres":
             width = 4 if columns > 2 and program.stored.itemsize == 4 else 2  # Beyond 16 bytes, registers spill.
             return program._replace(column_block=width, threads=_THREADS_FOR_COLUMN_BLOCKS)
@@ -171,11 +173,5 @@ class Storage:
         rounds = -(-self._units // (blocks * (program.threads // WARP)))
         warps = -(-self._units // (blocks * rounds))
         warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
-        return Teams(
-            function,
-            program.column_block,
-            blocks,
-            warps * WARP,
-            _reduction_buffer_bytes(blocks, program.column_block),
-            self.struct,
-        )
+        buffer_bytes = _reduction_buffer_bytes(blocks, program.column_block)
+        return Teams(function, program.column_block, blocks, warps * WARP, buffer_bytes, self.struct)

@@ -17,7 +17,7 @@ from .single_block import SingleBlockSolver
 # A row with more dependencies than this, and than this many times the mean, is summed in pieces.
 _NEVER_SPLIT, _LONG_ROW_FACTOR = 64, 4
 
-# A step's loads take many times as long as a level does, so a team keeps this many levels under way.
+# Loading a row takes many times as long as solving a level, so a team works on this many levels at once.
 _LEVELS_UNDER_WAY = 24
 
 _THREADS_OF_LARGE_TEAMS = 256
@@ -56,6 +56,8 @@ class _Teams(NamedTuple):
 
 
 class Schedule:
+    """The level schedule of one triangle. It holds no values, and is cached for the life of the pattern."""
+
     def __init__(self, triangle: Triangle) -> None:
         self._n, mean = len(triangle.begins), len(triangle.cols) / len(triangle.begins)
         triangle = _with_helpers(triangle, max(_NEVER_SPLIT, int(_LONG_ROW_FACTOR * mean)))
@@ -118,17 +120,13 @@ class Schedule:
 
         program, blocks = Program("triangular", b.dtype, self._cols.dtype, threads=_THREADS_OF_LARGE_TEAMS), 1
         if wanted > MAX_THREADS:
-            blocks = min(
-                kernel(program, "substitute", b.device).resident_blocks // tasks, -(-wanted // program.threads)
-            )
+            resident = kernel(program, "substitute", b.device).resident_blocks
+            blocks = min(resident // tasks, -(-wanted // program.threads))
         if blocks * program.threads <= MAX_THREADS:
             threads = MAX_THREADS if wanted > program.threads else program.threads
             program, blocks = program._replace(one_block=True, threads=threads), 1
 
-        arguments = (
-            (tasks, per_system, blocks, 0, 0, 0, 0),
-            self._struct,
-            (entries, columns, step_bits, across_bits, self._part_bits),
-        )
+        descriptor = tasks, per_system, blocks, 0, 0, 0, 0
+        arguments = descriptor, self._struct, (entries, columns, step_bits, across_bits, self._part_bits)
         teams = _Teams(kernel(program, "substitute", b.device), tasks * blocks, program.threads, blocks > 1, arguments)
         return self._teams.keep((b.dtype, b.shape), teams)

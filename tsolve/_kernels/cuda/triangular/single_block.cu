@@ -1,10 +1,10 @@
-// Substitution by one block for each column, for a triangle whose levels are narrow and look back only a little.
+// A level-scheduled triangular solve with one block for each column, for narrow levels that depend only on recent rows.
 //
-// The latest elements of x stay in a ring in shared memory, so a level costs no trip through the L2 cache. A segment is
-// the rows of one level that one warp takes. The warps take segments in turns and load them well ahead, and a level's warps
-// hand over to the next level's at a named barrier. With as many barriers as warps, none is needed twice at once.
+// The latest elements of x stay in a ring buffer in shared memory, so a level costs no trip through the L2 cache. A
+// segment is the rows of one level that one warp solves. Warps take segments round robin and load them ahead. A named
+// barrier separates each level from the next. With as many barriers as warps, none is needed twice at once.
 //
-// One multiprocessor can read only so much, so a first kernel lines all the numbers up in the order of the levels.
+// One multiprocessor has little bandwidth, so `gather` first copies all the numbers into the order of the levels.
 #include "flat.cuh"
 
 constexpr int WARPS = SINGLE_BLOCK_THREADS / WARP;
@@ -80,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(SINGLE_BLOCK_THREADS, 1)
 
   const int64 system = blockIdx.x / unsigned(gathered.columns), column = blockIdx.x % unsigned(gathered.columns);
   const int n = plan.n, lanes = n * GROUP, last = plan.segment_count - 1, own = lane() / GROUP;
-  const Value *entries = gathered.entries(system), *pivots = gathered.pivots(system, n), *b = gathered.side(system, n, column);
+  const Value *entries = gathered.entries(system), *pivots = gathered.pivots(system, n);
+  const Value* b = gathered.side(system, n, column);
   x += system * n * gathered.columns + column;
 
   // A lane beyond the segment's rows repeats the last.
@@ -97,11 +98,11 @@ extern "C" __global__ void __launch_bounds__(SINGLE_BLOCK_THREADS, 1)
 
   bool is_sound = true;
   int number = threadIdx.x / WARP;
-  Segment segment = plan.segments[min(number, last)], next = plan.segments[min(number + WARPS, last)];
+  Segment now = plan.segments[min(number, last)], next = plan.segments[min(number + WARPS, last)];
   for (; number <= last; number += WARPS) {
-    const Load mine = load(segment);
+    const Load mine = load(now);
     const Segment after_next = plan.segments[min(number + 2 * WARPS, last)];
-    if (segment.before) asm volatile("bar.sync %0, %1;" ::"r"(segment.level % WARPS), "r"(int(segment.before)) : "memory");
+    if (now.before) asm volatile("bar.sync %0, %1;" ::"r"(now.level % WARPS), "r"(int(now.before)) : "memory");
 
     Value sums[CHUNK] = {};
 #pragma unroll
@@ -109,13 +110,13 @@ extern "C" __global__ void __launch_bounds__(SINGLE_BLOCK_THREADS, 1)
       sums[k % CHUNK] = sums[k % CHUNK] + mine.packs[k / PACK].at[k % PACK] * ring[mine.places[k / CHUNK].at[k % CHUNK]];
     }
     const Value result = (mine.rest - warp_sum(sums[0] + sums[1] + (sums[2] + sums[3]), GROUP)) / mine.pivot;
-    const bool finishes = own < segment.count && lane() % GROUP == 0;
-    if (finishes) ring[(segment.first + own) & int(plan.ring - 1)] = result;
+    const bool finishes = own < now.count && lane() % GROUP == 0;
+    if (finishes) ring[(now.first + own) & int(plan.ring - 1)] = result;
 
-    if (segment.after) asm volatile("bar.arrive %0, %1;" ::"r"((segment.level + 1) % WARPS), "r"(int(segment.after)) : "memory");
+    if (now.after) asm volatile("bar.arrive %0, %1;" ::"r"((now.level + 1) % WARPS), "r"(int(now.after)) : "memory");
     if (finishes) x[mine.row * gathered.columns] = result;
     is_sound &= is_finite(result) && is_finite(mine.pivot);
-    segment = next, next = after_next;
+    now = next, next = after_next;
   }
   if (!is_sound) *failed = 1;
 }

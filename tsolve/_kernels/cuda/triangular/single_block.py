@@ -1,4 +1,4 @@
-"""The host's side of single_block.cu: cut the levels into segments, and say whether one block would be the faster."""
+"""The host's side of single_block.cu: cut the levels into segments, and decide whether one block is faster."""
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ _MOST_PADDING = 3
 
 _LONGEST_RING = 2**15
 
-# In cycles on an H100: a level by way of the L2 cache, and here a level's wait and a segment's work.
+# Cycles on an H100: a level in triangular.cu, through the L2 cache, and here a level's barrier and a segment's work.
 _LEVEL_THROUGH_CACHE, _LEVEL, _SEGMENT = 900, 250, 110
 
 
@@ -39,6 +39,8 @@ def _segments(sizes: Tensor, segment_rows: int) -> tuple[Tensor, int]:
 
 
 class SingleBlockSolver:
+    """A triangle's pattern as single_block.cu reads it. Its Schedule builds it on the first solve, and keeps it."""
+
     def __init__(self, group: int, held: int, ring: int, arrays: tuple[Tensor, ...], advantage: float) -> None:
         self._group, self._held, self._ring, self._arrays, self._advantage = group, held, ring, arrays, advantage
         self._n, self._device = len(arrays[1]), arrays[1].device
@@ -72,7 +74,7 @@ class SingleBlockSolver:
         return SingleBlockSolver(group, held, ring, (segments, rows, pivots, sources, places), advantage)
 
     def suits(self, b: Tensor) -> bool:
-        """Each column takes a multiprocessor, so many would wait for each other."""
+        """Whether this is faster for b. Each column occupies a multiprocessor, so many columns would have to queue."""
         rounds = -(-b.numel() // self._n // multiprocessors(self._device))
         return rounds < self._advantage and (self._ring + 1) * b.element_size() <= shared_bytes(self._device)
 

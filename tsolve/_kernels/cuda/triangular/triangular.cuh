@@ -1,8 +1,8 @@
-// Substitution with no barrier. x starts out with all bits set, and a row waits on the very elements that
-// it needs until they change. So a chain of dependencies costs one trip through the cache for each link.
+// Synchronisation-free substitution. x starts with all bits set, and a row polls the elements that it needs until they
+// change. So each link in a chain of dependencies costs one trip through the cache.
 //
-// No wait can last: the steps are ordered by level, each warp takes its steps in that order, those that it takes at
-// once are of one level, the whole team is resident, and no result, not even a NaN, is stored with all bits set.
+// It cannot deadlock: the steps are ordered by level, each warp takes its steps in that order, those that it takes at
+// once are of one level, all the team's blocks run at once, and no result, not even a NaN, is stored with all bits set.
 #pragma once
 #include "team.cuh"
 
@@ -13,7 +13,7 @@ using Bits = BitsOf<Real>::type;
 constexpr int PARTS_OF_VALUE = sizeof(Value) / sizeof(Real);
 constexpr Bits UNSOLVED = ~Bits(0);
 
-// A team of one block meets in its own L1 cache, which is several times nearer than L2.
+// A team of one block communicates through its own L1 cache, which is several times nearer than L2.
 #if ONE_BLOCK
 #define SCOPE "cta"
 #else
@@ -33,7 +33,7 @@ inline void post(unsigned long long* at, unsigned long long bits) {
   asm volatile("st.relaxed." SCOPE ".global.b64 [%0], %1;" ::"l"(at), "l"(bits) : "memory");
 }
 
-// An element of x as it travels. The two parts of a complex number arrive apart.
+// An element of x that may not be solved yet. The two parts of a complex number arrive separately.
 struct PolledValue {
   Bits parts[PARTS_OF_VALUE];
 
