@@ -90,9 +90,8 @@ def test_a_loop_is_resident_only_within_the_shared_memory(kilobytes, dtype, fits
 def test_tasks_that_do_not_fit_on_the_chip_run_in_even_waves(columns, waves, monkeypatch):
     _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, columns)
     grids, _, descriptors = zip(*(launch.args[:3] for launch in launches), strict=True)
-    assert [grid / descriptor[2] for grid, descriptor in zip(grids, descriptors, strict=True)] == waves and max(
-        grids
-    ) <= 20
+    assert [grid / descriptor[2] for grid, descriptor in zip(grids, descriptors, strict=True)] == waves
+    assert max(grids) <= 20
     assert [descriptor[-1] for descriptor in descriptors] == [0, *np.cumsum(waves[:-1])]
 
 

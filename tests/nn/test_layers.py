@@ -190,10 +190,8 @@ def test_tensor_cores(weight_first, row_major, inputs, outputs, rows, on_tensor_
 )
 def test_every_choice_that_the_search_may_make(inputs, outputs, rows, dtype, on_tensor_cores):
     layer = layer_for(inputs, outputs, "2:4", "cuda", dtype).requires_grad_(False)
-    cores, x = (
-        tensor_cores.TensorCores(MaskEntries(layer.mask, inputs), dtype),
-        torch.randn(rows, inputs, device="cuda"),
-    )
+    cores = tensor_cores.TensorCores(MaskEntries(layer.mask, inputs), dtype)
+    x = torch.randn(rows, inputs, device="cuda")
     x, choices = (20 * x).to(dtype), list(cores.choices(rows))
     assert len(choices) == 4 if dtype == torch.float16 else len(choices) > 4
     for bias in (None, layer.bias):
