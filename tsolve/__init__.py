@@ -5,18 +5,21 @@ import sys as _sys
 from torch.serialization import add_safe_globals as _add_safe_globals
 
 from . import backend, compat, distributed, gallery, io, nn
-from ._operators.linear_operator import LinearOperator
+from ._operators.matrix_free import LinearOperator
+from ._ops.logdet import logdet
 from ._ops.lstsq import lstsq
 from ._ops.matmul import matmul, sampled_matmul
-from ._ops.solve import Solver, logdet, solve, solve_ex
+from ._ops.solve import solve, solve_ex
+from ._ops.solver import Solver
 from ._ops.triangular import solve_triangular
 from ._solvers import info as _info
-from ._solvers.errors import PrecisionWarning, SolveError
-from ._solvers.options import AMG, GMRES, BlockJacobi
+from ._solvers.krylov.gmres import GMRES
+from ._solvers.preconditioners.block_jacobi import BlockJacobi
+from ._solvers.preconditioners.multigrid.preconditioner import AMG
 from ._sparse.constructors import block_diag, diags, eye
-from ._sparse.convert import as_sparse
 from ._sparse.dirichlet import dirichlet
-from ._sparse.matrix import SparseMatrix
+from ._sparse.errors import PrecisionWarning, SolveError
+from ._sparse.matrix import SparseMatrix, as_sparse
 from ._sparse.pattern import Pattern
 
 __all__ = [

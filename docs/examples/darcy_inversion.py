@@ -48,16 +48,16 @@ def measure(truth: Tensor, wells: Tensor, sensors: Tensor) -> Tensor:
 
 def blurred(z: Tensor) -> Tensor:
     """Readings alone leave k undetermined. Our prior is that log k is blurred white noise z."""
-    along = torch.linspace(0, 1, len(z)).to(z)
+    along = torch.linspace(0, 1, len(z), dtype=z.dtype, device=z.device)
     blur = torch.exp(-(((along[:, None] - along) / 0.07) ** 2))
     blur /= blur.norm(dim=1, keepdim=True)
     return blur @ z @ blur.mT
 
 
-def objective(z: Tensor, readings: Tensor, wells: Tensor, sensors: Tensor) -> tuple[Tensor, float]:
+def objective(z: Tensor, readings: Tensor, wells: Tensor, sensors: Tensor) -> tuple[Tensor, Tensor]:
     """The loss, and the relative misfit of the readings."""
     mismatch = (simulate(blurred(z), wells, sensors) / readings).log()
-    return (mismatch / NOISE).square().sum() + z.square().sum(), mismatch.square().mean().sqrt().item()
+    return (mismatch / NOISE).square().sum() + z.square().sum(), mismatch.detach().square().mean().sqrt()
 
 
 def invert(truth: Tensor, wells: Tensor, sensors: Tensor, steps: int) -> tuple[Tensor, list[float]]:
@@ -75,7 +75,7 @@ def invert(truth: Tensor, wells: Tensor, sensors: Tensor, steps: int) -> tuple[T
         optimiser.step()
         schedule.step()
 
-        misfits.append(misfit)
+        misfits.append(misfit.item())
         if step in (1, steps) or step % 20 == 0:
             error = (log_k - truth).norm() / truth.norm()
             print(f"step {step:4d}/{steps}   misfit {misfit:6.1%}   error in log k {error:6.1%}", flush=True)

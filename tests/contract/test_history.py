@@ -2,6 +2,8 @@
 
 import copy
 import re
+import sys
+import types
 
 import pytest
 import scipy.sparse.linalg
@@ -123,6 +125,22 @@ def test_the_bar_of_a_failure_shows_how_far_it_got(device, capsys):
     assert int(re.findall(r"(\d+)%", capsys.readouterr().err)[-1]) == int(-100 * info.residual.log10() / 8)
     tsolve.solve_ex(A, random_like(A, 144) * torch.nan, progress=True)
     assert capsys.readouterr().err.endswith("  0%  step 0  residual nan\n")
+
+
+def test_in_a_notebook_the_bar_is_a_widget(monkeypatch, capsys):
+    notebook = pytest.importorskip("tqdm.notebook")
+    A, shown = sparse(poisson(12)), []
+
+    def widget(**options):
+        shown.append((bar := notebook.tqdm(**options)).container)
+        return bar
+
+    monkeypatch.setattr("tqdm.auto.tqdm", widget)  # As tqdm does under a Jupyter kernel.
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    info = tsolve.solve_ex(A, random_like(A, 144), progress=True)[1]
+    ((left, bar, right),) = (widget.children for widget in shown)
+    assert (bar.value, bar.bar_style, capsys.readouterr().err) == (100, "success", "")
+    assert "jacobi" in left.value and str(int(info.iterations)) in right.value
 
 
 def test_vmap_is_refused_where_it_would_mix_up_the_histories():

@@ -171,7 +171,7 @@ def test_the_errors_are_caught_as_torch_s_and_python_s():
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        ("tsolve._solvers.info", "Info"),
+        ("tsolve._driver.info", "Info"),
         ("tsolve.nn._sparsify", "Line"),
         ("tsolve.nn._sparsify", "Report"),
     ],

@@ -17,7 +17,7 @@ import torch
 from problems import METHODS, poisson, random_like, relative_residual, sparse, suited_to
 
 import tsolve
-from tsolve._kernels.cuda.runtime import launcher
+from tsolve._kernels.cuda.runtime import driver
 from tsolve._solvers.direct.factors import Factors
 from tsolve._torch import handles
 
@@ -75,7 +75,7 @@ def test_a_thread_s_first_product_leaves_it_a_context():
     del _  # Then the allocator has their memory to give, and makes no call that would bind the thread to a context.
 
     def has_context():
-        launcher._driver().cuCtxGetCurrent(ctypes.byref(current := ctypes.c_void_p()))
+        driver.library().cuCtxGetCurrent(ctypes.byref(current := ctypes.c_void_p()))
         return bool(current)
 
     with ThreadPoolExecutor(1) as pool:
@@ -215,13 +215,13 @@ def test_factors_freed_by_another_thread_are_really_freed():
     assert int(run_python(code)) < 60_000, "150 sets of these factors take 200,000 kB"
 
 
-def test_the_graph_keeps_no_numerics_after_backward():
+def test_the_graph_keeps_no_set_up_after_backward():
     A = suited_to("auto", 10)
     x = tsolve.solve(A, random_like(A, 10).requires_grad_(), method="direct")
-    system = x.grad_fn.next_functions[0][0].request.system
-    assert system._numerics is not None
+    context = x.grad_fn.request.context
+    assert context._setup is not None
     x.sum().backward()
-    assert system._numerics is None
+    assert context._setup is None
 
 
 def test_freshly_compiled_and_cached_kernels_give_the_same_bits(tmp_path):

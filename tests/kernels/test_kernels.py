@@ -132,10 +132,10 @@ def test_substitution(dtype, shape, upper, systems, columns, device, monkeypatch
     values = torch.tensor(matrix.data).to(device, dtype) * (1 + 0.05 * normal(dtype, device, systems, matrix.nnz))
     triangle = triangle_of(csr_of(matrix, device), None, upper=upper, unit=False)
     b = normal(dtype, device, systems, matrix.shape[0], columns)
-    (x, is_finite), (expected, _) = (
+    (x, status), (expected, _) = (
         k.substitute(k.schedule(triangle), values, b) for k in (kernels_for(device), portable)
     )
-    assert is_finite
+    assert status.item() == 0
     near(x, expected)
 
 
@@ -157,13 +157,24 @@ def packed_both_ways(csr, values, members=1):
     ]
 
 
+@every_dtype
+@pytest.mark.parametrize(("count", "n"), [(1, 40), (500, 1), (300, 3), (7, 33), (2, 200)])
+def test_small_dense_inverses(count, n, dtype, device):
+    matrices = (normal(dtype, device, count, n, n) / n + torch.eye(n, device=device).flip(0)) * 3
+    matrices[-1, 0] *= count == 1
+    inverses = kernels_for(device).invert(matrices)
+    regular = count if count == 1 else count - 1
+    torch.testing.assert_close(inverses[:regular], matrices[:regular].inverse(), rtol=1e-2, atol=1e-4)
+    assert count == 1 or not inverses[-1].isfinite().all()
+
+
 def check_matrix_kernels(csr, dtype, device, systems, columns, members=1):
     n, values = (len(csr.starts) - 1) // members, normal(dtype, device, systems, len(csr.cols))
     systems *= members
     values[:, ::7] = 0
-    (compiled, ours, survey), (_, reference, expected_survey) = packed_both_ways(csr, values, members)
-    np.testing.assert_array_equal(survey, expected_survey)
-    near(ours.pivots, reference.pivots)
+    (compiled, ours, statistics), (_, reference, expected_statistics) = packed_both_ways(csr, values, members)
+    np.testing.assert_array_equal(statistics.cpu(), expected_statistics.cpu())
+    near(ours.diagonal, reference.diagonal)
 
     b, x, correction = normal(dtype, device, 3, systems, columns, n)
     near(compiled.apply(ours, x), portable.apply(reference, x))
@@ -177,7 +188,7 @@ def check_matrix_kernels(csr, dtype, device, systems, columns, members=1):
         actual = compiled.residual(ours._replace(scale=scaled), 100 * b, *operands)
         expected = portable.residual(reference._replace(scale=scaled), 100 * b, *operands)
         near(actual.x, expected.x), near(actual.r, expected.r)
-        np.testing.assert_allclose(actual[2:], expected[2:], rtol=1e-12)
+        np.testing.assert_allclose(actual.norms.cpu(), expected.norms.cpu(), rtol=1e-12)
 
 
 @every_dtype

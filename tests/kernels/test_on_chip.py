@@ -71,7 +71,7 @@ def launches_on_a_small_gpu(monkeypatch, kilobytes, dtype, columns, matrix=None,
     monkeypatch.setattr(sliced_ell, "_repeats_so_far", lambda _: 0)
     layout = sliced_ell.SlicedEll(profile_of(indices_of(poisson(160) if matrix is None else matrix)))
     function.reset_mock()
-    layout.launch("cg", "cg", dtype, 1, columns, table=np.zeros(1), finished=finished)
+    layout.launch("cg", "cg", dtype, 1, columns, finished=finished)
     return layout, function.launch.call_args_list
 
 
@@ -95,7 +95,7 @@ def test_tasks_that_do_not_fit_on_the_chip_run_in_even_waves(columns, waves, mon
     assert [descriptor[-1] for descriptor in descriptors] == [0, *np.cumsum(waves[:-1])]
 
 
-def test_a_turn_is_left_out_once_all_its_tasks_have_finished(monkeypatch):
+def test_a_wave_is_left_out_once_all_its_tasks_have_finished(monkeypatch):
     finished = np.array([1, 0, 1, 1, 1, 1, 1, 0], bool)
     _, launches = launches_on_a_small_gpu(monkeypatch, 227, torch.float64, 8, finished=finished)
     assert [launch.args[2][-1] for launch in launches] == [0, 6]

@@ -17,9 +17,8 @@ from problems import (
 )
 
 import tsolve
-from tsolve._solvers import auto as automatic
-from tsolve._solvers import memory
-from tsolve._solvers.direct import solver as factors
+from tsolve._solvers import auto, memory
+from tsolve._solvers.direct.cost import cost_of_factoring
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +65,7 @@ def test_auto_goes_on_says_so_and_spares_the_adjoint_the_detour(factorisations, 
 
 
 def test_auto_does_not_factor_a_matrix_that_is_too_large(factorisations, monkeypatch, device):
-    monkeypatch.setattr(automatic, "available_memory", lambda: 100_000)
+    monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
     A = sparse(poisson(12, shift=-2.1), device=device)
     _, info = tsolve.solve_ex(A, random_like(A, 144))
     assert info.converged and info.method == "minres" and not factorisations
@@ -158,8 +157,7 @@ def test_it_iterates_on_where_factors_are_dear(factorisations):
 @pytest.fixture
 def little_memory(monkeypatch):
     def limit(size):
-        for module in (automatic, factors, memory):
-            monkeypatch.setattr(module, "available_memory", lambda: size)
+        monkeypatch.setattr(memory, "available_memory", lambda: size)
 
     return limit
 
@@ -172,11 +170,10 @@ def test_without_memory_it_neither_factors_nor_builds_a_hierarchy(little_memory,
 
 
 def test_lu_does_not_start_in_place_of_a_cholesky_that_failed_unless_it_fits(little_memory, factorisations):
-    A = sparse(poisson(300, shift=-0.5))
-    structure, values = A.pattern._structure, A.values[None]
-    little_memory(factors.cost_of_factoring(structure, cholesky=False, is_complex=False).bytes - 1)
+    A = sparse(poisson(300, shift=-1e-3))  # Like diffusion, and with a positive diagonal, but indefinite.
+    little_memory(cost_of_factoring(A.pattern._structure, cholesky=False, is_complex=False).bytes - 1)
     with pytest.raises(MemoryError, match="LU factors"):
-        factors.factors_of(structure, values, None, admit_singular=True)._singular(np.ones(1, bool))
+        tsolve.solve(A, random_like(A, 90_000, 8))
     assert not factorisations
 
 
@@ -193,7 +190,7 @@ def first_trial(monkeypatch):
     """Set the steps of the first attempt, which would depend on the device and the threads."""
 
     def shorten(steps):
-        monkeypatch.setattr(automatic._Costs, "attempt", lambda _, method, M, time: automatic.Attempt(method, M, steps))
+        monkeypatch.setattr(auto, "_steps_in", lambda *_: steps)
 
     return shorten
 

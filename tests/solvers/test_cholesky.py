@@ -2,8 +2,10 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import scipy.sparse as sp
 import torch
@@ -27,14 +29,17 @@ from problems import (
 from scipy.sparse.linalg import splu
 from test_collection import POSITIVE_DEFINITE, load
 from test_runtime import linux_only, run_python
+from threadpoolctl import threadpool_info
 
 import tsolve
 from tsolve._kernels.cholesky import dissection, ordering, separators, tree
-from tsolve._solvers.direct import blas_threads, superlu
+from tsolve._solvers.direct import superlu
 from tsolve._solvers.direct.analysis import analysis_of, by_minimum_degree
 from tsolve._solvers.direct.cholesky import Cholesky
-from tsolve._solvers.direct.device_factors import Sweeps, _longest_chain
-from tsolve._solvers.direct.solver import available_memory, cost_of_factoring
+from tsolve._solvers.direct.cost import cost_of_factoring
+from tsolve._solvers.direct.device_factors import DeviceFactors, _longest_chain
+from tsolve._solvers.direct.solver import Direct
+from tsolve._solvers.memory import available_memory
 from tsolve._torch.handles import resolve
 from tsolve.backend import Matrix
 
@@ -46,12 +51,16 @@ def as_matrix(matrix):
     return Matrix(*map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data)), matrix.shape)
 
 
-def numerics_of(solver):
-    return resolve(solver._system)._numerics
+def factors_of(solver):
+    return resolve(solver._context)._setup._shared_states.get(Direct)
+
+
+def has_factors(solver):
+    return factors_of(solver) is not None and Direct().is_factored(factors_of(solver))
 
 
 def choleskys_of(solver):
-    return numerics_of(solver).factors(None).definite.factors
+    return factors_of(solver).cholesky.factors
 
 
 def filled(matrix, order):
@@ -149,7 +158,7 @@ def test_direct_factors_a_definite_matrix_by_cholesky(name, sign, device):
         x, info = solver.solve_ex(b)
         assert relative_residual(A, x, b).max() <= 1e-12
         assert info.method == "direct" and (info.iterations == 1).all()
-    assert choleskys_of(solver)[0].sign == sign and numerics_of(solver).has_factors
+    assert choleskys_of(solver)[0].sign == sign and has_factors(solver)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -220,9 +229,11 @@ def test_real_matrices(name, data, device):
     assert relative_residual(A, solver.solve(b), b) <= 1e-13 and choleskys_of(solver)[0] is not None
 
 
-@pytest.mark.skipif(blas_threads._CONTROLS is None, reason="SciPy does not use OpenBLAS")
 def test_threads_that_factor_at_once_get_the_same_bits_and_leave_blas_as_it_was():
-    A, get_threads = sparse(poisson(60)), blas_threads._CONTROLS[0]
+    def get_threads():
+        return [library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"]
+
+    A = sparse(poisson(60))
     before, b = get_threads(), random_like(A, 3600, 4)
     with ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(lambda _: tsolve.solve(A, b, method="direct"), range(9))
@@ -234,7 +245,7 @@ def test_a_tiny_solve_and_its_cost_do_not_wait_for_the_compiler():
         import sys
         A = tsolve.gallery.poisson((9, 9))
         tsolve.solve(A, torch.ones(81, dtype=A.dtype), method="direct")
-        tsolve._solvers.direct.solver.cost_of_factoring(A.pattern._structure, cholesky=True, is_complex=False)
+        tsolve._solvers.direct.cost.cost_of_factoring(A.pattern._structure, cholesky=True, is_complex=False)
         print("tsolve._kernels.cholesky" in sys.modules)
     """
     assert run_python(code) == "False"
@@ -301,8 +312,9 @@ def test_a_factor_that_cannot_fit_is_refused_before_it_is_begun():
     ],
     ids=["no groups", "no limit", "an enclosing group", "a legacy container"],
 )
-def test_available_memory_minds_control_groups(files, expected, tmp_path):
-    for name, text in {"proc/meminfo": "MemTotal: 9999 kB\nMemAvailable:  1000 kB", **files}.items():
+def test_available_memory_minds_control_groups(files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * 1024))
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert available_memory(tmp_path) == expected
@@ -314,11 +326,11 @@ def test_sweeps_by_the_substitution_kernels(kind, complex_, device):
     matrix = dominant(260, hermitian=kind != "pivoted", complex_=complex_)
     if kind == "pivoted":
         matrix = matrix[np.random.default_rng(0).permutation(260)]
-        sweeps = Sweeps.of_superlu(superlu.lower_upper(as_matrix(matrix)), device)
+        sweeps = DeviceFactors.of_superlu(superlu.lower_upper(as_matrix(matrix)), device)
     else:
         sign = 1 if kind == "positive" else -1
         matrix = sign * matrix
-        sweeps = Cholesky(as_matrix(matrix), sign, NEVER).sweeps(device)
+        sweeps = Cholesky(as_matrix(matrix), sign, NEVER).uploaded(device)
     A = torch.tensor(matrix.toarray(), device=device)
     for columns in (1, 3):
         b = torch.randn(260, columns, dtype=A.dtype).to(device)
@@ -341,7 +353,7 @@ def test_a_narrow_band_is_swept_on_the_host(diagonal):
     A = tsolve.as_sparse(tridiagonal(10_000, diagonal)).to("cuda")
     solver, b = tsolve.Solver(A, method="direct"), random_like(A, 10_000)
     assert relative_residual(A, solver.solve(b), b) <= 1e-13
-    assert not isinstance(numerics_of(solver).factors(None)._factors[0], Sweeps)
+    assert not isinstance(factors_of(solver)._factors[0], DeviceFactors)
 
 
 @pytest.mark.cuda
@@ -359,4 +371,4 @@ def test_a_solver_sweeps_on_the_gpu_from_any_stream_and_thread(shift):
 
     with ThreadPoolExecutor(3) as pool:
         assert max(pool.map(residuals, sides)) <= 1e-8
-    assert isinstance(numerics_of(solver).factors(None)._factors[0], Sweeps)
+    assert isinstance(factors_of(solver)._factors[0], DeviceFactors)

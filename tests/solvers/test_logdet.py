@@ -21,7 +21,7 @@ from problems import (
     sparse,
     tridiagonal,
 )
-from test_cholesky import choleskys_of, numerics_of
+from test_cholesky import choleskys_of, factors_of, has_factors
 from test_compile import compiled, fresh_compiler, with_gradients  # noqa: F401 (a fixture)
 from torch import func
 from torch.autograd import forward_ad, functional
@@ -282,19 +282,19 @@ def test_one_factorisation_serves_the_logdet_the_solves_and_the_backward_pass(fi
     results = solver.logdet() + b @ solver.solve(b), matrix.logdet() + b @ matrix.inverse() @ b
     assert_trees_close(*((y, torch.autograd.grad(y, values)) for y in results))
     assert choleskys_of(solver)[0] is factor
-    assert device.type == "cuda" or numerics_of(solver).factors(None)._factors[0] is factor
+    assert device.type == "cuda" or factors_of(solver)._factors[0] is factor
 
 
 def test_a_solver_has_factors_once_it_has_given_a_logdet_and_until_the_values_change(device):
     A = sparse(poisson(6), device=device)
     solver, b = tsolve.Solver(A, method="cg"), random_like(A, 36)
     solver.solve(b)
-    assert not numerics_of(solver).has_factors
+    assert not has_factors(solver)
     before = solver.logdet()
-    assert numerics_of(solver).has_factors and solver.solve_ex(b)[1].method == "cg"
+    assert has_factors(solver) and solver.solve_ex(b)[1].method == "cg"
     A.values.mul_(2)
     solver.solve(b)
-    assert not numerics_of(solver).has_factors
+    assert not has_factors(solver)
     assert float(solver.logdet() - before) == pytest.approx(36 * math.log(2))
 
 
@@ -305,7 +305,7 @@ def test_a_known_pattern_is_not_analysed_again_and_the_factor_is_freed_after_bac
         result = tsolve.logdet(A.with_values((2 * A.values).requires_grad_()))
         result.backward()
     assert not operations.analysis
-    assert result.grad_fn.next_functions[0][0].request._system._numerics is None
+    assert result.grad_fn.next_functions[0][0].request.context._setup is None
 
 
 def test_values_changed_before_backward_are_noticed():

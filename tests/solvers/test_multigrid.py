@@ -12,7 +12,8 @@ from problems import arrow, graph_laplacian, poisson, power_law, random_like, re
 
 import tsolve
 from tsolve._solvers.preconditioners.multigrid import levels
-from tsolve._solvers.preconditioners.multigrid.hierarchy import Hierarchy
+from tsolve._solvers.preconditioners.multigrid.preconditioner import Multigrid
+from tsolve._sparse.indices import derived
 
 
 def anisotropic(side, across, down):
@@ -98,7 +99,7 @@ def test_dependent_vectors_and_vectors_without_blocks_do_no_harm(device):
 def test_graphs_that_are_no_grids_keep_a_small_hierarchy(matrix, device):
     A = sparse(matrix, device=device)
     assert steps(A) < 25
-    ways = A.pattern._structure.by_rows.kept[Hierarchy, A.dtype].ways
+    ways = derived.once(pytest.fail, A.pattern._structure, key=(Multigrid, None)).latest[A.dtype].ways
     assert sum(way.applied.entries + way.coarse.structure.entries for way in ways) < 12 * A.pattern.nnz
 
 

@@ -26,10 +26,12 @@ from routes import every_backend
 
 import tsolve
 from tsolve._kernels import kernels_for, portable
+from tsolve._kernels.readback import Reader
 from tsolve._operators.stored import StoredOperator
-from tsolve._solvers.krylov import method as compiled
-from tsolve._solvers.preconditioners import function as preconditioning
-from tsolve._solvers.preconditioners.swept import Swept
+from tsolve._solvers.krylov.method import Krylov
+from tsolve._solvers.options import Options
+from tsolve._solvers.preconditioners.sweeps import SweepState
+from tsolve._solvers.protocol import Problem
 from tsolve._sparse.indices.triangle import triangle_of
 
 BUILT_IN = {"amg": "amg", "ic0": "ic0", "ilu0": "ilu0", "block jacobi": tsolve.BlockJacobi(6)}
@@ -45,15 +47,25 @@ def diffusion(side, dtype, device, *, hermitian):
     return A.with_values(A.values * twist.exp().to(dtype))
 
 
-def set_up(A, preconditioner):
-    operator = StoredOperator(A.pattern._structure, torch.atleast_2d(A.values), adjoint=False)
-    return preconditioning._set_up(preconditioner, operator, False)
+def set_up(A, option, adjoint=False):
+    """The preconditioner, its state for A, and the operator A or Aᴴ."""
+    structure, shared = A.pattern._structure, {}
+    operators = [
+        StoredOperator(structure, torch.atleast_2d(A.values), Reader(A.device, {}, may_assume=False), adjoint=flag)
+        for flag in (False, adjoint)
+    ]
+    for operator in operators:
+        operator.states, operator.shared_states = {}, shared
+        operator.prepare()
+    preconditioner = Options(preconditioner=option).chosen_preconditioner(has_entries=True)
+    return preconditioner, preconditioner.state_for(operators[0]), operators[1]
 
 
-def inverse_of(A, preconditioner, adjoint=False):
+def inverse_of(A, option, adjoint=False):
     """A built-in preconditioner as a dense matrix."""
     identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device).expand(A.shape[:-2].numel(), -1, -1)
-    return Swept(set_up(A, preconditioner), adjoint=adjoint)(identity).mT.reshape(A.shape)
+    preconditioner, state, operator = set_up(A, option, adjoint)
+    return preconditioner.solve(state, Problem(operator, identity)).x.mT.reshape(A.shape)
 
 
 def unpivoted_lu(matrix):
@@ -165,7 +177,7 @@ def test_it_is_positive_definite_for_a_definite_matrix(name, dtype, sign, device
 @pytest.mark.parametrize("shape", ["grid", "long rows"])
 def test_the_sweeps_agree_with_torch_operations(name, shape, dtype, device):
     A = diffusion(90, dtype, device, hermitian=False) if shape == "grid" else sparse(arrow(700), dtype, device)
-    made = set_up(A.with_values(torch.stack((A.values, 3 * A.values))), BUILT_IN[name])
+    preconditioner, made, operator = set_up(A.with_values(torch.stack((A.values, 3 * A.values))), BUILT_IN[name])
     r = random_like(A, 2, 2, A.shape[0])
     steps, scratch = made.sweeps(adjoint=False)
     if name in ("ic0", "ilu0"):
@@ -176,7 +188,7 @@ def test_the_sweeps_agree_with_torch_operations(name, shape, dtype, device):
         ]
         steps = [step._replace(schedule=portable.schedule(t)) for step, t in zip(steps, triangles, strict=True)]
     expected = portable.apply_sweeps(portable.arrange_sweeps(steps, scratch), r)
-    assert_near(Swept(made, adjoint=False)(r), expected, 1000 * torch.finfo(dtype).eps)
+    assert_near(preconditioner.as_map(made, operator)(r), expected, 1000 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -202,14 +214,14 @@ def test_the_compiled_loops_take_the_steps_of_the_torch_ones(method, name, dtype
     whole = solver.solve(b)
     monkeypatch.setattr(kernels, "LOOPS", kernels.LOOPS._replace(steps_per_launch=lambda *_: 1))
     assert_near(solver.solve(b), whole, 4 * torch.finfo(dtype).eps)
-    monkeypatch.setattr(compiled, "is_compiled", lambda _: False)
+    monkeypatch.setattr(Krylov, "is_compiled", lambda *_: False)
     assert_near(whole, solver.solve(b), 5000 * torch.finfo(dtype).eps)
 
 
 @pytest.fixture
 def set_ups(monkeypatch):
-    calls, original = [], preconditioning._set_up
-    monkeypatch.setattr(preconditioning, "_set_up", lambda *a: calls.append(a[0]) or original(*a))
+    calls, original = [], SweepState.__init__
+    monkeypatch.setattr(SweepState, "__init__", lambda *a: calls.append(type(a[0])) or original(*a))
     return calls
 
 

@@ -232,7 +232,7 @@ def test_the_analysis_is_kept_with_the_pattern_and_no_numbers_are(device, monkey
     A = general(30, device=device)
     b = random_like(A, 30).requires_grad_()
     solve_triangular(A, b, upper=False).sum().backward()
-    monkeypatch.delattr("tsolve._sparse.indices.canonical.triangle_of")
+    monkeypatch.delattr("tsolve._sparse.indices.structure.triangle_of")
     A = A.with_values(A.values * (1 + 0.1 * random_like(A, A.pattern.nnz)))
     assert_near(solve_triangular(A.mT, b, upper=True), torch.linalg.solve(A.to_dense().tril().T, b))
     assert_near(solve_triangular(A, b, upper=False), torch.linalg.solve(A.to_dense().tril(), b))

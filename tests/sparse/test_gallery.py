@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tsolve
 from tsolve import gallery
-from tsolve._sparse.indices import canonical
+from tsolve._sparse.indices import structure
 
 SHAPES = [(1,), (7,), (4, 5), (1, 3), (3, 1), (2, 3, 4), (2, 1, 2)]
 
@@ -358,7 +358,7 @@ def test_a_second_call_on_a_grid_analyses_nothing(problem, monkeypatch):
         return A.pattern
 
     first = train()
-    monkeypatch.setattr(canonical, "_sort", lambda *_: pytest.fail("the pattern was analysed again"))
+    monkeypatch.setattr(structure, "sort_entries", lambda *_: pytest.fail("the pattern was analysed again"))
     assert train() is first
 
 

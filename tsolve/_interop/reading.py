@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._solvers.errors import PrecisionWarning
 from .._sparse.algebra import Stored
+from .._sparse.errors import PrecisionWarning
 from .._sparse.indices import notations
 from .._sparse.indices.validation import as_indices
 from .._sparse.pattern import Pattern, handle_from

@@ -1,8 +1,9 @@
 """What the kernels of every device take and return.
 
-A *system* is one matrix of a batch, and a *task* is one right-hand side of one system. Products take
-dense operands as (systems, n, columns), or those of one system as (n, columns) or (n,). The solver's kernels keep
-each task's vector contiguous, as (systems, columns, n), and report on tasks in (systems, columns) NumPy arrays.
+A *system* is one matrix of a batch, and a *task* is one right-hand side of one system. Products take dense operands as
+(systems, n, columns), or those of one system as (n, columns) or (n,). The solvers' kernels keep each task's vector
+contiguous, as (systems, columns, n). They leave their scalar results in float64 *tables* on the device, and only `read`
+waits for those.
 
 A batch with different patterns is one block-diagonal matrix to products and substitution. To the solver's kernels
 each of its members is a system, so that a row of values serves that many systems in turn.
@@ -44,8 +45,8 @@ class Triangle(NamedTuple):
 UNIT_PIVOT, MISSING_PIVOT = -1, -2
 
 
-class Survey(NamedTuple):
-    """What one pass over a square matrix found, with one number for each system."""
+class Statistics(NamedTuple):
+    """The rows of the table that `pack` fills, with one number for each system."""
 
     filled_rows: Reals
     """The number of rows with a nonzero entry."""
@@ -55,9 +56,10 @@ class Survey(NamedTuple):
     """The number of rows with a NaN or an Inf."""
     asymmetric_rows: Reals
     """The number of rows that differ from their conjugated column by more than rounding. Zero if not tested."""
-    positive_pivots: Reals
-    negative_pivots: Reals
-    zero_pivots: Reals
+    positive_diagonal: Reals
+    negative_diagonal: Reals
+    zero_diagonal: Reals
+    """The number of rows whose diagonal entry is such."""
 
 
 # Assembly in floating point leaves a symmetric matrix asymmetric by a few epsilons of each row's 1-norm.
@@ -70,40 +72,54 @@ class Packed(NamedTuple):
     layout: Any
     """What `arrange` returned."""
     values: Tensor
-    pivots: Tensor
-    """The diagonal. A zero is replaced by its row's 1-norm, or by 1 if that is zero too."""
+    diagonal: Tensor
+    """A zero is replaced by its row's 1-norm, or by 1 if that is zero too."""
     scale: Tensor | None = None
     """For each system, the power of two (in float64) by which `values` exceed the user's."""
 
 
 class Residual(NamedTuple):
-    """An iterate and its true residual. All but `x` are multiplied by `unit`."""
+    """An iterate and its true residual. All but `x` are multiplied by the task's unit."""
 
     x: Tensor
     r: Tensor
-    unit: Reals
-    """The power of two that brings the mean magnitude of b to between 1/2 and 1."""
-    b_norm: Reals
-    r_norm: Reals
-    product_norm: Reals
-    """‖|A||x|‖, of which rounding x alone leaves a fraction of an epsilon in the residual."""
+    norms: Tensor
+    """A (4, systems, columns) table with the rows below."""
 
 
-class Stop(IntEnum):
-    """Why a recurrence stopped."""
-
-    RUNNING = 0
-    MET = 1
-    SPENT = 2
-    BREAKDOWN = 3
-    INDEFINITE = 4
-    STALLED = 5
+# The unit is the power of two that brings the mean magnitude of b to between 1/2 and 1. The product's norm is ‖|A||x|‖,
+# of which rounding x alone leaves a fraction of an epsilon in the residual.
+UNIT, B_NORM, R_NORM, PRODUCT_NORM = range(4)
 
 
-# A compiled loop keeps one row of doubles for each task between launches. TOLERANCE and ESTIMATE are squares of
+class Status(IntEnum):
+    """How a task ended. From 0 on these are the codes of `info.status`, which users store, so they never change."""
+
+    RUNNING = -1
+    CONVERGED = 0
+    BUDGET_SPENT = 1
+    ROUNDING_FLOOR = 2
+    ITERATION_LIMIT = 3
+    STAGNATED = 4
+    BREAKDOWN = 5
+    NOT_SYMMETRIC = 6
+    NOT_POSITIVE_DEFINITE = 7
+    SINGULAR = 8
+    NON_FINITE = 9
+    OUT_OF_RANGE = 10
+
+
+# Plain integers, which NumPy compares several times faster than members of an enum.
+RUNNING, FIRST_FAILURE = int(Status.RUNNING), int(Status.ITERATION_LIMIT)
+
+# Every solver reports in a (systems, columns, width) table that starts with STATUS and ITERATIONS. A solver that checks
+# its result adds the relative RESIDUAL.
+STATUS, ITERATIONS, RESIDUAL = range(3)
+
+# A compiled loop keeps its state in the rest of that table between launches. ESTIMATE and TOLERANCE are squares of
 # residual norms, relative to FIRST_SQUARES, which is ‖r‖² at the start. The method's own scalars start at CARRIED.
 # A residual that has grown by 1/ε is a breakdown, since no accuracy could be recovered from there.
-TOLERANCE, BUDGET, ITERATIONS, STOP, ESTIMATE, FIRST_SQUARES, CARRIED = range(7)
+ESTIMATE, TOLERANCE, BUDGET, FIRST_SQUARES, CARRIED = range(2, 7)
 STATE_WIDTH = 16
 
 # A GMRES cycle that leaves more than this share of the residual would be repeated to no effect.
@@ -147,6 +163,16 @@ class Recurrence(NamedTuple):
 # `unit` stays within 2^±1000, so that it and its reciprocal are normal doubles.
 MAX_EXPONENT = 1000
 
+# Scales within 2^±16 of 1 are left alone: no recurrence comes near the ends of float32's range on them.
+MODERATE_EXPONENT = 16
+
+# A backward error within this many epsilons counts as the rounding floor. Rounding x to its dtype leaves about a fifth
+# of one, so a recurrence need never aim below a fiftieth.
+FLOOR_IN_EPSILONS, DEEPEST_AIM_IN_EPSILONS = 4, 0.02
+
+# Refinement gives up after this many rounds in a row that fail to halve the residual.
+PATIENCE = 3
+
 
 Product = Callable[[Tensor, Tensor | None, Tensor], Tensor]
 """product(values, order, x) is A x, where values[..., order] is in row-major order."""
@@ -157,30 +183,48 @@ BiasedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 BothGradients = Callable[[Tensor, Tensor | None, Tensor, Tensor], tuple[Tensor, Tensor]]
 """both_gradients(values, order, ȳ, x) is those of y = A x for the values and for x. The order is that of Aᵀ."""
 
-Meanwhile = Callable[[], None] | None
-"""Work to queue behind a kernel while it runs. Only a device that leaves the host idle calls it."""
-
 
 class Loop(NamedTuple):
     """A Krylov method under way on A x = r, from x = 0."""
 
     x: Tensor
-    advance: Callable[[Reals, int, Meanwhile], None]
-    """advance(state, steps, meanwhile) takes up to that many further steps, and updates each task's state. GMRES
-    goes on to the end of its cycle."""
+    advance: Callable[[int, Mask | None], None]
+    """advance(steps, finished) takes up to that many further steps, and updates each task's state. GMRES goes on to
+    the end of its cycle. Tasks that are known to have finished may be left out of the launch."""
     projections: Tensor | None = None
     """GMRES's, of its last cycle."""
     at_once: int | None = None
-    """If the tasks take turns, how many share a launch. `advance` then lets Ctrl-C be heard every few turns."""
+    """If the tasks run in waves, how many share a launch. `advance` then lets Ctrl-C be heard every few waves."""
+
+
+class SmallSolve(NamedTuple):
+    """All of a solve with small real systems: pack the values, run one launch of a loop, and find the residual."""
+
+    method: Recurrence
+    dtype: torch.dtype
+    state: Reals
+    """The loop's first, whose shape gives the systems and columns."""
+    steps: int
+    jacobi: bool
+    by_modulus: bool
+    """Whether Jacobi divides by the diagonal's modulus."""
+    test_symmetry: bool
+
+
+Execution = Callable[[Tensor, Tensor], tuple[Tensor, list[Reals]]]
+"""From values in row-major order and b, to x in b's shape, with the statistics, the last state and the norms. The last
+two have one dimension for all tasks."""
 
 
 class Loops(NamedTuple):
     """A device's compiled Krylov loops."""
 
-    prepare: Callable[[Recurrence, Packed, Tensor | None, Sweeps | None, Tensor], Loop]
-    """prepare(method, matrix, inverse_pivots, sweeps, r), with at most one of the two preconditioners."""
+    prepare: Callable[[Recurrence, Packed, Tensor | None, Sweeps | None, Tensor, Tensor], Loop]
+    """prepare(method, matrix, inverse_diagonal, sweeps, r, state), with at most one of the two preconditioners."""
     steps_per_launch: Callable[[Packed, int], int]
     """How many steps on that many tasks return within a fraction of a second."""
+    plan: Callable[[Any, SmallSolve], Execution | None]
+    """plan(layout, solve) makes every choice beforehand, which leaves the host the least to do for each call."""
 
 
 class Kernels(Protocol):
@@ -188,9 +232,26 @@ class Kernels(Protocol):
     also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
+    IS_ASYNCHRONOUS: bool
+    """Whether `read` has to wait."""
 
     def in_use(self, *tensors: Tensor) -> None:
         """Work that is queued now reads these tensors of a pattern's, which may be freed before it runs."""
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether launches are being recorded in a graph, and not run."""
+
+    def keep_for_replay(self, owner: object) -> None:
+        """A graph that is being captured uses this object's tensors, so the object must live as long as the graph."""
+
+    def read(self, *tables: Tensor) -> list[Reals]:
+        """Contiguous tables on the host, after one wait for them all. The arrays may alias them."""
+
+    def upload(self, array: NDArray[Any], device: torch.device) -> Tensor:
+        """A contiguous array on the device, without a wait. It may alias the array. In a graph it is a constant."""
+
+    def invert(self, matrices: Tensor) -> Tensor:
+        """The inverses of small dense matrices, without a wait. That of a singular one is not finite."""
 
     def sum_runs(self, values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
         """Entry e of the result is the sum of values[:, order[runs[e]:runs[e + 1]]]."""
@@ -224,8 +285,9 @@ class Kernels(Protocol):
     def arrange(self, profile: Profile) -> Any:
         """The layout in which this device iterates on a square pattern."""
 
-    def pack(self, layout: Any, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
-        """Put values, given in row-major order, into a layout. The result may alias them."""
+    def pack(self, layout: Any, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
+        """Put values, given in row-major order, into a layout. The result may alias them. The table holds
+        their `Statistics`."""
 
     def apply(self, matrix: Packed, x: Tensor) -> Tensor:
         """The packed matrix times each task's vector."""
@@ -242,8 +304,9 @@ class Kernels(Protocol):
     def schedule(self, triangle: Triangle) -> Any:
         """The order in which this device solves for the rows."""
 
-    def substitute(self, schedule: Any, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
-        """The solution, and whether it and the diagonal are finite. The shapes are those of a product's operands."""
+    def substitute(self, schedule: Any, values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The solution, and a (1, 1, 1) table with one status for all of it: NON_FINITE unless the solution and the
+        diagonal are finite. The shapes are those of a product's operands."""
 
     def arrange_sweeps(self, sweeps: Sequence[Any], scratch: int) -> Sweeps:
         """From the list that `sweeps.py` describes."""

@@ -1,8 +1,9 @@
 """Vectors with no special relation to any matrix, the same on every call."""
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from . import kernels_for
 
 # Prime, so that the repetition lines up with no grid or block size.
 _PERIOD = 65_521
@@ -15,5 +16,5 @@ def probe(like: Tensor, seed: int) -> Tensor:
     """
     n = like.shape[-1]
     draws = np.random.default_rng(seed).uniform(-1, 1, min(n, _PERIOD))
-    period = torch.from_numpy(draws + np.copysign(1, draws)).to(like.dtype).to(like.device)
+    period = kernels_for(like.device).upload(draws + np.copysign(1, draws), like.device).to(like.dtype)
     return period.repeat(-(-n // _PERIOD))[:n]

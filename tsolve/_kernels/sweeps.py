@@ -9,9 +9,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from . import kernels_for
 from .indexing import Csr
 from .interface import ABSENT, Sweeps
 
@@ -71,4 +72,4 @@ def tabulate(sweeps: Sequence[Sweep], scratch: int, describe: Callable[[Any], Se
         table.append([*shared, *own, *[0] * (_SCHEDULE_WIDTH - len(own))])
         work += entries + sweep.rows
     device = next(sweep.values.device for sweep in sweeps if sweep.values is not None)
-    return Sweeps(torch.tensor(table, dtype=torch.int64, device=device), scratch, work, tuple(sweeps))
+    return Sweeps(kernels_for(device).upload(np.array(table, np.int64), device), scratch, work, tuple(sweeps))

@@ -1,4 +1,9 @@
-"""The tall matrix M of a least-squares problem: A, or Aᴴ if A is wide, with damp · I below it if there is a damp."""
+"""Least squares as a solve with the augmented matrix K = [[γI, M], [Mᴴ, 0]].
+
+M is the tall matrix of the problem: A, or Aᴴ if A is wide, with damp · I below it if there is a damp. K is linear in A
+and in damp, so the derivative rules of a solve serve, to any order. K is Hermitian, and A appears in it twice. Its
+second appearance gives the gradient's term in the residual.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,14 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import plain
 from .._kernels.interface import MAX_EXPONENT
 from .._kernels.portable import widen
 from .._kernels.probes import probe
-from .._solvers.protocol import LinearMap, VectorMap
-from .._sparse.indices.canonical import Canonical
-from .._sparse.indices.structure import Structure
-from .matrix_free import MatrixFree, checked
-from .stored import FreeOperator
+from .._kernels.readback import Reader
+from .._sparse.indices import members
+from .._sparse.indices.structure import Orientation, Structure
+from .functions import LinearMap, VectorMap, checked
+from .matrix_free import MatrixFree
+from .protocol import Form, Operator
 
 
 class Layout(NamedTuple):
@@ -37,11 +44,14 @@ class Layout(NamedTuple):
         return self.height if self.is_wide else self.width
 
     @property
+    def lengths(self) -> list[int]:
+        """Of the parts of one system's augmented vector: M's rows from A, those from damp, and M's columns."""
+        return [self.long_side, self.short_side if self.is_damped else 0, self.short_side]
+
+    @property
     def blocks(self) -> list[int]:
-        """The lengths of an augmented vector's parts: M's rows from A, those from damp, and M's columns. Each part
-        holds all the members of a batch with different patterns, one below the other."""
-        long, short = self.members * self.long_side, self.members * self.short_side
-        return [long, short if self.is_damped else 0, short]
+        """The same in the primitive's vectors, where each part holds all members one below the other."""
+        return [self.members * length for length in self.lengths]
 
     def part_for(self, augmented: Tensor, *, equations: bool) -> Tensor:
         """The elements of one system's augmented vectors that belong to A's rows, or else to its columns."""
@@ -58,13 +68,82 @@ def unit_for(magnitude: Tensor) -> Tensor:
     return torch.exp2(-exponent.double())
 
 
-def _stored_product(canonical: Canonical, values: Tensor, width: int) -> LinearMap:
-    in_order = canonical.gather(values)
+class AugmentedForm(Form):
+    """K, around the form of A."""
+
+    def __init__(self, inner: Any, layout: Layout) -> None:
+        self.inner, self.layout, self.has_entries = inner, layout, inner.has_entries
+
+    def bind(self, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool) -> "DampedOperator":
+        reader.confirm("lstsq runs LSMR's recurrence for the scalars on the host")
+        return DampedOperator(
+            self.inner.structure if self.has_entries else self.inner, self.layout, params, like, reader
+        )
+
+    def to_tasks(self, b: Tensor, role: str) -> Tensor:
+        layout, systems = self.layout, len(b) * self.layout.members
+        blocks = zip(b.split(layout.blocks, 1), layout.lengths, strict=True)
+        return torch.cat([members.unstacked(block, systems, length).mT for block, length in blocks], -1)
+
+    def from_tasks(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        parts = x.split(self.layout.lengths, -1)
+        return torch.cat([members.stacked(part.mT, shape[0], self.layout.members) for part in parts], 1)
+
+    def is_empty(self, tasks: Tensor) -> bool:
+        return tasks.numel() == 0 or self.layout.short_side == 0
+
+    def shown(self, x: Tensor, role: str) -> Tensor:
+        return self.layout.part_for(x, equations=role == "adjoint")
+
+    def fingerprint(self, params: Sequence[Tensor], like: Tensor) -> Any:
+        if self.has_entries:
+            return None
+        whole, vector = _dilation(self.inner, self.layout.without_damp(params), like)
+        return whole.fingerprint((), vector)
+
+    def _by_member(self, block: Tensor) -> Tensor:
+        return block.reshape(block.shape[0], self.layout.members, self.layout.short_side, block.shape[2])
+
+    def pullback(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor | None]:
+        # Re⟨y, K x⟩ holds Re⟨y₁, M x₂⟩ + Re⟨x₁, M y₂⟩, which is one such term with twice the columns.
+        layout = self.layout
+        (*y1, y2), (*x1, x2) = y.split(layout.blocks, 1), x.split(layout.blocks, 1)
+        long, damped, short = (torch.cat(pair, 2) for pair in zip((*y1, x2), (*x1, y2), strict=True))
+        own, own_wanted = layout.without_damp(params), layout.without_damp(wanted)
+        gradients: Sequence[Tensor | None] = [None] * len(own)
+        if any(own_wanted):
+            gradients = self.inner.pullback(own, own_wanted, *((short, long) if layout.is_wide else (long, short)))
+        if not layout.is_damped:
+            return [*gradients]
+        return [*gradients, _real_dot(self._by_member(damped), self._by_member(short)) if wanted[-1] else None]
+
+    def tangent(self, params: Sequence[Tensor], dots: Sequence[Tensor | None], x: Tensor, *, adjoint: bool) -> Tensor:
+        layout = self.layout
+        long, damped, short = x.split(layout.blocks, 1)
+        own, own_dots = layout.without_damp(params), layout.without_damp(dots)
+        changes = [torch.zeros_like(block) for block in (long, damped, short)]
+        if any(dot is not None for dot in own_dots):
+            changes[0] = self.inner.tangent(own, own_dots, short, adjoint=layout.is_wide)
+            changes[2] = self.inner.tangent(own, own_dots, long, adjoint=not layout.is_wide)
+        if layout.is_damped and (damp_dot := dots[-1]) is not None:
+            changes[1], from_damp = (
+                (damp_dot[:, :, None, None] * self._by_member(block)).reshape(short.shape) for block in (short, damped)
+            )
+            changes[2] = changes[2] + from_damp
+        return torch.cat(changes, 1)
+
+
+def _real_dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a.conj() * b).real.sum((2, 3))
+
+
+def _stored_product(orientation: Orientation, values: Tensor, width: int) -> LinearMap:
+    in_order = orientation.gather(values)
 
     def apply(vectors: Tensor) -> Tensor:
         systems, columns, _ = vectors.shape
         x = vectors.mT.contiguous().view(len(values), width, columns)
-        y = canonical.kernels.product(canonical.product_layout, x.dtype, x.shape)(in_order, None, x)
+        y = orientation.kernels.product(orientation.product_layout, x.dtype, x.shape)(in_order, None, x)
         return y.view(systems, -1, columns).mT
 
     return apply
@@ -83,15 +162,15 @@ def _vector_products(form: MatrixFree, params: Sequence[Tensor], like: Tensor) -
     return vetted(form.shape[0], adjoint=False), vetted(form.shape[1], adjoint=True)
 
 
-def dilation(form: MatrixFree, params: Sequence[Tensor], like: Tensor) -> tuple[MatrixFree, tuple[()], Tensor]:
-    """[[0, A], [Aᴴ, 0]], to which the checks on a square operator apply, with its params and one of its vectors."""
+def _dilation(form: MatrixFree, params: Sequence[Tensor], like: Tensor) -> tuple[MatrixFree, Tensor]:
+    """[[0, A], [Aᴴ, 0]], to which the checks on a square operator apply, with one of its vectors."""
     forward, adjoint = _vector_products(form, params, like)
     height, size = form.shape[0], sum(form.shape)
 
     def matvec(z: Tensor) -> Tensor:
         return torch.cat((forward(z[height:]), adjoint(z[:height])))
 
-    return MatrixFree(matvec, None, True, (size, size)), (), like.new_empty(size)
+    return MatrixFree(matvec, None, True, (size, size)), like.new_empty(size)
 
 
 def _free_products(form: MatrixFree, params: Sequence[Tensor], like: Tensor, scale: float) -> list[LinearMap]:
@@ -101,15 +180,20 @@ def _free_products(form: MatrixFree, params: Sequence[Tensor], like: Tensor, sca
     return [on_each_task(function) for function in _vector_products(form, params, like)]
 
 
-class Tall:
-    """M times `scale`, a power of two for each system that brings it to a norm near 1.
+class DampedOperator(Operator):
+    """M times `scale`, a power of two for each system that brings it to a norm near 1. It lives for one solve.
 
     It takes and returns double precision. The error of a least-squares solution can grow with the square of the
     condition number, which soon uses up single precision. Only a matvec still runs in the user's dtype.
     """
 
-    def __init__(self, form: Structure | MatrixFree, layout: Layout, params: Sequence[Tensor], like: Tensor) -> None:
+    scale: Tensor
+
+    def __init__(
+        self, form: Structure | MatrixFree, layout: Layout, params: Sequence[Tensor], like: Tensor, reader: Reader
+    ) -> None:
         """`like` has the user's dtype and device."""
+        self.reader, self.is_adjoint, params = reader, False, [plain(param) for param in params]
         self._form, self.layout, self.dtype = form, layout, like.dtype
         self.shape = layout.long_side + layout.is_damped * layout.short_side, layout.short_side
         self.damp = widen(params[-1] if layout.is_damped else like.real.new_zeros(1)).view(-1, 1, 1)
@@ -130,7 +214,8 @@ class Tall:
         products: Sequence[LinearMap]
         if isinstance(form, MatrixFree):
             products = _free_products(form, params, like, float(self.scale))
-            whole = FreeOperator(*dilation(form, params, like), adjoint=False)
+            dilation, vector = _dilation(form, params, like)
+            whole = dilation.bind((), vector, reader, adjoint=False)
             if whole.has_sound_rows and not whole.is_hermitian[0]:
                 raise form.wrong_adjoint()
         else:
@@ -139,10 +224,10 @@ class Tall:
             products = _stored_products(form, widen(params[0]) * scale)
         self._lengthen, self._shorten = products[::-1] if layout.is_wide else products
 
-    def times(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return torch.cat((self._lengthen(x), self.damp * x), -1) if self.layout.is_damped else self._lengthen(x)
 
-    def adjoint_times(self, y: Tensor) -> Tensor:
+    def adjoint_product(self, y: Tensor) -> Tensor:
         if not self.layout.is_damped:
             return self._shorten(y)
         length = self.layout.long_side

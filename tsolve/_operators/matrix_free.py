@@ -1,85 +1,111 @@
-"""Linear maps that exist only as functions of the user's, written for one vector."""
+"""A matrix that is known only by its products: the public class, its form and its operator."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels import portable
+from .._kernels.interface import Mask, Residual
 from .._kernels.probes import probe
-from .._solvers.protocol import LinearMap, VectorMap
-
-# Scales within 2^±16 of 1 are left alone: no recurrence comes near the ends of float32's range on them.
-MODERATE_EXPONENT = 16
-
-
-def rounding_allowance(dtype: torch.dtype) -> float:
-    """How far two evaluations of a user's function may differ, relatively, and still count as the same."""
-    return torch.finfo(dtype).eps ** 0.6
-
-
-def checked(result: Any, shape: Sequence[int], like: Tensor, source: str) -> Tensor:
-    """What a function of the user's returned, if it is what was asked for."""
-    if not isinstance(result, Tensor):
-        raise TypeError(f"{source} must return a tensor, got {type(result).__name__}")
-    if result.shape != tuple(shape):
-        raise ValueError(f"{source} must return shape {tuple(shape)}, got {tuple(result.shape)}")
-    if result.dtype != like.dtype:
-        raise TypeError(f"{source} returned {result.dtype} for {like.dtype} input; give both the same dtype")
-    if result.device != like.device:
-        raise ValueError(f"{source} returned a tensor on {result.device} for input on {like.device}")
-    return result
+from .._kernels.readback import Reader
+from .._sparse.indices.validation import check_shape
+from .._sparse.operands import check_dense
+from .._torch.autograd import is_batched_gradient, is_differentiated, on_each_slice
+from .._torch.capture import refuse_capture
+from .._torch.compile import Expression, later
+from .functions import LinearMap, VectorMap, checked, normalised, on_each_task, rounding_allowance, transpose_of, vjp
+from .protocol import Form, SquareOperator, Symmetry
 
 
-def on_each_task(function: VectorMap, source: str) -> LinearMap:
-    """The function gets a copy of each vector, so it may work in place."""
+class LinearOperator:
+    """A matrix that is known only by its product with a vector.
 
-    def apply(vectors: Tensor) -> Tensor:
-        result = torch.empty_like(vectors, memory_format=torch.contiguous_format)
-        for vector, row in zip(vectors.flatten(0, 1), result.flatten(0, 1), strict=True):
-            row.copy_(checked(function(vector.clone()), vector.shape, vector, source).detach())
-        return result
+    Args:
+        matvec: matvec(x, *params), linear in x and written for one vector.
+        shape: (rows, columns).
+        params: the tensors that the operator depends on. Gradients flow to these and to nothing else.
+        hermitian: whether the operator is its own adjoint, which lets "auto" use CG and MINRES.
+        rmatvec: rmatvec(y, *params), the product with the conjugate transpose. Without it, autograd derives one.
+    """
 
-    return apply
+    def __init__(
+        self,
+        matvec: Callable[..., Tensor],
+        shape: Sequence[int],
+        params: Sequence[Tensor] = (),
+        hermitian: bool = False,
+        rmatvec: Callable[..., Tensor] | None = None,
+    ) -> None:
+        if not callable(matvec) or not (rmatvec is None or callable(rmatvec)):
+            raise TypeError(f"{'rmatvec' if callable(matvec) else 'matvec'} must be callable")
+        held = (params,) if isinstance(params, Tensor) else tuple(params)
+        if not all(isinstance(param, Tensor) and param.layout == torch.strided for param in held):
+            raise TypeError("params must be dense tensors")
+        self._shape = check_shape(shape)
+        if hermitian and self._shape[0] != self._shape[1]:
+            raise ValueError(f"a Hermitian operator is square, but shape is {self._shape}")
+        self._matvec, self._rmatvec, self._params, self._hermitian = matvec, rmatvec, held, bool(hermitian)
 
+    @property
+    def shape(self) -> torch.Size:
+        """(rows, columns)."""
+        return torch.Size(self._shape)
 
-def transpose_of(function: VectorMap, like: Tensor) -> VectorMap | None:
-    """The conjugate transpose of a linear function on vectors like `like`, or None if autograd cannot see
-    through it."""
-    with torch.inference_mode(False), torch.enable_grad():
-        origin = torch.zeros(like.shape[-1], dtype=like.dtype, device=like.device, requires_grad=True)
-        try:
-            image = function(origin.clone())
-        except RuntimeError as error:
-            if "requires grad" not in str(error):  # What .numpy() and out= say.
-                raise
-            return None
-    if not isinstance(image, Tensor) or not image.requires_grad:
-        return None
+    @property
+    def params(self) -> tuple[Tensor, ...]:
+        """The tensors that were given, not copies."""
+        return self._params
 
-    def apply(y: Tensor) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.autograd.grad(image, origin, y, retain_graph=True)[0]
+    @property
+    def _form(self) -> "MatrixFree":
+        return MatrixFree(self._matvec, self._rmatvec, self._hermitian, self._shape)
 
-    return apply
+    def _later_form(self) -> Expression:
+        from .._torch.dynamo import by_identity
 
+        return later(MatrixFree, by_identity(self._matvec), by_identity(self._rmatvec), self._hermitian, self._shape)
 
-def normalised(apply: LinearMap, like: Tensor) -> tuple[LinearMap, float]:
-    """The map times a power of two that brings its gain near 1, and that power. NaN if it is not finite."""
-    gain = float(apply(probe(like, 0)[None, None]).abs().median()) or 1.0
-    exponent = math.frexp(gain)[1]
-    if abs(exponent) <= MODERATE_EXPONENT:
-        return apply, 1.0 if math.isfinite(gain) else math.nan
-    # Half before and half after, so that neither the function's input nor its output leaves the range.
-    half = 2.0 ** -(exponent // 2)
-    return lambda vectors: half * apply(half * vectors), half * half
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """The product with a vector, or with each column of (*batch, n, k)."""
+        check_dense("the dense operand", x)
+        if x.shape[max(0, x.ndim - 2)] != self._shape[1]:
+            raise ValueError(f"cannot multiply shapes {self._shape} and {tuple(x.shape)}")
+        if x.ndim == 1:
+            return self._matvec(x, *self._params)
+        if x.numel() == 0:
+            return x.new_zeros(*x.shape[:-2], self._shape[0], x.shape[-1])
+        products = torch.stack([self._matvec(column, *self._params) for column in x.mT.flatten(0, -2)])
+        return products.reshape(*x.shape[:-2], x.shape[-1], self._shape[0]).mT
+
+    def _working_dtype(self, b: Tensor) -> torch.dtype:
+        """Try the matvec once, to learn whether it is complex and to catch its mistakes before any solve."""
+        if not torch.compiler.is_compiling():
+            refuse_capture(b.device, "the host runs each step on a LinearOperator, and decides when to stop")
+        complex_dtype = torch.promote_types(b.dtype, torch.complex64)
+        dtype = complex_dtype if any(param.is_complex() for param in self._params) else b.dtype
+        x = torch.zeros(self._shape[1], dtype=dtype, device=b.device)
+        y = self._matvec(x, *(param.detach() for param in self._params))
+        if isinstance(y, Tensor) and y.dtype == complex_dtype:
+            x = x.to(complex_dtype)
+        checked(y, self._shape[:1], x, "matvec")
+        if y.requires_grad or (not torch.compiler.is_compiling() and is_differentiated(y)):
+            raise ValueError(
+                "matvec uses a tensor that is being differentiated but is not among the LinearOperator's params, "
+                "so its gradient would be lost. Pass it in params, or detach it."
+            )
+        return x.dtype
+
+    def __repr__(self) -> str:
+        return f"LinearOperator(shape={self._shape}, params={len(self._params)}, hermitian={self._hermitian})"
 
 
 @dataclass(frozen=True)
-class MatrixFree:
-    """A LinearOperator without its parameters, as a Structure is a SparseMatrix without its values."""
+class MatrixFree(Form):
+    """A LinearOperator without its params."""
 
     matvec: Callable[..., Tensor]
     rmatvec: Callable[..., Tensor] | None
@@ -110,8 +136,49 @@ class MatrixFree:
             raise ValueError("autograd cannot derive the adjoint of this matvec: give the LinearOperator an rmatvec")
         return derived, "matvec"
 
-    def bind(self, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> LinearMap:
+    def product(self, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> LinearMap:
         return on_each_task(*self.on_one_vector(params, like, adjoint=adjoint))
+
+    def bind(self, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool) -> "MatrixFreeOperator":
+        return MatrixFreeOperator(self, params, like, reader, adjoint=adjoint)
+
+    def is_empty(self, tasks: Tensor) -> bool:
+        return tasks.numel() == 0
+
+    def fingerprint(self, params: Sequence[Tensor], like: Tensor) -> "Fingerprint":
+        return Fingerprint(self, params, like)
+
+    def pullback(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor | None]:
+        gradients = iter(self._gradients(params, wanted, y, x))
+        return [next(gradients) if want else None for want in wanted]
+
+    def tangent(self, params: Sequence[Tensor], dots: Sequence[Tensor | None], x: Tensor, *, adjoint: bool) -> Tensor:
+        # Re⟨y, Ȧ x⟩ is the pullback's inner product with the dots, so Ȧ x is the gradient of that for y. Reverse
+        # mode twice works inside any forward mode, which forward mode itself does not.
+        wanted = [dot is not None for dot in dots]
+
+        def gradients(y: Tensor) -> tuple[Tensor, ...]:
+            return self._gradients(params, wanted, *((x, y) if adjoint else (y, x)))
+
+        y = x.new_zeros(x.shape[0], self.shape[adjoint], x.shape[2])
+        return vjp(gradients, [y], tuple(dot for dot in dots if dot is not None))[0]
+
+    def _gradients(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+        if is_batched_gradient(x):  # Its products would hide that they require grad.
+
+            def for_param(place: int, y: Tensor, x: Tensor) -> Tensor:
+                return self._gradients(params, [i == place for i in range(len(params))], y, x)[0]
+
+            places = [place for place, want in enumerate(wanted) if want]
+            return tuple(on_each_slice(functools.partial(for_param, place), y, x) for place in places)
+
+        def products(*variables: Tensor) -> Tensor:
+            supply = iter(variables)
+            merged = [next(supply) if want else param for param, want in zip(params, wanted, strict=True)]
+            columns = [self.matvec(column.clone(), *merged) for column in x[0].unbind(1)]
+            return torch.stack(columns, 1).unsqueeze(0) if columns else torch.zeros_like(y)
+
+        return vjp(products, [param for param, want in zip(params, wanted, strict=True) if want], y)
 
 
 class Fingerprint:
@@ -119,7 +186,7 @@ class Fingerprint:
     cannot know if a variable that it reads has changed by then."""
 
     def __init__(self, form: MatrixFree, params: Sequence[Tensor], like: Tensor) -> None:
-        self._apply, self._vector = form.bind(params, like, adjoint=False), probe(like, 0)[None, None]
+        self._apply, self._vector = form.product(params, like, adjoint=False), probe(like, 0)[None, None]
         self._image = self._apply(self._vector)
 
     def verify(self) -> None:
@@ -130,3 +197,71 @@ class Fingerprint:
                 "the LinearOperator's matvec has changed since the solve, so the gradient would be wrong. It reads a "
                 "variable that was reassigned or modified in place, such as a loop variable: pass that in params."
             )
+
+
+class MatrixFreeOperator(SquareOperator):
+    """One system, whose products are in the working precision. It lives for one solve, since the user's function may
+    read variables that cannot be compared with their earlier values."""
+
+    def __init__(
+        self, form: MatrixFree, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool
+    ) -> None:
+        self.reader, self.is_adjoint = reader, adjoint
+        self.n, self._form, self._like = form.shape[0], form, like.new_empty(0, form.shape[0])
+        self._unscaled = form.product(params, like, adjoint=adjoint)
+        self._apply, scale = normalised(self._unscaled, like)
+        self.has_sound_rows = bool(self(self._probe(0)).isfinite().all())
+        self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.has_sound_rows else None
+        if adjoint and self.has_sound_rows:
+            forward, forward_scale = normalised(form.product(params, like, adjoint=False), like)
+            if not self._is_adjoint_of(forward, scale / forward_scale):
+                raise form.wrong_adjoint()
+
+    @property
+    def like(self) -> Tensor:
+        return self._like
+
+    def symmetry(self) -> Symmetry:
+        """As declared. Nothing says that a Hermitian one is not definite."""
+        return Symmetry.DEFINITE if self._form.hermitian else Symmetry.GENERAL
+
+    def as_given(self, system: int) -> LinearOperator:
+        apply = self._unscaled
+        return LinearOperator(lambda x: apply(x[None, None])[0, 0], self._form.shape, (), self._form.hermitian)
+
+    def non_finite(self, system: int) -> str:
+        return "A is non-finite: its product with a finite vector holds NaN or Inf"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._apply(x)
+
+    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
+        def products(x: Tensor) -> tuple[Tensor, Tensor]:
+            # |A| is out of reach, but random signs on x stop the cancellation in A x almost as well.
+            scale = 1.0 if self.scale is None else self.scale
+            ax, bound = self._unscaled(x), self._unscaled(x * self._probe(1))
+            return portable.widen(ax) * scale, portable.widen(bound) * scale
+
+        return portable.residual_from(products, self.scale, b, x, correction)
+
+    @functools.cached_property
+    def is_hermitian(self) -> Mask:
+        return np.array([self._is_adjoint_of(self, 1.0)])
+
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """A rough |A||x|, from several sets of random signs."""
+        return torch.stack([self(x * self._probe(seed)).abs() for seed in range(3)]).sum(0)
+
+    def _probe(self, seed: int) -> Tensor:
+        return probe(self._like, seed)[None, None]
+
+    def _is_adjoint_of(self, other: LinearMap, ratio: float) -> bool:
+        """Whether ⟨self u, v⟩ = ratio · ⟨u, other v⟩, up to rounding errors of random sign in the terms.
+
+        u and v are made small where the operator is large, or a few penalty rows would hide all the others.
+        """
+        size = self(self._probe(0)).abs()
+        weight = (size / size.median()).nan_to_num(1, 1).clamp(min=1).rsqrt()
+        u, v = weight * self._probe(2), weight * self._probe(3)
+        left, right = portable.widen(self(u).conj() * v), ratio * portable.widen(u.conj() * other(v))
+        return bool((left - right).sum().abs() <= rounding_allowance(u.dtype) * (left.norm() + right.norm()))

@@ -1,6 +1,6 @@
 """The processes among which a vector's rows are shared out.
 
-Every branch in the driver and the recurrences rests on what these methods return, which is the same on all ranks. So
+Every branch in the solvers rests on what these methods return, which is the same on all ranks. So
 all take the same steps, and meet in the same calls.
 """
 

@@ -1,169 +1,219 @@
-"""A or Aᴴ with its numbers in place, scaled to a moderate size and ready to iterate on."""
+"""A batch of sparse matrices as a form and as an operator."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import kernels_for, portable
-from .._kernels.interface import MAX_EXPONENT, Mask, Packed, Residual, Survey
-from .._kernels.probes import probe
-from .._solvers.krylov.monitor import norm
-from .._solvers.protocol import LinearMap
+from .._kernels.interface import MAX_EXPONENT, MODERATE_EXPONENT, R_NORM, Mask, Packed, Reals, Residual, Statistics
+from .._kernels.portable import widen
+from .._kernels.readback import Reader
+from .._sparse.indices import members
 from .._sparse.indices.structure import Structure
-from .matrix_free import MODERATE_EXPONENT, MatrixFree, normalised, rounding_allowance
+from .._sparse.matrix import SparseMatrix
+from .._sparse.pattern import Pattern
+from .._sparse.products import adjoint_product, product, sampled_product
+from .._torch.autograd import is_final_backward
+from .protocol import Form, SquareOperator, Symmetry
 from .ranks import ALONE
 
+# What set-up must know of the values, as the bits of one decision.
+UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL = 1, 2, 4, 8
 
-class StoredOperator:
-    """A batch of matrices, on one pattern or each on its own."""
 
-    ranks = ALONE
+class StoredForm(Form):
+    """Its one param is the (copies, entries) values."""
 
-    def __init__(self, structure: Structure, values: Tensor, *, adjoint: bool, test_symmetry: bool = False) -> None:
-        self.structure, self.adjoint = structure.transposed() if adjoint else structure, adjoint
-        self.values = values.conj() if adjoint else values
-        self._kernels = kernels_for(values.device)
-        self.packed, survey = self._pack(test_symmetry=test_symmetry)
-        self.survey, self._tested_symmetry, n = survey, test_symmetry, self.n
-        self.has_sound_rows: bool = min(survey.filled_rows.tolist()) == n
-        """Whether every row of every system is finite and not all zeros."""
+    has_entries = True
 
-        # The typical row decides, not the largest: a few penalty entries of 1e30 must not sink the rest.
-        if not self.has_sound_rows or max(map(abs, survey.exponents.tolist())) > MODERATE_EXPONENT * n:
-            exponent = survey.exponents / np.maximum(survey.filled_rows, 1)
-            exponent = (exponent.round() * (np.abs(exponent) > MODERATE_EXPONENT)).clip(-MAX_EXPONENT, MAX_EXPONENT)
-            self.packed = self._scaled(torch.from_numpy(np.exp2(-exponent)).to(values.device))
-        self.scale = self.packed.scale
+    def __init__(self, structure: Any, index_dtype: torch.dtype = torch.int64) -> None:
+        """`structure` is a Structure, or anything else that the products take."""
+        self.structure, self.index_dtype = structure, index_dtype
+
+    def pullback(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> list[Tensor | None]:
+        """y xᴴ at the pattern's entries."""
+        if is_final_backward(y, x):
+            return [self.structure.sampled_product(y, x)]
+        return [sampled_product(self.structure, y, x)]
+
+    def tangent(self, params: Sequence[Tensor], dots: Sequence[Tensor | None], x: Tensor, *, adjoint: bool) -> Tensor:
+        assert dots[0] is not None
+        return (adjoint_product if adjoint else product)(self.structure, dots[0], x)
+
+    def bind(self, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool) -> "StoredOperator":
+        return StoredOperator(self.structure, params[0], reader, adjoint=adjoint, index_dtype=self.index_dtype)
+
+    @property
+    def memory(self) -> dict[Any, Any]:
+        return self.structure.by_rows.kept
+
+    @property
+    def members(self) -> int:
+        return self.structure.members
+
+    @property
+    def device(self) -> torch.device:
+        return self.structure.rows.device
+
+    def to_tasks(self, b: Tensor, role: str) -> Tensor:
+        if b.ndim < 3:
+            return b[None, None] if b.ndim == 1 else b.mT[None]
+        count = self.structure.members
+        return (b if count == 1 else members.unstacked(b, len(b) * count, self.structure.n)).mT
+
+    def from_tasks(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return (x if len(shape) == 1 else x.mT).reshape(shape).contiguous()
+
+    def is_empty(self, tasks: Tensor) -> bool:
+        return tasks.numel() == 0
+
+
+def traits_of(n: int, table: Reals) -> int:
+    filled, exponents, _, _, positive, negative, zero = table.tolist()
+    return (
+        UNSOUND_ROWS * (min(filled) < n)
+        | EXTREME_SCALE * (max(map(abs, exponents)) > MODERATE_EXPONENT * n)
+        | ZERO_DIAGONAL * any(zero)
+        | NEGATIVE_DIAGONAL * any(map(float.__gt__, negative, positive))
+    )
+
+
+def symmetry_of(n: int, table: Reals) -> int:
+    finite = [system for _, _, broken, *system in table.T.tolist() if not broken]
+    if any(asymmetric for asymmetric, _, _, _ in finite):
+        return Symmetry.GENERAL
+    return Symmetry.DEFINITE if all(n in signs for _, *signs, _ in finite) else Symmetry.HERMITIAN
+
+
+def _times(values: Tensor, scale: Tensor) -> Tensor:
+    return (widen(values) * scale).to(values.dtype)
+
+
+def non_finite_entry(rows: Tensor, cols: Tensor, values: Tensor) -> str | None:
+    if (entry := ALONE.first_row(~values.isfinite())) is None:
+        return None
+    return f"A has a non-finite value (NaN or Inf) in row {int(rows[entry])}, column {int(cols[entry])}"
+
+
+class StoredOperator(SquareOperator):
+    """`given` and `given_values` are A as the user gave it. `structure` and `values` are A or Aᴴ, whichever this is.
+    `prepare` packs those into the device's storage, and scales each system to a moderate size."""
+
+    packed: Packed
+
+    def __init__(
+        self, given: Structure, values: Tensor, reader: Reader, *, adjoint: bool, index_dtype: torch.dtype = torch.int64
+    ) -> None:
+        self.reader, self.is_adjoint = reader, adjoint
+        self.given, self.given_values, self._index_dtype = given, values, index_dtype
+        self.structure, self.values = (given.transposed(), values.conj()) if adjoint else (given, values)
+        self.n, self.kernels, self._is_prepared = given.n, given.by_rows.kernels, False
+        if reader.is_capturing:
+            self.kernels.keep_for_replay(given)
+
+    @property
+    def entries(self) -> "StoredOperator":
+        return self
+
+    @property
+    def like(self) -> Tensor:
+        return self.packed.diagonal
+
+    def prepare(self, *, test_symmetry: bool = False) -> None:
+        if self._is_prepared:
+            return
+        packed, table = self._pack(test_symmetry=test_symmetry)
+        traits = self.reader.decide("traits", table, partial(traits_of, self.n))
+        self.has_sound_rows, self.has_zero_diagonal = not traits & UNSOUND_ROWS, bool(traits & ZERO_DIAGONAL)
+        self.packed = self._scaled(packed, table) if traits & (UNSOUND_ROWS | EXTREME_SCALE) else packed
+        self.scale, self._traits, self.statistics_table = self.packed.scale, traits, table
+        self._tested_symmetry, self._is_prepared = test_symmetry, True
 
     def _unscaled(self) -> Tensor:
         return self.structure.by_rows.gather(self.values)
 
-    def _pack(self, *, test_symmetry: bool) -> tuple[Packed, Survey]:
-        return self._kernels.pack(self.structure.by_rows.layout, self._unscaled(), test_symmetry=test_symmetry)
+    def _pack(self, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
+        return self.kernels.pack(self.structure.by_rows.layout, self._unscaled(), test_symmetry=test_symmetry)
 
-    @property
-    def n(self) -> int:
-        return self.structure.shape[0] // self.structure.members
+    def _scaled(self, matrix: Packed, table: Tensor) -> Packed:
+        # The typical row decides, not the largest: a few penalty entries of 1e30 must not sink the rest.
+        exponent = table[1] / table[0].clamp(min=1)
+        exponent = (exponent.round() * (exponent.abs() > MODERATE_EXPONENT)).clamp(-MAX_EXPONENT, MAX_EXPONENT)
+        scale = exponent.neg().exp2()
+        # An empty row has 1 in place of its diagonal entry, which scaling could carry out of range.
+        diagonal = _times(matrix.diagonal, scale[:, None])
+        diagonal = torch.where(diagonal.isfinite() & diagonal.reciprocal().isfinite(), diagonal, 1)
+        return Packed(matrix.layout, _times(matrix.values, members.at_entries(self.structure, scale)), diagonal, scale)
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """On the host, so a successful solve does without them."""
+        return Statistics(*self.reader.read(self.statistics_table)[0])
 
     @property
     def is_finite(self) -> Mask:
-        return self.survey.broken_rows == 0
+        return self.statistics.broken_rows == 0
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.apply(self.packed, x.contiguous())
+    def _symmetry_table(self) -> Tensor:
+        return self.statistics_table if self._tested_symmetry else self._pack(test_symmetry=True)[1]
 
-    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
-        return self._minding_overflow(self._kernels.residual(self.packed, b, x, correction))
-
-    def _minding_overflow(self, result: Residual) -> Residual:
-        if np.count_nonzero(self.survey.zero_pivots):  # An empty column would hide an overflow in x from the product.
-            result.r_norm[self.ranks.any_row(~result.x.isfinite())] = np.nan
-        return result
+    def symmetry(self) -> Symmetry:
+        return Symmetry(self.reader.decide("symmetry", self._symmetry_table(), partial(symmetry_of, self.n)))
 
     @cached_property
     def is_hermitian(self) -> Mask:
-        tested = (
-            self
-            if self._tested_symmetry
-            else StoredOperator(self.structure, self.values, adjoint=False, test_symmetry=True)
-        )
-        return tested.survey.asymmetric_rows == 0
+        return Statistics(*self.reader.read(self._symmetry_table())[0]).asymmetric_rows == 0
 
-    def magnitudes(self, x: Tensor) -> Tensor:
-        """|A||x|, in the scale of the product."""
-        return self._kernels.magnitudes(self.packed, x.contiguous())
-
-    def empty_rows(self) -> Tensor:
-        """A (systems, n) mask of the rows that hold nothing but zeros."""
-        magnitudes = self._unscaled().abs()
-        ones = magnitudes.new_ones(len(magnitudes), self.structure.shape[1], 1)
-        multiply = self._kernels.product(self.structure.by_rows.product_layout, ones.dtype, ones.shape)
-        return multiply(magnitudes, None, ones).view(-1, self.n) == 0
-
-    def row_major(self) -> Tensor:
-        """The scaled values, in the order of the structure's CSR."""
-        return self._scaled_values(self._unscaled(), self.scale)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.apply(self.packed, x.contiguous())
 
     def adjoint_product(self, x: Tensor) -> Tensor:
         """With the user's values, which are not scaled."""
         return self.structure.transposed().product(self.values.conj(), x.mT).mT
 
-    def _scaled_values(self, values: Tensor, scale: Tensor | None) -> Tensor:
-        return values if scale is None else _times(values, self.of_entries(scale))
-
-    def of_entries(self, scale: Tensor) -> Tensor:
-        """From a number for each system to one that broadcasts to its values."""
-        if self.structure.members == 1:
-            return scale[:, None]
-        starts, cols = self.structure.by_rows.sorting.csr  # Every device keeps such a batch in row-major order.
-        counts = starts[:: self.n].diff()
-        return scale.view(-1, self.structure.members).repeat_interleave(counts, 1, output_size=len(cols))
-
-    def _scaled(self, scale: Tensor) -> Packed:
-        matrix = self.packed
-        # An empty row's stand-in pivot is 1, which scaling could carry out of range.
-        pivots = _times(matrix.pivots, scale[:, None])
-        pivots = torch.where(pivots.isfinite() & pivots.reciprocal().isfinite(), pivots, 1)
-        return Packed(matrix.layout, self._scaled_values(matrix.values, scale), pivots, scale)
-
-
-def _times(values: Tensor, scale: Tensor) -> Tensor:
-    return (portable.widen(values) * scale).to(values.dtype)
-
-
-class FreeOperator:
-    """One system, known only by its products. Those are in the working precision."""
-
-    packed, ranks = None, ALONE
-
-    def __init__(self, form: MatrixFree, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> None:
-        self.n, self._like = form.shape[0], like.new_empty(0, form.shape[0])
-        self._unscaled = form.bind(params, like, adjoint=adjoint)
-        self._apply, scale = normalised(self._unscaled, like)
-        self.is_finite: Mask = np.array([bool(self(self._probe(0)).isfinite().all())])
-        self.has_sound_rows = bool(self.is_finite[0])
-        self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.is_finite[0] else None
-        if adjoint and self.is_finite[0]:
-            forward, forward_scale = normalised(form.bind(params, like, adjoint=False), like)
-            if not self._is_adjoint_of(forward, scale / forward_scale):
-                raise form.wrong_adjoint()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._apply(x)
+    def magnitudes(self, x: Tensor) -> Tensor:
+        return self.kernels.magnitudes(self.packed, x.contiguous())
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
-        def products(x: Tensor) -> tuple[Tensor, Tensor]:
-            # |A| is out of reach, but random signs on x stop the cancellation in A x almost as well.
-            scale = 1.0 if self.scale is None else self.scale
-            ax, bound = self._unscaled(x), self._unscaled(x * self._probe(1))
-            return portable.widen(ax) * scale, portable.widen(bound) * scale
+        return self._minding_overflow(self.kernels.residual(self.packed, b, x, correction))
 
-        return portable.residual_from(products, self.scale, b, x, correction)
+    def _minding_overflow(self, result: Residual) -> Residual:
+        if self.has_zero_diagonal:  # An empty column would hide an overflow in x from the product.
+            result.norms[R_NORM].masked_fill_(self.ranks.total((~result.x.isfinite()).sum(-1)) > 0, torch.nan)
+        return result
 
-    @cached_property
-    def is_hermitian(self) -> Mask:
-        return np.array([self._is_adjoint_of(self, 1.0)])
+    def empty_rows(self) -> Tensor:
+        """A (systems, n) mask of the rows that hold nothing but zeros."""
+        in_order = self._unscaled().abs()
+        ones = in_order.new_ones(len(in_order), self.structure.shape[1], 1)
+        multiply = self.kernels.product(self.structure.by_rows.product_layout, ones.dtype, ones.shape)
+        return multiply(in_order, None, ones).view(-1, self.n) == 0
 
-    def magnitudes(self, x: Tensor) -> Tensor:
-        """A rough |A||x|, from several sets of random signs."""
-        return torch.stack([self(x * self._probe(seed)).abs() for seed in range(3)]).sum(0)
+    def row_major(self) -> Tensor:
+        """The scaled values, in the order of the structure's CSR."""
+        values = self._unscaled()
+        return values if self.scale is None else _times(values, members.at_entries(self.structure, self.scale))
 
-    def _probe(self, seed: int) -> Tensor:
-        return probe(self._like, seed)[None, None]
+    def sign_normalised(self) -> Tensor:
+        """`row_major`, with each system negated whose diagonal is mostly negative, so that a preconditioner is positive
+        definite wherever A is definite. A system that is not finite becomes zero, and so disturbs no other."""
+        values, (_, _, broken, _, positive, negative, _) = self.row_major(), self.statistics_table
+        if self._traits & NEGATIVE_DIAGONAL:
+            values = values * members.at_entries(self.structure, (1 - 2 * (negative > positive)).to(values.dtype))
+        return values if self.has_sound_rows else values.where(members.at_entries(self.structure, broken == 0), 0)
 
-    def _is_adjoint_of(self, other: LinearMap, ratio: float) -> bool:
-        """Whether ⟨self u, v⟩ = ratio · ⟨u, other v⟩, up to rounding errors of random sign in the terms.
+    def as_given(self, system: int) -> SparseMatrix:
+        structure, values = members.one_system(self.given, self.given_values, system)
+        A = SparseMatrix(Pattern._around(structure, self._index_dtype), values.clone())
+        return A.mH if self.is_adjoint else A
 
-        u and v are made small where the operator is large, or a few penalty rows would hide all the others.
-        """
-        size = self(self._probe(0)).abs()
-        weight = (size / size.median()).nan_to_num(1, 1).clamp(min=1).rsqrt()
-        u, v = weight * self._probe(2), weight * self._probe(3)
-        left, right = portable.widen(self(u).conj() * v), ratio * portable.widen(u.conj() * other(v))
-        return bool((left - right).sum().abs() <= rounding_allowance(u.dtype) * (norm(left) + norm(right)))
+    def non_finite_entry(self, system: int) -> str | None:
+        structure, values = members.one_system(self.given, self.given_values, system)
+        return non_finite_entry(structure.rows, structure.cols, values)
 
-
-Operator = StoredOperator | FreeOperator
+    def non_finite(self, system: int) -> str:
+        return (
+            self.ranks.first(self.non_finite_entry(system)) or "A is non-finite: the sum of a row's entries overflows"
+        )

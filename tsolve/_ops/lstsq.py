@@ -1,4 +1,4 @@
-"""The public least-squares solve."""
+"""The public least-squares solve, which is a solve with the augmented matrix of `_operators/augmented.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.augmented import Layout
-from .._operators.linear_operator import LinearOperator
-from .._solvers.least_squares.solver import LeastSquaresRequest, lsmr_options
+from .._operators.augmented import AugmentedForm, Layout
+from .._operators.matrix_free import LinearOperator
+from .._solvers.least_squares.solver import AugmentedSolver
 from .._solvers.options import Options, check_tolerance
-from .._sparse.convert import as_sparse
-from .._sparse.fold import broadcast_batches
-from .._sparse.matrix import SparseMatrix
-from .._sparse.operands import check_dense, common_dtype, converted, is_dense
-from .._sparse.sides import fold_for, folded_values, stacked, unstacked
-from . import lstsq_rule as primitive
+from .._solvers.request import RAISE, WARN, Context, Request
+from .._sparse.indices.members import stacked, unstacked
+from .._sparse.matrix import as_sparse
+from .._sparse.operands import broadcast_batches, check_dense, common_dtype, fold_for, folded_values, is_dense
+from .._torch.autograd import is_recorded
+from .._torch.compile import eagerly, later, now, traced
+from .._torch.internals import is_transforming
+from . import traced as tracing
+from .solve import differentiable_solve, form_of, operands
 
 
 def lstsq(
@@ -40,47 +43,52 @@ def lstsq(
     Warns:
         PrecisionWarning: if x is as accurate as A's condition allows, but that is short of the tolerance.
     """
-    return _lstsq(A, b, damp, lsmr_options(rtol, max_iterations), strict=True)
+    return _lstsq(A, b, damp, Options(rtol=rtol, max_iterations=max_iterations), RAISE)
 
 
 def lstsq_or_warn(A: Any, b: Tensor) -> Tensor:
     """For `compat`, where a failure in either pass is a RuntimeWarning."""
-    return _lstsq(A, b, 0.0, lsmr_options(None, None), strict=False)
+    return _lstsq(A, b, 0.0, Options(), WARN)
 
 
-def _lstsq(A: Any, b: Tensor, damp: float | Tensor, options: Options, *, strict: bool) -> Tensor:
-    if isinstance(A, LinearOperator) and torch.compiler.is_compiling():
-        from .._torch import dynamo as _traced_functions
-
-        if _traced_functions.may_break_graph():  # A matvec may be a new closure on every call.
-            return _traced_functions.outside_graph(_lstsq, A, b, damp, options, strict=strict)
-    options.check(matrix_free=False)
+def _lstsq(A: Any, b: Tensor, damp: float | Tensor, options: Options, on_failure: str) -> Tensor:
+    if torch.compiler.is_compiling() and tracing.prefers_eager(A, options):
+        return eagerly(_lstsq, A, b, damp, options, on_failure)
+    options.check()
     check_dense("b", b)
-    if isinstance(A, LinearOperator):
-        fold, dtype, params, members = fold_for(A.shape, b), A._working_dtype(b), A.params, 1
-    else:
+    if is_stored := not isinstance(A, LinearOperator):
         A = as_sparse(A)
         check_dense("A", A.values)
-        fold, dtype, members = fold_for(A.shape, b), common_dtype("A", A.values, "b", b), A.pattern._count
-        params = (folded_values(converted(A.values, dtype)),)
-    copies = params[0].shape[0] if isinstance(A, SparseMatrix) else 1
+    fold, (b, params), copies, members = fold_for(A.shape, b), operands(A, b), 1, 1
+    if is_stored:
+        params, members = (folded_values(params[0]),), A.pattern._count
+        copies = params[0].shape[0]
     weights = _damp_for(A.shape[:-2], damp, b)
     if weights is not None:
         params = (*params, weights.reshape(copies, members))
     layout = Layout(A.shape[-2], A.shape[-1], members, weights is not None)
-    b = fold.dense(converted(b, dtype))
-    b = stacked(b, params[0], members) if isinstance(A, SparseMatrix) else b
 
+    long, damped, short = layout.blocks
+    padding = (0, 0, long + damped, 0) if layout.is_wide else (0, 0, 0, damped + short)
+    side = torch.nn.functional.pad(stacked(fold.dense(b), copies, members), padding)
     if torch.compiler.is_compiling():
-        from . import traced_lstsq as _traced_lstsq
-
-        x = _traced_lstsq.lstsq(A, layout, fold, options, strict, b, params)
+        form = later(AugmentedForm, tracing.later_form(A), later(Layout, *layout))
+        context = tracing.context(A, form, AugmentedSolver, options, False, (now(_may_be_differentiated, params),))
+        stand_in, _ = tracing.request(A, context, fold, on_failure, members, side, params, layout)
+        solution, _ = traced(differentiable_solve, stand_in, side, None, params)
     else:
-        form = A._form if isinstance(A, LinearOperator) else A.pattern._structure
-        whole = primitive.may_be_differentiated(params)
-        request = LeastSquaresRequest(form, layout, fold, options, strict=strict, whole=whole)
-        x = primitive.lstsq(request, layout, b, params)
-    return fold.unfold(unstacked(x, fold, layout.width))
+        whole = _may_be_differentiated(params)
+        request = Request(
+            Context(AugmentedForm(form_of(A), layout), AugmentedSolver, options, False, True, whole), fold, on_failure
+        )
+        solution, _ = differentiable_solve(request, side, None, params)
+    # A copy, since the rules keep the whole solution, and x is only a small part of it.
+    x = (solution[:, :long] if layout.is_wide else solution[:, long + damped :]).clone()
+    return fold.unfold(unstacked(x, fold.tasks[0], layout.width))
+
+
+def _may_be_differentiated(params: Sequence[Tensor]) -> bool:
+    return is_transforming() or is_recorded(*params)
 
 
 def _damp_for(batch: Sequence[int], damp: float | Tensor, b: Tensor) -> Tensor | None:

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from .._operators.sharded.matrix import ShardedMatrix
 from .._sparse.backends import NATIVE, check_name
-from .._sparse.convert import as_sparse
 from .._sparse.dense_products import sampled
-from .._sparse.matrix import SparseMatrix
+from .._sparse.matrix import SparseMatrix, as_sparse
 from .._sparse.operands import check_dense, common_dtype, converted, is_dense
 from .._sparse.pattern import Pattern
 

@@ -1,34 +1,58 @@
-"""The public solves and log-determinants: check the arguments, broadcast, and call the primitive."""
+"""The solve x = A⁻¹ b: its entry points, and its derivative rules, which are the same for every solver.
 
+With λ = A⁻ᴴ x̄, the gradient is λ for b and the pullback of −λ xᴴ for A's params. The tangent is A⁻¹ (ḃ − Ȧ x). Each
+rule calls the solve again, so derivatives of every order follow. Only x and the params are saved, so memory does not
+depend on the iterations. Triangular solves and least squares use the same rules, with other solvers and forms.
+"""
+
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._operators.linear_operator import LinearOperator
-from .._operators.sharded.matrix import ShardedMatrix, check_shardable, eagerly
-from .._solvers.direct.determinant import LogDeterminant
+from .._operators.matrix_free import LinearOperator
+from .._operators.protocol import Form
+from .._operators.sharded.matrix import NEEDS_THE_HOST, ShardedMatrix
+from .._operators.sharded.operator import ShardedForm
+from .._operators.stored import StoredForm
 from .._solvers.info import Info, Record
-from .._solvers.numerics import Form
-from .._solvers.options import AMG, GMRES, Options, Preconditioner
-from .._solvers.request import Request
-from .._solvers.system import System
-from .._sparse.backends import NATIVE
-from .._sparse.fold import Fold, broadcasts_to
-from .._sparse.matrix import SparseMatrix
-from .._sparse.operands import check_dense, common_dtype, converted
-from .._sparse.sides import check_square, fold_for, folded_values, square_matrix, stacked, unstacked
-from .._torch.handles import handle_for, resolve
-from .._torch.internals import is_mapped
-from . import logdet as logdet_primitive
-from . import solve_rule as primitive
-from .systems import make_system
+from .._solvers.krylov.gmres import GMRES
+from .._solvers.options import Options, is_users_own
+from .._solvers.preconditioners.block_jacobi import BlockJacobi
+from .._solvers.preconditioners.multigrid.preconditioner import AMG
+from .._solvers.preconditioners.nested import InnerSolver
+from .._solvers.protocol import LinearSolver
+from .._solvers.request import RAISE, REPORT, Context, Request, solver_for
+from .._sparse.indices.members import stacked, unstacked
+from .._sparse.matrix import SparseMatrix, as_sparse
+from .._sparse.operands import (
+    Fold,
+    broadcasts_to,
+    check_dense,
+    check_square,
+    common_dtype,
+    converted,
+    fold_for,
+    folded_values,
+)
+from .._sparse.products import as_system
+from .._torch import autograd
+from .._torch.capture import refuse_capture
+from .._torch.compile import eagerly, traced
+from .._torch.handles import resolve
+from .._torch.internals import is_mapped, is_transforming
+from .._torch.shortcuts import retains_graph
+from . import traced as tracing
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
+PreconditionerOption = str | AMG | BlockJacobi | InnerSolver | Callable[[Tensor], Tensor] | None
 Matrix = SparseMatrix | ShardedMatrix | LinearOperator
-Solved = tuple[Tensor, Tensor, Fold, Record | Tensor]
-"""x, and what `Info` is made from."""
+
+Solved = tuple[Tensor, Any, Fold, Any]
+"""x, and what `Info` is made from: the report, the fold, and the Record or its handle."""
 
 
 def solve(
@@ -36,7 +60,7 @@ def solve(
     b: Tensor,
     *,
     method: MethodOption = "auto",
-    preconditioner: Preconditioner = "auto",
+    preconditioner: PreconditionerOption = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
@@ -51,10 +75,10 @@ def solve(
         A: a square matrix or a batch of them, as anything that `as_sparse` takes, a LinearOperator or a
             ShardedMatrix.
         b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
-        method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "direct", or a callable
-            (A, b) -> x that solves one system.
-        preconditioner: "auto", None, "jacobi", "ic0", "ilu0", "amg", AMG(...), BlockJacobi(...), or a callable r -> z
-            written for one vector.
+        method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "fgmres", "direct", or a
+            callable (A, b) -> x that solves one system.
+        preconditioner: "auto", None, "jacobi", "ic0", "ilu0", "amg", AMG(...), BlockJacobi(...), a Solver, or a
+            callable r -> z written for one vector.
         rtol: by default 1e-8 in double and 1e-5 in single precision.
         atol: in the units of b. It does not apply to the solves for derivatives.
         max_iterations: by default max(1000, 10 n). With rtol=0 it is a fixed budget: that many steps, no error.
@@ -70,8 +94,8 @@ def solve(
         PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
     """
     options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
-    A, options = _checked(A, options)
-    return _solve(A, _system_for(A, options, reusable=False), b, x0, strict=True)[0]
+    A = checked(A, options)
+    return solve_in(A, context_for(A, solver_for, options), b, x0, RAISE)[0]
 
 
 def solve_ex(
@@ -79,7 +103,7 @@ def solve_ex(
     b: Tensor,
     *,
     method: MethodOption = "auto",
-    preconditioner: Preconditioner = "auto",
+    preconditioner: PreconditionerOption = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
@@ -93,138 +117,65 @@ def solve_ex(
     A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
     """
     options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
-    A, options = _checked(A, options)
-    return _with_info(*_solve(A, _system_for(A, options, reusable=False), b, x0, strict=False))
+    A = checked(A, options)
+    return with_info(*solve_in(A, context_for(A, solver_for, options), b, x0, REPORT))
 
 
-def logdet(A: Any) -> Tensor:
-    """log det A, exactly and without overflow, in A's dtype and with the shape of its batch.
-
-    Its gradient is A⁻ᴴ at A's entries, found without forming the inverse. A second derivative raises
-    NotImplementedError. To solve with A as well, use `Solver.logdet`, which factors only once.
-
-    Args:
-        A: a matrix that is Hermitian positive definite or triangular, or a batch of them, as anything that
-            `as_sparse` takes.
-
-    Raises:
-        SolveError: if A is neither, is singular or not finite, or is real with a negative determinant.
-        MemoryError: if its Cholesky factor would not fit in the host's memory.
-    """
-    A = square_matrix(_with_entries(A))
-    return _logdet(A, _system_for(A, Options("direct", "auto", None, 0.0, None, NATIVE), reusable=False))
-
-
-class Solver:
-    """Solves with one matrix many times, and keeps its factors or its preconditioner in between.
-
-    The options are those of `solve`, but for `x0`, which goes with each b. If A's values change in place, the next
-    solve notices and starts afresh.
-    """
-
-    def __init__(
-        self,
-        A: Any,
-        *,
-        method: MethodOption = "auto",
-        preconditioner: Preconditioner = "auto",
-        rtol: float | None = None,
-        atol: float = 0.0,
-        max_iterations: int | None = None,
-        backend: str = "torch",
-        history: bool = False,
-        progress: bool = False,
-    ) -> None:
-        # The source is converted anew for each solve, since a conversion copies values that may change.
-        self._source = A
-        options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
-        self._matrix, self._options = _checked(A, options)
-        self._system = _system_for(self._matrix, self._options, reusable=True)
-
-    def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
-        """As `tsolve.solve`."""
-        return _solve(*self._current(), b, x0, strict=True)[0]
-
-    def solve_ex(self, b: Tensor, x0: Tensor | None = None) -> tuple[Tensor, Info]:
-        """As `tsolve.solve_ex`."""
-        return _with_info(*_solve(*self._current(), b, x0, strict=False))
-
-    def logdet(self) -> Tensor:
-        """As `tsolve.logdet`. One factorisation serves it, the direct solves and the derivatives of both."""
-        if self._options.backend != NATIVE:
-            raise ValueError(f"backend={self._options.backend!r} has no logdet: use tsolve.logdet(A)")
-        A, system = self._current()
-        return _logdet(_with_entries(A), system)
-
-    def _current(self) -> tuple[Matrix, System | Tensor]:
-        if isinstance(self._source, (SparseMatrix, ShardedMatrix, LinearOperator)):
-            return self._source, self._system
-        A, known = _checked(self._source, self._options)[0], self._matrix
-        assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
-        if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
-            self._matrix, self._system = A, _system_for(A, self._options, reusable=True)
-        return A, self._system
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a new Solver for the same matrix and options. The factors do not travel."""
-        return Solver, (self._source,), dict(vars(self._options))
-
-    def __setstate__(self, options: dict[str, Any]) -> None:
-        Solver.__init__(self, self._source, **options)
-
-    def __repr__(self) -> str:
-        return f"Solver({self._matrix!r}, method={self._options.method!r})"
-
-
-def _checked(A: Any, options: Options) -> tuple[Matrix, Options]:
+def checked(A: Any, options: Options) -> Matrix:
     if isinstance(A, ShardedMatrix):
         return (
             eagerly(_checked_together, A, options) if torch.compiler.is_compiling() else _checked_together(A, options)
         )
-    options.check(matrix_free=isinstance(A, LinearOperator))
-    if isinstance(A, LinearOperator):
-        check_square(A.shape)
-        return A, options
-    A = square_matrix(A)
-    if isinstance(options.preconditioner, AMG):
-        options.preconditioner._check_fit(A.values, A.shape[-1])
-    return A, options
+    is_stored = not isinstance(A, LinearOperator)
+    objects = options.check(has_entries=is_stored)
+    if is_stored:
+        A = A if isinstance(A, SparseMatrix) else as_sparse(A)
+        check_dense("A", A._values)
+    check_square(shape := shape_of(A))
+    for solver, option in objects:
+        solver.check_fit(option, A, shape[-1])
+    return A
 
 
-def _checked_together(A: ShardedMatrix, options: Options) -> tuple[Matrix, Options]:
+def _checked_together(A: ShardedMatrix, options: Options) -> Matrix:
+    refuse_capture(A.device, NEEDS_THE_HOST)
     with A._shard.ranks.together() as terms:
         check_dense("A", A.values)
-        options.check(matrix_free=False)
-        check_shardable(options)
         terms.update({"the call": "a solve"}, **vars(options))
-        if isinstance(amg := options.preconditioner, AMG):
-            amg._check_fit(A.values, A._shard.height)
-            terms["preconditioner"] = f"AMG(block_size={amg.block_size})"
-    return A, options
+        for solver, option in options.check(is_sharded=True):
+            solver.check_fit(option, A, A._shard.height)
+            terms["preconditioner" if option is options.preconditioner else "method"] = _without_tensors(option)
+    return A
 
 
-def _system_for(A: Matrix, options: Options, *, reusable: bool) -> System | Tensor:
-    """A handle wherever a compiled graph may need it."""
-    if torch.compiler.is_compiling():
-        from .._torch import dynamo as _traced_functions
-        from . import traced_solve as _traced_solve
+def _without_tensors(option: Any) -> str:
+    """What the ranks must agree on, since each has its own rows of a tensor."""
+    fields = {} if is_users_own(option) else vars(option)
+    shown = (f"{name}={value}" for name, value in fields.items() if not (value is None or isinstance(value, Tensor)))
+    return f"{type(option).__name__}({', '.join(shown)})"
 
-        # A function of the user's may be a new closure on every call, and each would be compiled for anew.
-        calls_back = isinstance(A, LinearOperator) or callable(options.method) or callable(options.preconditioner)
-        if isinstance(A, ShardedMatrix) or (calls_back and _traced_functions.may_break_graph()):
-            return _traced_functions.outside_graph(_system_for, A, options, reusable=reusable)
-        if isinstance(A, LinearOperator):
-            return _traced_solve.system_handle(A, A.params, options, reusable=reusable)
-        return _traced_solve.system_handle(A.pattern, (A.values,), options, reusable=reusable)
-    form: Form
-    if isinstance(A, LinearOperator):
-        form, index_dtype = A._form, torch.int64
-    elif isinstance(A, ShardedMatrix):
-        form, index_dtype = A._shard, torch.int64
-    else:
-        form, index_dtype = A.pattern._structure, A.pattern._index_dtype
-    system = make_system(form, options, index_dtype, reusable=reusable, guarded=not reusable)
-    return handle_for(system) if reusable else system
+
+def shape_of(A: SparseMatrix | LinearOperator) -> tuple[int, ...]:
+    return (
+        A._shape if isinstance(A, LinearOperator) else (*A._values.shape[:-1], *A._pattern._batch, *A._pattern._shape)
+    )
+
+
+def form_of(A: Matrix) -> Form:
+    if isinstance(A, SparseMatrix):
+        return StoredForm(A._pattern._structure, A._pattern._index_dtype)
+    return A._form if isinstance(A, LinearOperator) else ShardedForm(A._shard)
+
+
+def context_for(
+    A: Matrix, solver: Callable[..., LinearSolver], options: Options, *settings: Any, reusable: bool = False
+) -> Context | Tensor:
+    """It is a handle inside a compiled graph."""
+    if not torch.compiler.is_compiling():
+        return Context(form_of(A), solver, options, reusable, not reusable, *settings)
+    if isinstance(A, ShardedMatrix) or tracing.prefers_eager(A, options):
+        return eagerly(context_for, A, solver, options, *settings, reusable=reusable)
+    return tracing.context(A, tracing.later_form(A), solver, options, reusable, settings)
 
 
 def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
@@ -238,82 +189,151 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
     return fold.dense(x0.detach().to(b.dtype).expand(shape))
 
 
-def _folded(
-    A: Matrix, shape: Sequence[int], b: Tensor, x0: Tensor | None, *, has_columns: bool = False
-) -> tuple[Fold, Sequence[Tensor], Tensor, Tensor | None]:
-    check_dense("b", b)
-    fold = fold_for(shape, b, has_columns=has_columns)
+def operands(A: Matrix, b: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    """b and A's params, in the dtype of the solve."""
     if isinstance(A, LinearOperator):
-        dtype, params = A._working_dtype(b), A.params
-    else:
-        dtype = common_dtype("A", A.values, "b", b)
-        params = (folded_values(converted(A.values, dtype)),)
-    b = fold.dense(converted(b, dtype))
-    return fold, params, b, None if x0 is None else _folded_guess(x0, b, fold, shape[-1])
+        return converted(b, A._working_dtype(b)), A._params
+    dtype = common_dtype("A", A._values, "b", b)
+    return converted(b, dtype), (converted(A._values, dtype),)
 
 
-def _solve_together(A: ShardedMatrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
+def _solve_together(
+    A: ShardedMatrix, context: Context | Tensor, b: Tensor, x0: Tensor | None, on_failure: str
+) -> Solved:
+    refuse_capture(A.device, NEEDS_THE_HOST)
     axis, rows = A._axis_of_side(b), A._shard.height
     with A._shard.ranks.together() as terms:
         own, x0 = A._own_rows_of("b", b, axis), None if x0 is None else A._own_rows_of("x0", x0, axis)
-        fold, params, side, x0 = _folded(A, (*A.shape[:-2], rows, rows), own, x0, has_columns=axis == -2)
-        terms.update(A._terms("solve" if strict else "solve_ex", "b", own, fold))
+        fold = fold_for((*A.shape[:-2], rows, rows), own, has_columns=axis == -2)
+        side, (values,) = operands(A, own)
+        x0 = None if x0 is None else _folded_guess(x0, side, fold, rows)
+        terms.update(A._terms("solve" if on_failure == RAISE else "solve_ex", "b", own, fold))
         terms["whether x0 is given"] = x0 is not None
-    request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
-    x, report = primitive.solve(request, side, x0, params)
+    request = Request(context if isinstance(context, Context) else resolve(context), fold, on_failure)
+    x, report = differentiable_solve(request, fold.dense(side), x0, (folded_values(values),))
     return A._like(b, fold.unfold(x), fold), report, fold, request.record
 
 
-def _solve(A: Matrix, system: System | Tensor, b: Tensor, x0: Tensor | None, *, strict: bool) -> Solved:
-    if torch.compiler.is_compiling() and (isinstance(system, System) or isinstance(A, ShardedMatrix)):
-        return eagerly(_solve, A, system, b, x0, strict=strict)
+def solve_in(A: Matrix, context: Context | Tensor, b: Tensor, x0: Tensor | None, on_failure: str) -> Solved:
+    """Fold the operands, make a request of the context, and call the primitive."""
+    is_traced = torch.compiler.is_compiling()
+    if is_traced and (isinstance(context, Context) or isinstance(A, ShardedMatrix)):
+        return eagerly(solve_in, A, context, b, x0, on_failure)
     if isinstance(A, ShardedMatrix):
-        return _solve_together(A, system, b, x0, strict=strict)
-    fold, params, b, x0 = _folded(A, A.shape, b, x0)
-    members = None if isinstance(A, LinearOperator) or not A.pattern._batch else A.pattern._count
-    if members is not None:
-        b, x0 = stacked(b, params[0], members), None if x0 is None else stacked(x0, params[0], members)
+        return _solve_together(A, context, b, x0, on_failure)
+    check_dense("b", b)
+    fold = fold_for(shape := shape_of(A), b)
+    b, params = operands(A, b)
+    x0 = None if x0 is None else _folded_guess(x0, b, fold, shape[-1])
 
-    if torch.compiler.is_compiling():
-        from . import traced_solve as _traced_solve
+    # One stored system goes to the primitive as it is. The views that folding takes cost as much as a small solve.
+    is_folded = is_traced or bool(fold.batch) or x0 is not None or isinstance(A, LinearOperator) or is_transforming()
+    members = 1
+    if is_folded:
+        b = fold.dense(b)
+        if isinstance(A, SparseMatrix):
+            params, members = (folded_values(params[0]),), math.prod(A._pattern._batch)
+            if A._pattern._batch:
+                b, x0 = (
+                    stacked(b, params[0].shape[0], members),
+                    None if x0 is None else stacked(x0, params[0].shape[0], members),
+                )
 
-        assert isinstance(system, Tensor)
-        pattern = None if isinstance(A, LinearOperator) else A.pattern._description
-        shapes = fold.matrix_batch, fold.batch, fold.columns
-        x, report, record = _traced_solve.run(system, pattern, members, shapes, strict, b, x0, params)
+    record: Record | Tensor | None
+    if is_traced:
+        assert isinstance(context, Tensor)
+        stand_in, record = tracing.request(A, context, fold, on_failure, members, b, params)
+        x, report = traced(differentiable_solve, stand_in, b, x0, params)
     else:
-        request = Request(system if isinstance(system, System) else resolve(system), fold, strict=strict)
-        (x, report), record = primitive.solve(request, b, x0, params), request.record
-    if members is not None:
-        x, report = unstacked(x, fold, A.shape[-1]), unstacked(report, fold, 3)
-    return fold.unfold(x), report, fold, record
+        request = Request(context if isinstance(context, Context) else resolve(context), fold, on_failure)
+        (x, report), record = differentiable_solve(request, b, x0, params), request.record
+    if members != 1:
+        x, report = (
+            unstacked(x, fold.tasks[0], shape[-1]),
+            None if report is None else unstacked(report, fold.tasks[0], 3),
+        )
+    return fold.unfold(x) if is_folded else x, report, fold, record
 
 
-def _with_entries(A: Any) -> Any:
-    if isinstance(A, ShardedMatrix):
-        raise TypeError("logdet factors the whole matrix, so it takes no ShardedMatrix")
-    if isinstance(A, LinearOperator):
-        raise TypeError("logdet needs the matrix's entries, and a LinearOperator has none")
-    return A
-
-
-def _logdet(A: SparseMatrix, system: System | Tensor) -> Tensor:
-    values, batch = folded_values(A.values), tuple(A.shape[:-2])
-    if torch.compiler.is_compiling():
-        from . import traced_logdet as _traced_logdet
-
-        assert isinstance(system, Tensor)
-        result = _traced_logdet.run(system, A.pattern._description, batch, A.pattern._count, A.shape[-1], values)
-    else:
-        request = LogDeterminant(system if isinstance(system, System) else resolve(system), batch)
-        result = logdet_primitive.logdet(request, values)
-    return result.reshape(batch)
-
-
-def _with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:
+def with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) -> tuple[Tensor, Info]:
     if isinstance(record, Record) and record.history is not None:
         if torch.compiler.is_compiling():
-            return eagerly(_with_info, x, report, fold, record)
+            return eagerly(with_info, x, report, fold, record)
         if is_mapped(report):
             raise ValueError("vmap cannot map over a history: drop history=True, or give A or b a batch dimension")
-    return x, Info(report, fold, x.device, record)
+    return x, Info(report, fold, record)
+
+
+def differentiable_solve(request: Any, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]) -> tuple[Tensor, Any]:
+    """x, and its report if the request keeps one. `request` may be a stand-in, and b is (copies, n, columns).
+    One stored system may also come by itself, with (entries,) values and b of shape (n,) or (n, columns)."""
+    return _Solve.apply(request, "forward", False, False, b, x0, *params)
+
+
+def _derivative_solve(
+    request: Any, role: str, adjoint: bool, varies_params: bool, b: Tensor, params: Sequence[Tensor]
+) -> Tensor:
+    settings = request, role, adjoint, varies_params
+    if b.ndim < 3 and is_transforming():
+        return _derivative_solve(*settings, as_system(b), [param[None] for param in params]).view(b.shape)
+    if autograd.is_batched_gradient(b):
+        return autograd.on_each_slice(lambda b, _: _derivative_solve(*settings, b, params), b, b)
+    return _Solve.apply(*settings, b, None, *params)[0]
+
+
+class _Solve(autograd.Primitive):
+    @staticmethod
+    def forward(
+        request: Any, role: str, adjoint: bool, varies_params: bool, b: Tensor, x0: Tensor | None, *params: Tensor
+    ) -> tuple[Tensor, Any]:
+        return request.solve(role, adjoint, varies_params, b, x0, params)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+        ctx.request, _, ctx.adjoint, _, _, _, *params = inputs
+        ctx.set_materialize_grads(False)
+        if output[1] is not None:
+            ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[0], *params)
+        ctx.save_for_forward(output[0], *params)
+
+    @staticmethod
+    def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        needed, request = ctx.needs_input_grad, ctx.request
+        if x_bar is None:
+            return (None,) * len(needed)
+        (x, *params), wanted = ctx.saved_tensors, needed[6:]
+        b_bar = _derivative_solve(request, "adjoint", not ctx.adjoint, any(wanted), x_bar, params)
+        if not retains_graph():
+            request.release()  # Or the factors would live as long as anything computed from x.
+        params_bar: Sequence[Tensor | None] = [None] * len(params)
+        if any(wanted):
+            params_bar = request.form.pullback(params, wanted, *((x, -b_bar) if ctx.adjoint else (-b_bar, x)))
+        return None, None, None, None, b_bar if needed[4] else None, None, *params_bar
+
+    @staticmethod
+    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
+        b_dot, params_dot = dots[4], dots[6:]
+        with autograd.primals(ctx.saved_tensors) as (x, *params):
+            change = torch.zeros_like(x) if b_dot is None else b_dot
+            if varies_params := any(dot is not None for dot in params_dot):
+                change = change - ctx.request.form.tangent(params, params_dot, x, adjoint=ctx.adjoint)
+            return _derivative_solve(ctx.request, "tangent", ctx.adjoint, varies_params, change, params), None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+        size, settings, operands = info.batch_size, inputs[:4], list(zip(inputs[4:], dims[4:], strict=True))
+        apply = functools.partial(_Solve.apply, *settings)
+        if all(dim is None for dim in dims[6:]):  # One matrix: its factors serve the whole batch.
+            return autograd.as_more_columns(lambda b, x0: apply(b, x0, *inputs[6:]), operands[:2], size)
+        if settings[0].form.has_entries:
+            return autograd.as_more_systems(apply, operands, size)
+        # A matvec takes one set of params at a time.
+        xs, reports = zip(
+            *(apply(*(t if dim is None else t.select(dim, i) for t, dim in operands)) for i in range(size)), strict=True
+        )
+        return (
+            ((torch.stack(xs), None), (0, None))
+            if reports[0] is None
+            else ((torch.stack(xs), torch.stack(reports)), (0, 0))
+        )

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.linear_operator import LinearOperator
+from .._operators.matrix_free import LinearOperator
+from .._solvers.external.triangular import LibrarySubstitution
+from .._solvers.options import Options
+from .._solvers.request import RAISE
 from .._solvers.triangular import Substitution
-from .._sparse.backends import check_name
-from .._sparse.operands import check_dense, common_dtype, converted
+from .._sparse.backends import NATIVE, check_name
+from .._sparse.matrix import square_matrix
 from .._sparse.pattern import Pattern
-from .._sparse.sides import fold_for, folded_values, square_matrix, stacked, unstacked
-from .._torch.internals import is_transforming
-from . import solve_rule as primitive
+from .solve import context_for, solve_in
 
 
 def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = False, backend: str = "torch") -> Tensor:
@@ -38,26 +39,13 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
     if isinstance(A, LinearOperator):
         raise TypeError("a triangular solve needs the matrix's entries, and a LinearOperator has none")
     A = square_matrix(A)
-    check_dense("b", b)
-    fold, dtype, pattern = fold_for(A.shape, b), common_dtype("A", A.values, "b", b), A.pattern
     # With the other entries at zero, the derivative rules of a solve on the whole pattern are those of the triangle.
-    values, b = _zero_outside(pattern, converted(A.values, dtype), upper, unitriangular), converted(b, dtype)
-    is_traced = torch.compiler.is_compiling()
-    # For one system, the views that folding takes would cost a GPU's host as much as the solve does.
-    is_folded = bool(fold.batch) or is_traced or is_transforming()
-    if is_folded:
-        values, b = folded_values(values), fold.dense(b)
-        b = stacked(b, values, pattern._count) if pattern._batch else b
-
-    if is_traced:
-        from . import traced_solve as _traced_solve
-
-        shapes = fold.matrix_batch, fold.batch, fold.columns
-        x = _traced_solve.substitute(pattern._description, shapes, upper, unitriangular, backend, b, values)
-    else:
-        substitution = Substitution(pattern._structure, fold, upper=upper, unit=unitriangular, backend=backend)
-        x, _ = primitive.solve(substitution, b, None, (values,))
-    return fold.unfold(unstacked(x, fold, A.shape[-1]) if pattern._batch else x) if is_folded else x
+    values = _zero_outside(A.pattern, A.values, upper, unitriangular)
+    A, solver = (
+        A if values is A.values else A.with_values(values),
+        Substitution if backend == NATIVE else LibrarySubstitution,
+    )
+    return solve_in(A, context_for(A, solver, Options(backend=backend), upper, unitriangular), b, None, RAISE)[0]
 
 
 def _zero_outside(pattern: Pattern, values: Tensor, upper: bool, unit: bool) -> Tensor:

@@ -1,1 +1,1 @@
-"""The numerical contract: choose a method, run it, check the true residual, and explain a failure."""
+"""Everything that solves. `protocol.py` is the interface, and `registry.py` lists the methods and preconditioners."""

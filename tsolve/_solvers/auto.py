@@ -2,178 +2,46 @@
 
 How many steps a Krylov method needs cannot be told beforehand, but what a factorisation costs can. So a method gets
 about the time that the factors would take, and then gives way to them. Whichever of the two was the right choice, that
-takes at most about twice as long. Times are in nanoseconds, and need only be right to within a small factor.
+takes at most about twice as long. All that is known here of a solver is what it says about itself.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from .._kernels.portable import widen
-from .._kernels.probes import probe
+from .._operators.protocol import SquareOperator, Symmetry
 from .._operators.ranks import ALONE
-from .._operators.stored import Operator, StoredOperator
-from .._sparse.indices import derived
-from .._sparse.indices.positions import scipy_graph
-from .._sparse.indices.structure import Structure
-from .direct.solver import available_memory, cost_of_factoring
-from .krylov.monitor import dot
-from .memory import fits_on_gpu
-from .options import AMG, Options, Preconditioner
-from .plan import Attempt, Plan, default_iteration_limit, plain_preconditioner
+from .._sparse.backends import NATIVE
+from .._torch.capture import NOT_WARMED_UP, refuse_capture
+from . import registry
+from .fallback import Plan, follow
+from .goal import Goal
+from .krylov.method import Krylov
+from .options import Options
+from .protocol import (
+    Advice,
+    Factorisation,
+    LinearSolver,
+    Preconditioner,
+    Problem,
+    Result,
+    Workload,
+    default_iteration_limit,
+)
+from .refine import Refined
 
-_DIRECT = Attempt("direct")
-
-# A first attempt gets at least this long, since nobody waits for it.
+# A first attempt gets at least this many nanoseconds, which nobody notices.
 _MOMENT = 15e6
 
-# A step, counted in plain products.
-_PRODUCTS = {"cg": 1, "minres": 1.3, "bicgstab": 2, "gmres": 4}
-_SLOWDOWN = {"amg": 16, "ilu0": 4}
 
-# Multigrid repays its set-up from this many unknowns. On a GPU that is mostly the host's time, so the work counts.
-_ROWS_FOR_MULTIGRID, _GPU_WORK_FOR_MULTIGRID = 10_000, 500_000
-
-# With a larger skew part, convection outweighs diffusion on the coarse levels.
-_MOST_SKEW = 0.1
-
-# In steps of CG: its set-up on a known pattern, and a usual solve. Then the steps after which it has failed.
-_MULTIGRID_SET_UP, _MULTIGRID_SOLVE, _MULTIGRID_TRIAL = 8, 13, {"cg": 100, "bicgstab": 30}
-
-# On the CPU, factors may beat it on a flat mesh or with this many columns. Up to this size it is cheap to find out.
-_MANY_COLUMNS, _CHEAP_TO_ANALYSE = 8, 2**23
-
-_MULTIGRID_NUMBERS_FOR_AN_ENTRY, _MULTIGRID_VECTORS, _BYTES_TO_ANALYSE_AN_ENTRY = 24, 10, 100
-_SHARE_OF_MEMORY = 0.8
-
-
-@dataclass(frozen=True)
-class _Costs:
-    """Of all systems and columns together."""
-
-    structure: Structure
-    systems: int
-    columns: int
-    is_complex: bool
-
-    @property
-    def rows(self) -> int:
-        return self.structure.shape[0] // self.structure.members
-
-    @property
-    def entries(self) -> int:
-        return self.structure.by_rows.sorting.csr.cols.shape[0] // self.structure.members
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.structure.rows.device.type == "cpu"
-
-    @property
-    def work(self) -> int:
-        """Of a product and its vector updates."""
-        return self.systems * self.columns * (self.entries + 4 * self.rows) * (1 + self.is_complex)
-
-    def step(self, method: str, preconditioner: Preconditioner) -> float:
-        threads = max(1, min(torch.get_num_threads(), self.work // 12_000)) ** 0.75
-        product = 0.5 * self.work / threads if self.on_cpu else 3000 + self.work / 200
-        name = "amg" if isinstance(preconditioner, AMG) else preconditioner if isinstance(preconditioner, str) else ""
-        return product * _PRODUCTS[method] * _SLOWDOWN.get(name, 1)
-
-    def least_for_factors(self) -> float:
-        """If there were no fill."""
-        return self.systems * (5e5 + 300 * self.rows + 30 * self.entries)
-
-    def of_factors(self, *, cholesky: bool) -> float:
-        """Infinite if they would not fit in memory."""
-        room = _SHARE_OF_MEMORY * available_memory()
-        if _BYTES_TO_ANALYSE_AN_ENTRY * self.structure.entries > room:
-            return math.inf
-        cost = cost_of_factoring(self.structure, cholesky=cholesky, is_complex=self.is_complex)
-        further_columns = (self.columns - 1) * cost.bytes / 16
-        return self.systems * (cost.work + further_columns) if self.systems * cost.bytes <= room else math.inf
-
-    def has_room_for_multigrid(self) -> bool:
-        numbers = _MULTIGRID_NUMBERS_FOR_AN_ENTRY * self.entries + _MULTIGRID_VECTORS * self.columns * self.rows
-        needed, device = 8 * (1 + self.is_complex) * self.systems * numbers, self.structure.rows.device
-        if device.type != "cuda":
-            return needed <= _SHARE_OF_MEMORY * available_memory()
-        return fits_on_gpu(needed / _SHARE_OF_MEMORY, device)
-
-    def prefers_factors_to_multigrid(self, *, cholesky: bool) -> bool:
-        if not self.on_cpu or self.entries > _CHEAP_TO_ANALYSE:
-            return False
-        if self.columns < _MANY_COLUMNS and not derived.once(_is_flat, self.structure):
-            return False
-        steps = _MULTIGRID_SET_UP / self.columns + 2 * _MULTIGRID_SOLVE  # The factors serve the adjoint too.
-        return self.of_factors(cholesky=cholesky) < steps * self.step("cg", "amg")
-
-    def attempt(self, method: str, preconditioner: Preconditioner, time: float) -> Attempt:
-        """For that long, or to the iteration limit if that comes first."""
-        steps = time / self.step(method, preconditioner)
-        return Attempt(method, preconditioner, math.ceil(min(steps, default_iteration_limit(self.rows))))
-
-
-def _is_flat(structure: Structure) -> bool:
-    """A mesh in 2D is about √n edges across, and one in 3D far fewer."""
-    from scipy.sparse.csgraph import dijkstra
-
-    graph = scipy_graph(structure)
-    distances = dijkstra(graph, indices=int(np.diff(graph.indptr).argmax()), unweighted=True)
-    return bool(distances[np.isfinite(distances)].max() >= 0.5 * math.sqrt(len(distances)))
-
-
-def _suited_methods(operator: Operator, declared_hermitian: bool) -> list[str]:
-    """The fastest that may work first, and the most robust last."""
-    if not isinstance(operator, StoredOperator):
-        return ["cg", "minres"] if declared_hermitian else ["bicgstab", "gmres"]
-    survey, n = operator.survey, operator.n
-    fields = survey.broken_rows, operator.is_hermitian, survey.positive_pivots, survey.negative_pivots
-    usable = [member for broken, *member in zip(*(field.tolist() for field in fields), strict=True) if not broken]
-    if not all(hermitian for hermitian, _, _ in usable):
-        return ["bicgstab", "gmres"]
-    return ["cg", "minres"] if all(n in signs for _, *signs in usable) else ["minres"]
-
-
-def _among(offered: Sequence[str], methods: list[str]) -> list[str]:
-    """GMRES takes any matrix, so it stands in for a method that a back end lacks."""
-    found = dict.fromkeys(method if method in offered else "gmres" for method in methods)
-    return [method for method in found if method in offered]
-
-
-def _skew_share(operator: StoredOperator) -> float:
-    """‖A − Aᴴ‖ / ‖A‖, as one vector sees them."""
-    pivots = operator.packed.pivots
-    x = probe(pivots, 0).expand_as(pivots)[:, None]
-    plain, adjoint = widen(operator(x)), widen(operator.adjoint_product(x))
-    skew = plain - (adjoint if operator.scale is None else adjoint * operator.scale[:, None, None])
-    skew_squares, squares = operator.ranks.total(torch.stack([dot(skew, skew), dot(plain, plain)])).real
-    return float((skew_squares / squares).sqrt().nan_to_num(0).max())
-
-
-def _multigrid_for(operator: StoredOperator, costs: _Costs) -> Preconditioner:
-    """For a large matrix most of whose rows sum to zero, as where something diffuses. If their other entries have the
-    diagonal's weight and no more, it is one such field. If they form blocks, it is several."""
-    ranks, structure = operator.ranks, operator.structure
-
-    def share(rows: Tensor) -> float:
-        return int(ranks.count(int(rows.count_nonzero()))) / (costs.systems * operator.n)
-
-    is_large = costs.rows >= _ROWS_FOR_MULTIGRID and (costs.on_cpu or costs.work >= _GPU_WORK_FOR_MULTIGRID)
-    if not ranks.anywhere(is_large) or ranks.anywhere(structure.members > 1 or structure.rows.dtype != torch.int32):
-        return None
-    pivots = operator.packed.pivots[:, None]
-    ones, sizes = torch.ones_like(pivots), pivots.abs()
-    if share(operator(ones).abs() < 0.05 * sizes) < 0.6 or ranks.anywhere(not costs.has_room_for_multigrid()):
-        return None
-    if not operator.is_hermitian.all() and _skew_share(operator) > _MOST_SKEW:
-        return None
-    if ranks.anywhere((block := structure.by_rows.profile.block) > 1):
-        return AMG(block_size=block) if ranks is ALONE else None  # A rank's rows need not end with a node.
-    return "amg" if share(operator.magnitudes(ones) < 3 * sizes) >= 0.9 else None
+@functools.cache
+def _suited(native: Sequence[LinearSolver], symmetry: Symmetry, flexible: bool) -> tuple[Krylov, ...]:
+    """The fastest method for such a matrix, and then the fastest that cannot break down, unless that is the same."""
+    methods = [method for method in native if isinstance(method, Krylov) and method.requires <= symmetry]
+    methods = [method for method in methods if method.is_flexible or not flexible]
+    methods.sort(key=lambda method: method.products)
+    return tuple(dict.fromkeys((methods[0], next(method for method in methods if method.is_robust))))
 
 
 def _patience(n: int) -> int:
@@ -181,70 +49,180 @@ def _patience(n: int) -> int:
     return max(1000, 16 * math.isqrt(n))
 
 
-def automatic_plan(
-    operator: Operator, options: Options, offered: Sequence[str], tasks: Sequence[int], *, declared_hermitian: bool
-) -> Plan:
-    suited, plain = _suited_methods(operator, declared_hermitian), plain_preconditioner(operator, options)
-    methods, may_factor = _among(offered, suited), isinstance(operator, StoredOperator) and "direct" in offered
-    if not methods and (options.asks_to_iterate or not may_factor):
-        choices = ", ".join(map(repr, offered))
-        raise ValueError(
-            f"method='auto' finds none of backend={options.backend!r} suited to this: name one of {choices}"
+class Auto(LinearSolver):
+    """Tries refined solvers in turn. Its state is the plan, which the adjoint and a `Solver`'s later solves follow."""
+
+    name, serves_adjoint = "auto", True
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @property
+    def _factorisation(self) -> Factorisation | None:
+        return self._options.factorisation()
+
+    def setup(self, symbolic: None, A: SquareOperator) -> list[Plan]:
+        return []  # The plan depends on the number of columns too, so the first solve makes it.
+
+    def solve(self, state: list[Plan], problem: Problem) -> Result:
+        A, options, factorisation = problem.A, self._options, self._factorisation
+        A.prepare(test_symmetry=not state and not A.reader.is_capturing)
+        key = (
+            Auto,
+            problem.b.dtype,
+            problem.b.shape,
+            options.backend,
+            options.preconditioner is None,
+            options.has_preconditioner,
         )
-    if not methods:
-        return Plan(_DIRECT)
-    first, *others = (Attempt(method, plain) for method in methods)
-    if options.is_fixed_budget:
-        return Plan(first)
-    if not (isinstance(operator, StoredOperator) and may_factor):
-        return Plan(first, lambda _: others)
+        if A.reader.is_capturing:
+            return Refined(self._settled(problem, A.reader.recall(key)), options).captured(problem)
 
-    costs = _Costs(operator.structure, tasks[0], tasks[1], operator.values.is_complex())
-    is_free = options.is_native and options.preconditioner == "auto" and plain == "jacobi" and suited[0] != "minres"
-    if operator.ranks is not ALONE:  # There are no factors, and a step takes another time on each rank.
-        if is_free and _multigrid_for(operator, costs):
-            return Plan(Attempt(first.method, "amg", _patience(operator.n)), lambda _: [first, *others])
-        return Plan(first, lambda _: others)
-    # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
-    is_unpromising = suited[0] == "bicgstab" and operator.survey.zero_pivots.any() and not options.asks_to_iterate
-    if is_unpromising and costs.of_factors(cholesky=False) < math.inf:
-        return Plan(_DIRECT)
-    multigrid = _multigrid_for(operator, costs) if is_free else None
-    return _iterate_or_factor(methods, plain, multigrid, costs, options, may_use_ilu=is_free and costs.on_cpu)
+        if factorisation is not None and factorisation.state_key in A.shared_states and self._has_factors(A, state):
+            plan = Plan(Refined(factorisation, options))
+        else:
+            if not state:
+                state.append(self._plan(problem, symmetry := A.symmetry()))
+                state[0].symmetry = symmetry
+            plan = state[0]
+        result, first_run = plan.first.at_once(problem) if plan.start is None else (None, None)
+        last = plan.first.inner
+        if result is None:
+            result, last = follow(plan, Goal(problem, options), first_run)
+        # The pattern must not keep the user's own preconditioner alive.
+        is_own = options.has_preconditioner and isinstance(last, Krylov)
+        A.reader.remember(key, options.offered.get(last.name) if is_own else last)
+        if result.repeat is None:
+            return result
+        # A repeated solve is not remembered, and asks no preconditioner for advice.
+        is_settled = all(solver.name == last.name for solver in A.reader.recall(key))
+        result.repeat.symmetry = plan.symmetry
+        return (
+            result
+            if is_settled and A.n < min(each.advises_from for each in registry.PRECONDITIONERS)
+            else result._replace(repeat=None)
+        )
 
+    def _has_factors(self, A: SquareOperator, state: list[Plan]) -> bool:
+        """From a log-determinant."""
+        factorisation, is_untried = self._factorisation, not state or state[0].start is None
+        assert factorisation is not None
+        return (
+            is_untried and not self._options.asks_to_iterate and factorisation.is_factored(factorisation.state_for(A))
+        )
 
-def _iterate_or_factor(
-    methods: list[str],
-    plain: Preconditioner,
-    multigrid: Preconditioner,
-    costs: _Costs,
-    options: Options,
-    *,
-    may_use_ilu: bool,
-) -> Plan:
-    method, is_definite = methods[0], methods[0] == "cg" and options.is_native
-    if multigrid == "amg":
-        first = Attempt(method, multigrid, _MULTIGRID_TRIAL[method])
-        if not options.asks_to_iterate and costs.prefers_factors_to_multigrid(cholesky=is_definite):
-            return Plan(_DIRECT)
-    else:
-        first = costs.attempt(method, plain, max(_MOMENT, costs.least_for_factors()))
-    patient = _patience(costs.rows)
-    if multigrid != "amg" and (options.asks_to_iterate or not options.is_native):  # Their cost is not known.
-        first = first._replace(trial=max(first.trial or 0, patient))
+    def _settled(self, problem: Problem, recent: Sequence[LinearSolver]) -> LinearSolver:
+        """What a captured graph runs. Recent solves on the pattern may have had different matrices, so it is the most
+        general of the solvers that they ended with."""
+        if (library := self._options.library) is not None:
+            library.refuse_capture(problem.b.device)
+        if not recent:
+            refuse_capture(problem.b.device, NOT_WARMED_UP)
+        solver = min(reversed(recent), key=lambda solver: (solver.is_iterative, solver.requires))
+        if not isinstance(solver, Krylov):
+            reason = f"'auto' ended the warm-up with {solver.name!r}, and {solver.capture_obstacle}"
+            refuse_capture(problem.b.device, reason)
+        elif self._options.has_preconditioner:
+            return solver.with_preconditioner(self._options.chosen_preconditioner(has_entries=True))
+        return solver
 
-    def decide(ran_out: bool) -> list[Attempt]:
-        strong = (multigrid or plain) if method == "cg" else "ilu0" if may_use_ilu and method == "bicgstab" else plain
-        again, robust = Attempt(method, strong), Attempt(methods[-1], plain if method == "cg" else strong)
+    def _methods(self, symmetry: Symmetry, default: Preconditioner) -> list[Any]:
+        suited = _suited(registry.METHODS, symmetry, default.is_variable and self._options.backend == NATIVE)
+        if self._options.backend == NATIVE:
+            return list(suited)
+        # The robust method for general matrices stands in for one that a back end lacks.
+        offered, stand_in = self._options.offered, _suited(registry.METHODS, Symmetry.GENERAL, False)[-1].name
+        names = dict.fromkeys(method.name if method.name in offered else stand_in for method in suited)
+        return [offered[name] for name in names if name in offered]
+
+    def _plan(self, problem: Problem, symmetry: Symmetry) -> Plan:
+        A, options = problem.A, self._options
+        default = options.chosen_preconditioner(has_entries=A.entries is not None)
+        methods = self._methods(symmetry, default)
+        factorisation = None if A.entries is None else self._factorisation
+        if not methods and (options.asks_to_iterate or factorisation is None):
+            choices = ", ".join(map(repr, options.offered))
+            raise ValueError(f"method='auto' finds none of {options.library} suited to this: name one of {choices}")
+        if not methods and factorisation is not None:
+            return Plan(Refined(factorisation, options))
+
+        method = methods[0].with_preconditioner(default)
+        if options.is_fixed_budget:
+            return Plan(Refined(method, options))
+        if factorisation is None:
+            return Plan(Refined(method, options), self._in_turn(methods[1:], default))
+
+        structure, shape = A.structure, problem.b.shape
+        entries = structure.by_rows.sorting.csr.cols.shape[0] // structure.members
+        workload = Workload(shape[2], entries, shape[0], shape[1], problem.b.is_complex(), problem.b.is_cpu)
+        is_free = options.backend == NATIVE and options.preconditioner == "auto" and not A.has_zero_diagonal
+        is_free = is_free and symmetry != Symmetry.HERMITIAN
+        if A.ranks is not ALONE:  # There are no factors, and a step takes another time on each rank.
+            if is_free and (advice := self._advice(A, workload, method)) is not None:
+                first = Refined(method.with_preconditioner(advice.preconditioner), options, _patience(A.n))
+                return Plan(first, self._in_turn(methods, default))
+            return Plan(Refined(method, options), self._in_turn(methods[1:], default))
+
+        # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
+        is_unpromising = symmetry == Symmetry.GENERAL and A.has_zero_diagonal and not options.asks_to_iterate
+        if is_unpromising and factorisation.time(A, workload, symmetry) < math.inf:
+            return Plan(Refined(factorisation, options))
+
+        patient, advice = _patience(A.n), self._advice(A, workload, method) if is_free else None
+        if advice is not None:
+            may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
+            if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
+                return Plan(Refined(factorisation, options))
+            first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)
+        else:
+            call, each_unknown, each_entry = factorisation.least_time
+            least = workload.systems * (call + each_unknown * workload.rows + each_entry * workload.entries)
+            trial = _steps_in(max(_MOMENT, least), method, workload)
+            is_cost_known = options.backend == NATIVE and not options.asks_to_iterate
+            first = Refined(method, options, trial if is_cost_known else max(trial, patient))
+        # Factors blow up the rounding errors that b has in a null space, where a plain iteration leaves them alone.
+        if_singular = Refined(method, options, patient) if (first.trial or 0) < patient else None
+        return Plan(first, functools.partial(self._after, first, methods, default, workload, is_free), if_singular)
+
+    def _in_turn(self, methods: Sequence[Krylov], preconditioner: Preconditioner) -> Any:
+        return lambda *_: [Refined(method.with_preconditioner(preconditioner), self._options) for method in methods]
+
+    def _advice(self, A: SquareOperator, workload: Workload, method: Krylov) -> Advice | None:
+        for preconditioner in registry.PRECONDITIONERS:
+            if A.n >= preconditioner.advises_from and (advice := preconditioner.first_advice(A, workload, method)):
+                return advice
+        return None
+
+    def _after(
+        self,
+        first: Refined,
+        methods: Sequence[Krylov],
+        default: Preconditioner,
+        workload: Workload,
+        is_free: bool,
+        A: SquareOperator,
+        ran_out: bool,
+    ) -> list[Refined]:
+        """What follows a first attempt that failed. `ran_out` says that it had no fault but too few steps."""
+        options, factorisation, tried = self._options, self._factorisation, first.inner
+        assert factorisation is not None and isinstance(tried, Krylov)
+        offers = (each.second_advice(A, workload, tried) for each in registry.PRECONDITIONERS if is_free)
+        strong, is_definite = next(filter(None, offers), default), tried.requires == Symmetry.DEFINITE
+        again = tried.with_preconditioner(strong)
+        robust = methods[-1].with_preconditioner(default if is_definite else strong)
         # A method that failed in another way would do so again, unless its preconditioner was to blame.
-        second = again if ran_out or (method != "cg" and strong != first.preconditioner) else robust
-        factors = costs.of_factors(cholesky=is_definite and ran_out)
-        if factors == math.inf:
-            return [second] if second == robust else [second, robust]
-        spent = (first.trial or 0) * costs.step(method, first.preconditioner)
-        if factors / 2 < (1.5 * spent if ran_out else _MOMENT):
-            return [_DIRECT]
-        return [costs.attempt(second.method, second.preconditioner, factors / 2), _DIRECT]
+        is_new = type(strong) is not type(tried.preconditioner)
+        second = again if ran_out or (is_new and not is_definite) else robust
 
-    # Factors blow up the rounding errors that b has in a null space, where a plain iteration leaves them alone.
-    return Plan(first, decide, Attempt(method, plain, patient) if (first.trial or 0) < patient else None)
+        time = factorisation.time(A, workload, Symmetry.DEFINITE if is_definite and ran_out else Symmetry.GENERAL)
+        if time == math.inf:
+            is_same = (second.name, type(second.preconditioner)) == (robust.name, type(robust.preconditioner))
+            return [Refined(method, options) for method in ([second] if is_same else [second, robust])]
+        if time / 2 < (1.5 * (first.trial or 0) * tried.step_time(workload) if ran_out else _MOMENT):
+            return [Refined(factorisation, options)]
+        return [Refined(second, options, _steps_in(time / 2, second, workload)), Refined(factorisation, options)]
+
+
+def _steps_in(time: float, method: Krylov, workload: Workload) -> int:
+    """Or the iteration limit, if that comes first."""
+    return math.ceil(min(time / method.step_time(workload), default_iteration_limit(workload.rows)))

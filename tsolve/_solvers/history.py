@@ -5,41 +5,28 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals
-from .._kernels.portable import widen
-from .krylov.monitor import dot
 from .progress import ProgressBar
-from .protocol import Method, Outcome, Problem
 
 
-class Journal:
-    """It strings the runs of all restarts and methods together, as `info.iterations` counts them."""
+class History:
+    """The relative residuals of one solve. It strings the runs of all restarts and methods together, as
+    `info.iterations` counts them."""
 
-    def __init__(self, b_norm: Reals, first: Reals, bar: ProgressBar | None, *, keeps_history: bool) -> None:
-        """`b_norm` is in the units of a scaled residual, and `first` is the relative residual at the start."""
-        self._b_norm, self._first, self._bar, self.every_step = b_norm, first, bar, keeps_history
-        self.start_again()
+    title = ""
+    """Of the solver that is running."""
 
-    def start_again(self) -> None:
-        self._before = self._steps = np.zeros(self._first.shape, np.int64)
-        self._latest, self._table = self._first, self._first[..., None].copy()
+    def __init__(self, first: Reals, bar: ProgressBar | None, *, every_step: bool) -> None:
+        self._bar, self.every_step = bar, every_step
+        self._before = self._steps = np.zeros(first.shape, np.int64)
+        self._latest, self._table = first, first[..., None].copy()
 
-    def following(self, method: Method, title: str) -> Method:
-        def run(problem: Problem) -> Outcome:
-            self._title, self._run_start = title, self._relative_norm(problem)
-            # A pass through the factors gives no estimate. Its result is the residual that the next pass starts from.
-            self._write((self._steps < self._before) & (problem.budget > 0), self._before, self._run_start)
-            self._steps = self._before
-            outcome = method.run(problem._replace(listener=self))
-            self._before = self._before + outcome.iterations
-            return outcome
+    def begin_run(self, residual: Reals, active: Mask) -> None:
+        # A pass through the factors gives no estimate. Its result is the residual that the next pass starts from.
+        self._write((self._steps < self._before) & active, self._before, residual)
+        self._run_start, self._steps = residual, self._before
 
-        return method._replace(run=run)
-
-    def _relative_norm(self, problem: Problem) -> Reals:
-        if problem.r_scale is None:  # It is b itself.
-            return self._first
-        r = widen(problem.r)
-        return problem.ranks.total(dot(r, r)).real.sqrt().squeeze(-1).cpu().numpy() / self._b_norm
+    def end_run(self, iterations: Counts) -> None:
+        self._before = self._before + iterations
 
     def note(self, iterations: Counts, estimate: Reals) -> None:
         steps, residual = self._before + iterations, self._run_start * estimate
@@ -47,7 +34,7 @@ class Journal:
         self._steps, self._latest = np.maximum(steps, self._steps), np.where(has_moved, residual, self._latest)
         self._write(has_moved, self._steps, residual)
         if self._bar is not None:
-            self._bar.show(self._title, self._steps, self._latest)
+            self._bar.show(self.title, self._steps, self._latest)
 
     def _write(self, tasks: Mask, steps: Counts, residuals: Reals) -> None:
         if not self.every_step:

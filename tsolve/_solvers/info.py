@@ -4,18 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._kernels.interface import Status
 from .._sparse.backends import NATIVE
-from .._sparse.fold import Fold
+from .._sparse.operands import Fold
 from .._torch.handles import resolve
-from .status import Status
 
 
 @dataclass
 class Record:
-    """The part of the account that is not tensors. It is filled in as the solve and its adjoint run."""
+    """The part of an Info that is not tensors. It is filled in as the solve and its adjoint run."""
 
     method: str = ""
     preconditioner: str | None = None
@@ -47,9 +46,9 @@ class Info:
         adjoint: the same for the backward solve once it has run, and None until then.
     """
 
-    def __init__(self, report: Tensor, fold: Fold, device: torch.device, record: Record | Tensor) -> None:
+    def __init__(self, report: Tensor, fold: Fold, record: Record | Tensor) -> None:
         """`report` holds status, iterations and residual as three rows of a folded solution."""
-        report = fold.unfold(report.to(device))
+        report = fold.unfold(report)
         status, iterations, self.residual = report.unbind(-1 if fold.columns is None else -2)
         self.status, self.iterations, self.converged = status.long(), iterations.long(), status == 0
         self._record = record

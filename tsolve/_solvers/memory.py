@@ -1,7 +1,5 @@
 """How much memory this process can still take, on the host and on a GPU."""
 
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +12,9 @@ _LEGACY = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_byte
 
 # Less than this is not worth the time that asking takes.
 _NEGLIGIBLE = 2**26
+
+SHARE = 0.8
+"""Of the free memory, that "auto" may plan to use."""
 
 
 def _lines(path: Path) -> list[str]:
@@ -43,19 +44,14 @@ def _room_in_groups(root: Path) -> Iterator[int]:
                 yield limit - (_number(folder / usage_file) or 0) + (_number(folder / "memory.stat", cache_field) or 0)
 
 
-def _room(root: Path) -> Iterator[int]:
-    if (kilobytes := _number(root / "proc/meminfo", "MemAvailable:")) is not None:
-        yield 1024 * kilobytes
-    elif hasattr(os, "sysconf"):  # Only the total is known.
-        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    if (limit := _number(root / "proc/self/limits", "Max address space")) is not None:
-        yield limit - 1024 * (_number(root / "proc/self/status", "VmSize:") or 0)
-    yield from _room_in_groups(root)
-
-
 def available_memory(root: Path = Path("/")) -> int:
     """In bytes, without swapping, and within the limits of control groups and `ulimit -v`."""
-    return max(0, min(_room(root), default=sys.maxsize))
+    import psutil
+
+    room, process = [psutil.virtual_memory().available, *_room_in_groups(root)], psutil.Process()
+    if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        room.append(limit - process.memory_info().vms)
+    return max(0, min(room))
 
 
 def require_memory(needed: int, purpose: str, remedy: str) -> None:
@@ -67,7 +63,9 @@ def require_memory(needed: int, purpose: str, remedy: str) -> None:
         )
 
 
-def fits_on_gpu(needed: float, device: torch.device) -> bool:
-    """What torch's allocator holds unused counts too, but its account takes longer to draw up."""
+def fits(needed: float, device: torch.device) -> bool:
+    """On a GPU, what torch's allocator holds unused counts too, but its account takes longer to draw up."""
+    if device.type != "cuda":
+        return needed <= available_memory()
     free = torch.cuda.mem_get_info(device)[0]
     return needed <= free or needed <= free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

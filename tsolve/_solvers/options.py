@@ -1,34 +1,23 @@
-"""The user's options, checked."""
+"""The user's options: their checks, and the solvers that they select from the registry."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._sparse.backends import NATIVE, Library, check_name, library_named
+from .._sparse.operands import is_single
+from .._torch.compile import Expression, constant, later, now
+from . import registry
+from .external import methods_of
+from .protocol import IDENTITY, Factorisation, LinearSolver, Preconditioner, check_count
 
-METHODS = ("cg", "bicgstab", "minres", "gmres", "direct")
-PRECONDITIONERS = ("auto", "jacobi", "ic0", "ilu0", "amg")
-
-
-def highest_floor(dtype: torch.dtype) -> float:
-    """At the rounding floor, a larger relative residual means that the matrix is singular to working precision."""
-    return 0.1 if is_single(dtype) else 1e-4
-
-
-def is_single(dtype: torch.dtype) -> bool:
-    return dtype in (torch.float32, torch.complex64)
-
-
-def _check_count(name: str, value: Any, lowest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, got {value}")
+S = TypeVar("S", bound=LinearSolver)
 
 
 def check_tolerance(name: str, value: Any) -> None:
@@ -38,99 +27,104 @@ def check_tolerance(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and not negative, got {value}")
 
 
-def _check_name(option: str, name: Any, known: tuple[str, ...], others: str = "") -> None:
-    if not isinstance(name, str) or name not in known:
-        error = ValueError if isinstance(name, str) else TypeError
-        raise error(f"unknown {option} {name!r}: choose from {', '.join(map(repr, known))}{others}")
+def _has_a_name(solver: LinearSolver) -> bool:
+    return not solver.usage or solver.options is not None
 
 
-@dataclass(frozen=True)
-class GMRES:
-    """`method=GMRES(restart=m)` keeps m vectors for each right-hand side. A larger m stagnates less."""
-
-    restart: int = 30
-
-    def __post_init__(self) -> None:
-        _check_count("restart", self.restart, 1)
-
-
-@dataclass(frozen=True, eq=False)
-class AMG:
-    """`preconditioner=AMG(...)` is "amg" for a system of equations, such as elasticity.
-
-    Attributes:
-        near_nullspace: (n,) or (n, m), the vectors that A nearly annihilates, such as the rigid motions. By default
-            a constant in each of a node's unknowns. It gets no gradient, since it does not change the solution.
-        block_size: the unknowns of a node, which are numbered one after another.
-    """
-
-    near_nullspace: Tensor | None = None
-    block_size: int = 1
-
-    def __post_init__(self) -> None:
-        _check_count("block_size", self.block_size, 1)
-        if (vectors := self.near_nullspace) is None:
-            return
-        if not isinstance(vectors, Tensor) or vectors.layout != torch.strided:
-            raise TypeError(f"near_nullspace must be a dense torch tensor, got {type(vectors).__name__}")
-        if vectors.ndim not in (1, 2) or 0 in vectors.shape[1:]:
-            raise ValueError(f"near_nullspace must have shape (n,) or (n, m), got {tuple(vectors.shape)}")
-
-    def _check_fit(self, values: Tensor, n: int) -> None:
-        if n % self.block_size:
-            raise ValueError(f"block_size={self.block_size} does not divide the {n} unknowns")
-        if (vectors := self.near_nullspace) is None:
-            return
-        if len(vectors) != n:
-            raise ValueError(f"near_nullspace of shape {tuple(vectors.shape)} does not fit the {n} unknowns")
-        if vectors.device != values.device:
-            raise ValueError(f"near_nullspace is on {vectors.device} but A is on {values.device}")
-        if vectors.is_complex() and not values.is_complex():
-            raise TypeError(f"near_nullspace is {vectors.dtype} but A is real")
+def _selected(choice: Any, solvers: Sequence[S]) -> S | None:
+    for solver in solvers:
+        if isinstance(choice, str):
+            if choice == solver.name and _has_a_name(solver):
+                return solver
+        elif solver.option_type is not None and _is_instance(choice, solver.option_type):
+            return solver
+    return None
 
 
-@dataclass(frozen=True)
-class BlockJacobi:
-    """`preconditioner=BlockJacobi(k)` inverts the k × k blocks along the diagonal. The last may be smaller."""
-
-    block_size: int
-
-    def __post_init__(self) -> None:
-        _check_count("block_size", self.block_size, 1)
+def _is_instance(choice: Any, kind: Any) -> bool:
+    return callable(choice) if kind is Callable else isinstance(choice, kind)
 
 
-Preconditioner = str | AMG | BlockJacobi | Callable[[Tensor], Tensor] | None
+def _choices(solvers: Sequence[LinearSolver], *others: str) -> str:
+    names = [repr(solver.name) for solver in solvers if _has_a_name(solver)]
+    *most, last = "'auto'", *names, *others, *(solver.usage for solver in solvers if solver.usage)
+    return f"{', '.join(most)} or {last}"
 
 
-@dataclass(frozen=True)
+def _checked(option: str, choice: Any, solvers: Sequence[S], *others: str) -> S:
+    if isinstance(choice, type):
+        raise TypeError(f"{option} must be an instance, made by calling the class, not the class {choice.__name__}")
+    if (solver := _selected(choice, solvers)) is None:
+        error = ValueError if isinstance(choice, str) else TypeError
+        raise error(f"unknown {option} {choice!r}: choose from {_choices(solvers, *others)}")
+    return solver
+
+
+def _in_words(option: str, choice: Any) -> str:
+    if isinstance(choice, str):
+        return f"{option}={choice!r}"
+    return f"{'callable' if callable(choice) else type(choice).__name__} {option}"
+
+
+def _with_article(option: str, choice: Any) -> str:
+    return f"{'' if isinstance(choice, str) else 'a '}{_in_words(option, choice)}"
+
+
+def is_users_own(choice: Any) -> bool:
+    """Whether it is a function or a Solver, which a compiled graph can only refer to, and not plain data."""
+    return callable(choice) or not (
+        choice is None or isinstance(choice, str) or hasattr(choice, "__dataclass_fields__")
+    )
+
+
+def _later(choice: Any) -> Any:
+    from .._torch.dynamo import by_identity
+
+    if is_users_own(choice):
+        return by_identity(choice)
+    if choice is None or isinstance(choice, str):
+        return choice
+    fields = [getattr(choice, name) for name in type(choice).__dataclass_fields__]
+    return later(type(choice), *[now(constant, field) if isinstance(field, Tensor) else field for field in fields])
+
+
+@functools.cache
+def _offered(methods: Sequence[LinearSolver], library: Library | None) -> dict[str, LinearSolver]:
+    native = {method.name: method for method in methods if _has_a_name(method)}
+    return native if library is None else methods_of(library, native)
+
+
+@dataclass
 class Options:
-    method: str | GMRES | Callable[..., Tensor]
-    preconditioner: Preconditioner
-    rtol: float | None
-    atol: float
-    max_iterations: int | None
-    backend: str
+    """The keyword arguments of one call, or of a `Solver`. A stored Solver holds these fields by name."""
+
+    method: Any = "auto"
+    preconditioner: Any = "auto"
+    rtol: float | None = None
+    atol: float = 0.0
+    max_iterations: int | None = None
+    backend: str = NATIVE
     history: bool = False
     progress: bool = False
 
-    def check(self, *, matrix_free: bool) -> None:
-        """All but what depends on another library, which a graph cannot ask while it is traced."""
-        method, preconditioner = self.method, self.preconditioner
-        check_name(self.backend)
-        if isinstance(method, type):
-            raise TypeError(f"method must be an instance, such as GMRES(restart=50), not the class {method.__name__}")
-        if not (isinstance(method, GMRES) or callable(method) or (isinstance(method, str) and self.backend != NATIVE)):
-            _check_name("method", method, ("auto", *METHODS), ", GMRES(restart=...) or a callable (A, b) -> x")
-        if isinstance(preconditioner, type):
-            raise TypeError(f"preconditioner must be an instance, not the class {preconditioner.__name__}")
-        if not (preconditioner is None or callable(preconditioner) or isinstance(preconditioner, (AMG, BlockJacobi))):
-            others = ", None, AMG(...), BlockJacobi(...) or a callable r -> z"
-            _check_name("preconditioner", preconditioner, PRECONDITIONERS, others)
+    def check(self, *, has_entries: bool = True, is_sharded: bool = False) -> list[tuple[LinearSolver, Any]]:
+        """All but what depends on another library, which a graph cannot ask while it is traced. Returns each option
+        that is an object, after the solver that it selects."""
+        if self.backend != NATIVE:
+            check_name(self.backend)
+        chosen: list[tuple[str, Any, LinearSolver]] = []
+        if not (isinstance(self.method, str) and (self.method == "auto" or self.backend != NATIVE)):
+            chosen.append(("method", self.method, _checked("method", self.method, registry.METHODS)))
+        elif self.method != "auto" and (native := _selected(self.method, registry.METHODS)) is not None:
+            chosen.append(("method", self.method, native))
+        if self.has_preconditioner:
+            selected = _checked("preconditioner", self.preconditioner, registry.PRECONDITIONERS, "None")
+            chosen.append(("preconditioner", self.preconditioner, selected))
         if self.rtol is not None:
             check_tolerance("rtol", self.rtol)
         check_tolerance("atol", self.atol)
         if self.max_iterations is not None:
-            _check_count("max_iterations", self.max_iterations, 0)
+            check_count("max_iterations", self.max_iterations, 0)
         for option, value in (("history", self.history), ("progress", self.progress)):
             if not isinstance(value, (bool, np.bool_)):
                 raise TypeError(f"{option} must be True or False, got {value!r}")
@@ -138,54 +132,88 @@ class Options:
                 raise ValueError(
                     f"backend={self.backend!r} does not report its residuals, so it takes no {option}=True"
                 )
+        if is_sharded and self.backend != NATIVE:
+            raise ValueError(f"backend={self.backend!r} runs in one process, so it takes no ShardedMatrix")
+        for option, choice, solver in chosen:
+            self._check_use(option, choice, solver, has_entries, is_sharded)
+        return [(solver, choice) for _, choice, solver in chosen if not isinstance(choice, str)]
 
-        if callable(method) or method == "direct":
-            name = "a callable method" if callable(method) else "method='direct'"
-            if self.has_preconditioner:
-                raise ValueError(f"{name} takes no preconditioner")
-            if self.max_iterations is not None:
-                raise ValueError(f"{name} takes no max_iterations")
-        if matrix_free and (method == "direct" or (self.has_preconditioner and not callable(preconditioner))):
-            name = "method='direct'" if method == "direct" else self._preconditioner_in_words
-            raise ValueError(f"{name} needs the matrix's entries, and a LinearOperator has none")
+    def _check_use(self, option: str, choice: Any, solver: LinearSolver, has_entries: bool, is_sharded: bool) -> None:
+        if option == "method" and not solver.is_iterative and self.asks_to_iterate:
+            refused = "preconditioner" if self.has_preconditioner else "max_iterations"
+            raise ValueError(f"{_with_article(option, choice)} takes no {refused}")
+        if solver.needs_entries and not has_entries:
+            raise ValueError(f"{_in_words(option, choice)} needs the matrix's entries, and a LinearOperator has none")
+        if solver.needs_whole_matrix and is_sharded:
+            if option == "preconditioner":
+                raise ValueError("a ShardedMatrix takes only the built-in preconditioners, not a callable one")
+            others = _choices([method for method in registry.METHODS if not method.needs_whole_matrix])
+            raise ValueError(f"{_with_article(option, choice)} needs the whole matrix: choose from {others}")
 
-    def library(self, *, matrix_free: bool) -> Library | None:
-        """The back end's library if it can honour these options, and None for the native one."""
-        if self.backend == NATIVE:
-            return None
-        library, method = library_named(self.backend), self.method
-        if callable(method):
+    def check_library(self, library: Library, *, has_entries: bool) -> None:
+        if callable(self.method):
             raise ValueError(f"a callable method does the solve itself, so {library} would have no effect")
-        offered, name = ("auto", *library.backend.methods), "gmres" if isinstance(method, GMRES) else method
-        if name not in offered:
+        if (name := self._method_name) not in (offered := ("auto", *library.backend.methods)):
             raise ValueError(f"{library} has no method {name!r}: choose from {', '.join(map(repr, offered))}")
         if not library.backend.takes_functions:
-            if matrix_free:
+            if not has_entries:
                 raise ValueError(f"{library} cannot call a torch function, so it takes no LinearOperator")
-            if self.has_preconditioner and self.preconditioner != "jacobi":
-                name = self._preconditioner_in_words
-                raise ValueError(f"{library} takes no {name}: choose from 'auto', 'jacobi' or None")
-        return library
+            if self.has_preconditioner and self.preconditioner != (diagonal := registry.DEFAULT_PRECONDITIONER.name):
+                name = _in_words("preconditioner", self.preconditioner)
+                raise ValueError(f"{library} takes no {name}: choose from 'auto', {diagonal!r} or None")
+
+    def later(self) -> Expression:
+        """These options, when a compiled graph runs."""
+        rest = self.rtol, self.atol, self.max_iterations, self.backend, self.history, self.progress
+        return later(Options, _later(self.method), _later(self.preconditioner), *rest)
+
+    @property
+    def library(self) -> Library | None:
+        return None if self.backend == NATIVE else library_named(self.backend)
+
+    @property
+    def offered(self) -> dict[str, LinearSolver]:
+        """The back end's methods, by name."""
+        return _offered(registry.METHODS, self.library)
+
+    @property
+    def native(self) -> dict[str, LinearSolver]:
+        return _offered(registry.METHODS, None)
+
+    @property
+    def _method_name(self) -> str:
+        return self.method if isinstance(self.method, str) else _checked("method", self.method, registry.METHODS).name
+
+    def chosen_method(self) -> LinearSolver:
+        if isinstance(self.method, str):
+            return self.offered[self.method]
+        solver = _checked("method", self.method, registry.METHODS)
+        return self.offered.get(solver.name, solver).configured(options=self.method)
+
+    def chosen_preconditioner(self, *, has_entries: bool) -> Preconditioner:
+        if not self.has_preconditioner:
+            return registry.DEFAULT_PRECONDITIONER if has_entries and self.preconditioner is not None else IDENTITY
+        solver = _checked("preconditioner", self.preconditioner, registry.PRECONDITIONERS)
+        return solver if isinstance(self.preconditioner, str) else solver.configured(options=self.preconditioner)
+
+    def factorisation(self, *, native: bool = False) -> Factorisation | None:
+        """The back end's, or tsolve's own. A Krylov method solves a singular system whose b is in the range, so a
+        factorisation that stands in for one must too."""
+        for solver in (self.native if native else self.offered).values():
+            if isinstance(solver, Factorisation):
+                return solver if self.method == solver.name else _standing_in(solver)
+        return None
 
     @property
     def has_preconditioner(self) -> bool:
         """Whether the user asked for one."""
-        return self.preconditioner is not None and self.preconditioner != "auto"
+        return not (
+            self.preconditioner is None or (isinstance(self.preconditioner, str) and self.preconditioner == "auto")
+        )
 
     @property
     def asks_to_iterate(self) -> bool:
         return self.has_preconditioner or self.max_iterations is not None
-
-    @property
-    def is_native(self) -> bool:
-        return self.backend == NATIVE
-
-    @property
-    def _preconditioner_in_words(self) -> str:
-        chosen = self.preconditioner
-        if callable(chosen):
-            return "callable preconditioner"
-        return f"preconditioner={chosen!r}" if isinstance(chosen, str) else f"{type(chosen).__name__} preconditioner"
 
     @property
     def is_fixed_budget(self) -> bool:
@@ -199,3 +227,8 @@ class Options:
         if derivative:
             return default if rtol == 0 and self.atol > 0 else rtol, 0.0
         return rtol, float(self.atol)
+
+
+@functools.cache
+def _standing_in(solver: Factorisation) -> Factorisation:
+    return solver.configured(admits_singular=True)

@@ -1,33 +1,36 @@
-"""A bar on stderr that fills as the residual falls towards its target, on a logarithmic scale."""
+"""A bar that fills as the residual falls towards its target, on a logarithmic scale."""
 
 import sys
-import time
 
 import numpy as np
 
 from .._kernels.interface import Counts, Reals
 
-_WIDTH = 24
-
 # Seconds between two drawings. Where they are not overwritten, as in a log file, there are fewer.
-_PAUSE_ON_A_TERMINAL, _PAUSE = 0.1, 2.0
+_PAUSE, _PAUSE_IN_A_LOG = 0.1, 2.0
 
 
 class ProgressBar:
+    """That of one solve, on stderr or as a notebook's widget."""
+
     def __init__(self, role: str, first: Reals, target: Reals, fixed_budget: int | None) -> None:
         """`first` and `target` are relative residuals. On a fixed budget it is the steps that fill the bar."""
+        from tqdm.auto import tqdm
+
         self._prefix = "" if role == "forward" else f"{role} "
         self._first, self._target, self._fixed_budget = first, target, fixed_budget
-        self._pause = _PAUSE_ON_A_TERMINAL if sys.stderr.isatty() else _PAUSE
-        self._due, self._drawn = 0.0, 0
+        is_widget = "ipykernel" in sys.modules
+        pause = _PAUSE if is_widget or sys.stderr.isatty() else _PAUSE_IN_A_LOG
+        layout = ("{desc} {bar}" if is_widget else "{desc} [{bar:24}]") + " {n:3}%  {unit}"
+        self._bar = tqdm(total=100, unit="", bar_format=layout, ascii=".#", mininterval=pause, miniters=0)
 
     def show(self, title: str, steps: Counts, residuals: Reals) -> None:
-        if time.monotonic() >= self._due:
-            self._draw(title, steps, residuals, end="")
-            self._due = time.monotonic() + self._pause
+        self._bar.desc, self._bar.unit = self._prefix + title, f"step {steps.max()}  residual {residuals.max():.1e}"
+        self._bar.update(int(100 * self._share(steps, residuals)) - self._bar.n)
 
     def finish(self, title: str, steps: Counts, residuals: Reals) -> None:
-        self._draw(title, steps, residuals, end="\n")
+        self.show(title, steps, residuals)
+        self._bar.close()
 
     def _share(self, steps: Counts, residuals: Reals) -> float:
         """Of the task that has furthest to go."""
@@ -35,12 +38,3 @@ class ProgressBar:
             return int(steps.max()) / self._fixed_budget
         shares = np.log(self._first / residuals) / np.log(self._first / self._target)
         return float(np.where(residuals <= self._target, 1, np.nan_to_num(shares).clip(0, 1)).min())
-
-    def _draw(self, title: str, steps: Counts, residuals: Reals, *, end: str) -> None:
-        share = self._share(steps, residuals)
-        bar = ("#" * int(share * _WIDTH)).ljust(_WIDTH, ".")
-        line = (
-            f"{self._prefix}{title} [{bar}] {int(100 * share):3}%  step {steps.max()}  residual {residuals.max():.1e}"
-        )
-        print(f"\r{line:{self._drawn}}", end=end, file=sys.stderr, flush=True)
-        self._drawn = len(line)

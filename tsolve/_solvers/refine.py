@@ -1,162 +1,198 @@
-"""Run one method until the true residual meets the tolerance, or until it is plain that it will not.
+"""Iterative refinement: run a solver until the true residual meets the tolerance, or plainly never will.
 
-A recurrence's idea of its residual drifts from the truth, and a breakdown ends it early. Both have one
-remedy: recompute b − Ax, solve for a correction, and repeat while that helps.
+A recurrence's idea of its residual drifts from the truth, a breakdown ends it early, and factors have rounding errors.
+All have one remedy, which is to recompute b − Ax, solve for a correction, and repeat while that helps.
 """
 
-import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Counts, Mask, Reals, Residual, Stop
-from .._operators.ranks import Ranks
-from .._operators.stored import Operator
-from .options import highest_floor
-from .protocol import LinearMap, Method, Outcome, Problem
-from .status import PENDING, Status, everywhere
+from .._kernels import plain
+from .._kernels.interface import (
+    FIRST_FAILURE,
+    ITERATIONS,
+    MODERATE_EXPONENT,
+    RESIDUAL,
+    RUNNING,
+    Counts,
+    Mask,
+    Reals,
+    Status,
+)
+from .._operators.ranks import ALONE
+from .diagnose import is_hopeless, proven_cause
+from .explain import explanation
+from .goal import Goal, Iterate, Outcome
+from .info import Record
+from .options import Options
+from .protocol import Factorisation, LinearSolver, Problem, Result, default_iteration_limit, read_result, table_of
+from .repeat import Repeat
+from .stopping import CapturedTest, ResidualTest
 
-# A backward error within this many epsilons counts as the rounding floor. Rounding x to its dtype leaves
-# about a fifth of one, so a recurrence need never aim below a fiftieth.
-_FLOOR_IN_EPSILONS, _DEEPEST_AIM_IN_EPSILONS = 4, 0.02
+# Passes through the factors, or calls of a user's method, for one right-hand side.
+_MAX_REFINEMENTS = 10
 
-# Rounds in a row that may fail to halve the residual. BiCGSTAB tries another shadow vector in each.
-_PATIENCE = 3
+# Up to this many unknowns a factorisation takes a moment whatever its fill, so a failure is worth one.
+_CHEAP_TO_DIAGNOSE = 2000
 
-
-class Goal(NamedTuple):
-    b: Tensor
-    target: Reals
-    """The residual norm to reach, in `Residual`'s units."""
-    fixed_budget: bool
-
-
-class Result(NamedTuple):
-    residual: Residual
-    status: Counts
-    iterations: Counts
-
-
-def is_at_floor(residual: Residual) -> Mask:
-    size = residual.product_norm + residual.b_norm
-    return np.isfinite(size) & (residual.r_norm <= _FLOOR_IN_EPSILONS * torch.finfo(residual.x.dtype).eps * size)
-
-
-def _is_meaningful(residual: Residual) -> Mask:
-    return residual.r_norm < highest_floor(residual.x.dtype) * residual.b_norm
+# The compiled loops count their steps in doubles.
+_COUNTABLE = 2**53
 
 
-def select(take_new: Mask, new: Residual, old: Residual) -> Residual:
-    if everywhere(take_new):
-        return new
-    mask = torch.from_numpy(take_new[..., None]).to(new.x.device)
-    norms = (np.where(take_new, a, b) for a, b in zip(new[2:], old[2:], strict=True))
-    return Residual(torch.where(mask, new.x, old.x), torch.where(mask, new.r, old.r), *norms)
+class StoppingTest(Protocol):
+    def next_problem(self) -> Problem | None:
+        """The equation for the next correction, or None if every task has a verdict."""
+
+    def judge(self, run: Result) -> None:
+        """Apply that correction where it helps."""
 
 
-def aim(target: Reals | float, eps: float, *, fixed_budget: bool) -> Reals | float:
-    """The factor by which a method should reduce its residual, given the factor that is wanted. One run gains no
-    more than the precision, and on a fixed budget stops only short of underflow."""
-    if fixed_budget:
-        return eps * eps
-    return max(target, eps) if isinstance(target, float) else np.maximum(target, eps)
+def refine(solver: LinearSolver, state: Any, test: StoppingTest) -> None:
+    while (problem := test.next_problem()) is not None:
+        test.judge(solver.solve(state, problem))
 
 
-def _wanted_reduction(goal: Goal, current: Residual, restarts: int, eps: float) -> Reals:
-    # A restart aims below the target, since the last run believed that it was there and was not.
-    target = 0.5 * goal.target if restarts else goal.target
-    return np.maximum(target, _DEEPEST_AIM_IN_EPSILONS * eps * current.product_norm) / current.r_norm
+def _is_moderate(unit: Reals) -> Mask:
+    """Whether b is of a size on which scaling would have changed no bit."""
+    return np.abs(np.log2(unit)) <= 2 * MODERATE_EXPONENT
 
 
-def _judge_budget(kept: Residual, spent: Mask, strikes: Counts) -> Counts:
-    stuck = strikes >= _PATIENCE
-    return np.where(
-        spent | (stuck & is_at_floor(kept)), Status.BUDGET_SPENT, np.where(stuck, Status.BREAKDOWN, PENDING)
-    )
+class Refined(LinearSolver):
+    """Holds another solver to the contract: its result has the true residual and, for a failure, the cause."""
 
+    def __init__(self, inner: LinearSolver, options: Options, trial: int | None = None) -> None:
+        """`trial` is the steps after which "auto" moves on, if that is sooner than the iteration limit."""
+        self.inner, self.name, self._options, self.trial = inner, inner.name, options, trial
 
-def _judge(trial: Residual, kept: Residual, outcome: Outcome, spent: Mask, strikes: Counts, ranks: Ranks) -> Counts:
-    """The status of tasks that are still above their target. The first rule that applies decides."""
-    stuck, ended, stop = strikes > 0, spent | (strikes > 0), outcome.stop
-    # The scaled problem was solved, yet x did not move or is not finite: the dtype cannot hold it.
-    unrepresentable = (stop == Stop.MET) & stuck & _leaves_range(trial, outcome.correction, ranks)
-    rules = (
-        (ended & is_at_floor(kept) & _is_meaningful(kept), Status.ROUNDING_FLOOR),
-        (ended & is_at_floor(trial) & ~_is_meaningful(trial), Status.SINGULAR),
-        (unrepresentable, Status.OUT_OF_RANGE),
-        (spent, Status.ITERATION_LIMIT),
-        (stuck & (stop == Stop.INDEFINITE), Status.NOT_POSITIVE_DEFINITE),
-        (stuck & (stop == Stop.STALLED), Status.STAGNATED),
-        ((strikes >= _PATIENCE) & (stop == Stop.BREAKDOWN), Status.BREAKDOWN),
-        (strikes >= _PATIENCE, Status.STAGNATED),
-    )
-    return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], PENDING)
+    def solve(self, state: None, problem: Problem) -> Result:
+        problem.A.prepare()
+        if problem.A.reader.is_capturing:
+            return self.captured(problem)
+        result, first_run = self.at_once(problem)
+        if result is not None:
+            return result
+        goal = Goal(problem, self._options)
+        wanted = goal.screened == RUNNING
+        best, status, iterations = self.attempt(goal, wanted, 0, first_run)
+        outcome = Outcome(best, np.where(wanted, status, goal.screened), iterations)
+        return self.finished(goal, self.with_second_opinions(goal, outcome), self.inner.record_for(goal.A))
 
+    def _budget(self, n: int, spent: Counts | int) -> Any:
+        limit = self._options.max_iterations
+        if not self.inner.is_iterative:
+            return _MAX_REFINEMENTS
+        if limit is None:
+            return self.trial or default_iteration_limit(n)
+        remaining = min(int(limit), _COUNTABLE) - spent
+        return remaining if self.trial is None else np.minimum(remaining, self.trial)
 
-def _leaves_range(trial: Residual, correction: Tensor, ranks: Ranks) -> Mask:
-    step, size = ranks.largest(correction), ranks.largest(trial.x)
-    limits = torch.finfo(correction.dtype)
-    return (step.isfinite() & (step > 0) & (size.isinf() | (size < limits.tiny))).cpu().numpy()
+    def at_once(self, problem: Problem) -> tuple[Result | None, Result | None]:
+        """Most solves succeed in one run of a compiled loop, which needs no scaling of b and no screening. So start it
+        on b as it is. Returns the result if that succeeded, and otherwise any run that `attempt` can carry on from."""
+        A, inner, options = problem.A, self.inner, self._options
+        rtol, atol = options.tolerances(problem.b.dtype, derivative=problem.role != "forward")
+        is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and A.scale is None
+        if not (is_plain and A.has_sound_rows and not (options.history or options.progress) and inner.is_compiled(A)):
+            return None, None
 
+        def is_hopeless_now(x: Tensor) -> Mask:
+            reached = (goal := Goal(problem, options)).measure(x)
+            return is_hopeless(goal, inner, reached) | ~_is_moderate(reached.unit)
 
-def refine(
-    operator: Operator,
-    method: Method,
-    preconditioner: LinearMap | None,
-    goal: Goal,
-    start: Residual,
-    *,
-    from_zero: bool,
-    budget: Counts,
-    is_hopeless: Callable[[Residual], Mask],
-    first_run: Outcome | None = None,
-) -> Result:
-    """Work on the tasks with a positive budget.
+        b, budget, is_fixed = plain(problem.b), int(self._budget(A.n, 0)), options.is_fixed_budget
+        eps = torch.finfo(b.dtype).eps
+        stopping = (eps * eps, budget, True, None) if is_fixed else (max(rtol, eps), budget, False, is_hopeless_now)
+        state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
+        run = inner.solve(state, posed)
+        x, table, residual, (unit, b_norm, r_norm, _) = read_result(run, A, partial(A.residual, b))
+        met, steps = r_norm <= rtol * b_norm, table[..., ITERATIONS]
+        if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
+            # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
+            report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
+            record, small = inner.record_for(A), None if is_fixed else inner.as_small_solve(state, posed)
+            repeat = (
+                None
+                if small is None or A.has_zero_diagonal or steps.max() > small.steps
+                else Repeat(small, rtol, record)
+            )
+            return Result(residual.x, report, record=record, repeat=repeat), None
+        if not _is_moderate(unit).all():
+            return None, None
+        return None, Result(x * torch.from_numpy(unit[..., None]).to(b), torch.from_numpy(table))
 
-    `is_hopeless` is asked about the iterate when a run stalls. `first_run` is one that was already made from `start`.
-    """
-    current, x = start, None if from_zero else start.x
-    eps, active = torch.finfo(goal.b.dtype).eps, budget > 0
-    status, iterations, strikes = np.full(budget.shape, PENDING), np.zeros_like(budget), np.zeros_like(budget)
+    def captured(self, problem: Problem) -> Result:
+        goal, inner = Goal(problem, self._options), self.inner
+        state, test = inner.state_for(goal.A), CapturedTest(goal, self._budget(goal.A.n, 0))
+        refine(inner, state, test)
+        return Result(test.best.x, test.progress[..., : RESIDUAL + 1], record=inner.record_for(goal.A))
 
-    def is_correction_hopeless(correction: Tensor) -> Mask:
-        return is_hopeless(operator.residual(goal.b, x, correction))
+    def attempt(self, goal: Goal, wanted: Mask, spent: Counts | int, first_run: Result | None = None) -> Outcome:
+        """Work on the wanted tasks, which have spent that many steps. The status of the others means nothing."""
+        if goal.history is not None:
+            goal.history.title = self.inner.record_for(goal.A).title
+        budget = self._budget(goal.A.n, spent) * wanted
+        outcome = self._diagnosed(goal, budget, first_run)
+        if self.trial is None or not self.inner.is_iterative:
+            return outcome
+        # A trial that happened to end near the rounding floor has not shown that the tolerance is out of reach.
+        is_early = (outcome.status == Status.ROUNDING_FLOOR) & (outcome.iterations >= budget)
+        if not (more := self._budget(goal.A.n, spent + outcome.iterations) * is_early).any():
+            return outcome
+        best, status, iterations = self._refined(goal, outcome.best, more, None)
+        is_better = (more > 0) & (status < FIRST_FAILURE) & (best.r_norm < outcome.best.r_norm)
+        status = np.where(is_better, status, outcome.status)
+        return Outcome(best.where(is_better, outcome.best), status, outcome.iterations + iterations)
 
-    for restarts in itertools.count():
-        problem = Problem(
-            operator=operator,
-            packed=operator.packed,
-            ranks=operator.ranks,
-            preconditioner=preconditioner,
-            r=current.r,
-            r_scale=current.unit,
-            operator_scale=operator.scale,
-            tolerance=aim(_wanted_reduction(goal, current, restarts, eps), eps, fixed_budget=goal.fixed_budget),
-            budget=(budget - iterations) * active,
-            restarts=restarts,
-            is_hopeless=None if goal.fixed_budget else is_correction_hopeless,
-        )
-        outcome = method.run(problem) if restarts or first_run is None else first_run
-        trial = operator.residual(goal.b, x, outcome.correction)
-        iterations = iterations + outcome.iterations * active
-        met, spent, finite = trial.r_norm <= goal.target, iterations >= budget, np.isfinite(trial.r_norm)
-        if everywhere(met | ~active):
-            return Result(select(active, trial, current), status * ~active, iterations)
+    def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> Outcome:
+        test = ResidualTest(goal, start, budget, partial(is_hopeless, goal, self.inner))
+        if first_run is not None:
+            test.judge(first_run)
+        refine(self.inner, self.inner.state_for(goal.A), test)
+        goal.A.reader.remember("rounds", test.rounds)
+        return test.outcome
 
-        # A run that was cut short keeps its last iterate: CG's can be the better one with a larger residual.
-        keep = (trial.r_norm < current.r_norm) | (finite & (spent | goal.fixed_budget))
-        helped = finite & (outcome.iterations > 0) if goal.fixed_budget else trial.r_norm < 0.5 * current.r_norm
-        strikes = (strikes + 1) * ~helped
-        current = select(active & keep, trial, current)
-        if goal.fixed_budget:
-            verdict = _judge_budget(current, spent & finite, strikes + _PATIENCE * (spent & ~finite))
-        else:
-            verdict = _judge(trial, current, outcome, spent, strikes, operator.ranks)
-        status = np.where(active, verdict * ~met, status)
-        active, x = active & (status == PENDING), current.x
-        if not active.any():
-            break
-    return Result(current, status, iterations)
+    def _diagnosed(self, goal: Goal, budget: Counts, first_run: Result | None = None) -> Outcome:
+        if not budget.any():
+            unstarted = Status.BUDGET_SPENT if goal.is_fixed_budget else Status.ITERATION_LIMIT
+            return Outcome(goal.start, np.full_like(budget, unstarted), budget)
+        best, status, iterations = self._refined(goal, goal.start, budget, first_run)
+        if (failed := status >= FIRST_FAILURE).any():
+            cause = proven_cause(goal, self.inner, best)
+            status = np.where(failed & (cause != RUNNING), cause, status)
+            if not self.inner.is_iterative:
+                status[status == Status.ITERATION_LIMIT] = Status.STAGNATED
+            if isinstance(self.inner, Factorisation):  # A zero pivot, or one so small that x overflows.
+                status[np.isin(status, (Status.BREAKDOWN, Status.STAGNATED))] = Status.SINGULAR
+        return Outcome(best, status, iterations)
+
+    def with_second_opinions(self, goal: Goal, outcome: Outcome) -> Outcome:
+        """Ask other solvers for the cause of a failure that this one cannot tell."""
+        A, status, options = goal.A, outcome.status, self._options
+        failed = (status >= FIRST_FAILURE) & (goal.screened == RUNNING)
+        if not failed.any():
+            return outcome
+        if (native := self.inner.native_twin()) is not None:
+            is_vague = failed & np.isin(status, (Status.ITERATION_LIMIT, Status.STAGNATED, Status.BREAKDOWN))
+            verdict = Refined(native, options)._diagnosed(goal, (outcome.iterations + 1) * is_vague).status
+            status = np.where(is_vague & (verdict == Status.NOT_POSITIVE_DEFINITE), verdict, status)
+        # A Krylov method fails on a singular matrix in many ways. A factorisation fails in one.
+        factorisation = options.factorisation(native=True)
+        if factorisation and A.entries is not None and A.ranks is ALONE and A.n <= _CHEAP_TO_DIAGNOSE:
+            is_vague, history, goal.history = failed & (status != Status.OUT_OF_RANGE), goal.history, None
+            verdict = Refined(factorisation, options)._diagnosed(goal, _MAX_REFINEMENTS * is_vague).status
+            status, goal.history = np.where(is_vague & (verdict == Status.SINGULAR), verdict, status), history
+        return outcome._replace(status=status)
+
+    def finished(self, goal: Goal, outcome: Outcome, record: Record) -> Result:
+        best, status, iterations = outcome
+        if (is_broken := status == Status.NON_FINITE).any():  # A zero would hide the fault from whatever uses x.
+            nan = best._replace(x=torch.full_like(best.x, torch.nan), r_norm=np.full_like(best.r_norm, np.nan))
+            best = nan.where(is_broken, best)
+        if goal.history is not None:
+            record.history = goal.history.finish(record.title, iterations, best.relative_residual)
+        explain = partial(explanation, goal, self.inner, Outcome(best, status, iterations), record)
+        return Result(best.x, table_of(status, iterations, best.relative_residual), record=record, explain=explain)

@@ -1,106 +1,311 @@
-"""One call of the user's, with the solves that its derivatives need later: run, then raise, warn or report."""
+"""From a call of the user's to a solver, and from its status to a result, a warning or an error.
 
-from collections.abc import Sequence
+A `Context` is a form with a solver. It keeps a `Setup` while the values stay the same. A `Request` is one call on a
+context, which also makes the solves that the call's derivatives need.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import plain
-from .._operators.matrix_free import Fingerprint, MatrixFree
-from .._operators.sharded.shard import Shard
-from .._sparse.fold import Fold
-from .._sparse.indices.structure import Structure
+from .._kernels import kernels_for
+from .._kernels.interface import FIRST_FAILURE, STATUS, Reals, Status
+from .._kernels.readback import Reader, WrongAssumption
+from .._operators.protocol import Form, Operator
+from .._operators.ranks import ALONE
+from .._operators.stored import StoredForm
+from .._sparse.errors import PrecisionWarning, SolveError
+from .._sparse.operands import Fold
 from .._torch.shortcuts import may_autocast
-from .attempts import Attempts, Solution
-from .call_site import CallSite
-from .errors import PrecisionWarning, SolveError
-from .explain import failure_message, floor_message
+from .auto import Auto
 from .info import Info, Record
-from .status import FIRST_FAILURE, Status, everywhere
-from .system import System
+from .krylov.method import Krylov
+from .options import Options
+from .protocol import LinearSolver, Problem, Result
+from .refine import Refined
+from .repeat import Repeat
+
+T = TypeVar("T")
+
+RAISE, WARN, REPORT, IGNORE = "raise", "warn", "report", "ignore"
+"""What a request does about a failure. REPORT leaves it in the report, and warns only of one in a derivative."""
+
+_MOST_REPEATS, _PLAIN = 4, {str, type(None)}
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+
+
+def solver_for(form: Form, options: Options) -> LinearSolver:
+    """That of `solve`."""
+    if (library := options.library) is not None:
+        options.check_library(library, has_entries=form.has_entries)
+        if form.device is not None:
+            library.workplace(form.device)
+    if isinstance(options.method, str) and options.method == "auto":
+        return Auto(options)
+    method = options.chosen_method()
+    if isinstance(method, Krylov):
+        method = method.with_preconditioner(options.chosen_preconditioner(has_entries=form.has_entries))
+    return Refined(method, options)
+
+
+class Setup:
+    """All that is computed from one set of values: A and Aᴴ as operators, and the states of the solvers on them."""
+
+    def __init__(self, form: Form, params: Sequence[Tensor], device: torch.device, *, may_assume: bool) -> None:
+        self._form, self.params = form, params
+        self.reader = Reader(device, form.memory, may_assume=may_assume and form.ranks is ALONE)
+        self.operators: dict[bool, Operator] = {}
+        self._shared_states: dict[Any, Any] = {}
+
+    def operator(self, like: Tensor, *, adjoint: bool) -> Any:
+        if (A := self.operators.get(adjoint)) is None:
+            A = self._form.bind(self.params, like, self.reader, adjoint=adjoint)
+            A.states, A.shared_states = {}, self._shared_states
+            self.operators[adjoint] = A
+        return A
+
+
+class Context:
+    """A form and its solver. It lives as long as a `Solver`, or else until the backward pass of one call."""
+
+    def __init__(
+        self,
+        form: Form,
+        solver: Callable[..., LinearSolver],
+        options: Options,
+        reusable: bool,
+        guarded: bool,
+        *settings: Any,
+    ) -> None:
+        """
+        Args:
+            solver: solver(form, options, *settings) makes it.
+            reusable: whether it outlives one call and that call's derivatives, as a Solver's does.
+            guarded: whether autograd sees to it that the params do not change in place. If not, the set-up is made from
+                a copy, and each use compares the copy with the params.
+        """
+        self.form, self.options, self.solver = form, options, solver(form, options, *settings)
+        self.reusable, self._guarded = reusable, guarded
+        self._setup: Setup | None = None
+
+    def new_setup(self, params: Sequence[Tensor], device: torch.device, *, may_assume: bool = False) -> Setup:
+        if self._guarded:
+            return Setup(self.form, [param.detach() for param in params], device, may_assume=may_assume)
+        with torch.inference_mode(False):  # A later solve may want a gradient.
+            return Setup(self.form, [param.detach().clone() for param in params], device, may_assume=may_assume)
+
+    def run(self, params: Sequence[Tensor], device: torch.device, work: Callable[[Setup], T]) -> T:
+        """work(setup), with the kept set-up if the params are unchanged."""
+        setup, ranks = self._setup, self.form.ranks
+        is_stale = setup is None or not all(map(self._unchanged, setup.params, params))
+        if (is_stale if ranks is ALONE else ranks.anywhere(is_stale)) or setup is None:
+            self._setup = setup = None  # Free the old before making the new.
+            self._setup = setup = self.new_setup(params, device, may_assume=not self.reusable)
+        try:
+            return work(setup)
+        except WrongAssumption:
+            self._setup = setup = None
+        self._setup = setup = self.new_setup(params, device)
+        return work(setup)
+
+    def release(self) -> None:
+        """Free the set-up of a single call. It would be made again if it were needed after all."""
+        if not self.reusable:
+            self._setup = None
+
+    def _unchanged(self, old: Tensor, new: Tensor) -> bool:
+        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+            return False
+        return (self._guarded and _memory_of(old) == _memory_of(new)) or torch.equal(old, new)
+
+
+def _memory_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 class Request:
-    def __init__(self, system: System, fold: Fold, *, strict: bool) -> None:
-        self.system, self.form, self.record = system, system.form, Record()
-        self._fold, self._strict, self._site = fold, strict, CallSite()
-        self._fingerprint: Fingerprint | None = None
+    """One call of the user's. It lives as long as the autograd graph of that call's result."""
+
+    def __init__(self, context: Context, fold: Fold, on_failure: str) -> None:
+        self.context, self.form, self.fold, self._on_failure = context, context.form, fold, on_failure
+        self.record = Record()
+        self._fingerprint: Any = None
+        self._repeat: tuple[Repeat | None, torch.Size | None] = None, None
+        self._captured: tuple[Setup, Tensor] | None = None
+        # A warning names the user's line, even if it comes from the backward pass and from another thread.
+        frame: FrameType = sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        self._site = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
 
     def solve(
-        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """x as (systems, n, columns), and the report that `Info` reads, on the CPU.
+        self, role: str, adjoint: bool, varies_params: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """x in the shape of b, and the (copies, 3 · members, columns) report for `Info` if the request keeps one.
 
-        `role` is "forward", "adjoint" or "tangent". `adjoint` says whether the matrix is Aᴴ, which a second
-        derivative's adjoint solve is not.
-
-        The members of a batch with different patterns come and go one below the other, and are systems in between.
+        `adjoint` says whether the matrix is Aᴴ, which it is not in the adjoint solve of a second derivative.
         """
-        if not isinstance(self.form, Structure) or (members := self.form.members) == 1:
-            return self._solve_systems(role, adjoint, b, x0, params)
-        (systems, height, columns), n = b.shape, b.shape[1] // max(1, members)
-        b, x0 = (t if t is None else t.reshape(systems * members, n, columns) for t in (b, x0))  # type: ignore[assignment]
-        x, report = self._solve_systems(role, adjoint, b, x0, params)
-        return x.view(systems, height, columns).detach(), report.view(systems, members * 3, columns).detach()
-
-    def _solve_systems(
-        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        tasks = b.shape[0], b.shape[2]
-        fold = self._fold.fitted(*tasks)
-        if isinstance(self.form, Shard):
-            self.form.meet(f"the {role} solve", b)
-        b, x0 = plain(b.mT), None if x0 is None else plain(x0.mT)
-        if 0 in tasks or (self.form.n if isinstance(self.form, Shard) else b.shape[2]) == 0:
-            zeros, record = np.zeros(tasks, np.int64), Record("none", backend=self.system.options.backend)
-            if self.system.options.history:
-                record.history = torch.zeros(tasks[0], 1, tasks[1], dtype=torch.float64)
-            solution, failure = Solution(torch.zeros_like(b), zeros, zeros, np.zeros(tasks), record), None
+        form, device = self.form, b.device
+        if x0 is None and (found := self._repeated(role, adjoint, b, params)) is not None:
+            return found
+        key = self._repeat_key(b) if role == "forward" and x0 is None else None
+        params = params if b.ndim == 3 else (params[0][None],)
+        tasks, guess = form.to_tasks(b, role), None if x0 is None else form.to_tasks(x0, role)
+        problem = Problem(None, tasks, guess, role, self.fold.columns is None, varies_params)
+        if form.is_empty(tasks):
+            history = torch.zeros(len(tasks), 1, tasks.shape[1], dtype=torch.float64)
+            record = Record("none", history=history if self.context.options.history else None)
+            result = Result(
+                torch.zeros_like(tasks), torch.zeros(*tasks.shape[:2], 3, dtype=torch.float64), record=record
+            )
         elif may_autocast():
-            with torch.autocast(b.device.type, enabled=False):
-                solution, failure = self._run(role, adjoint, b, x0, params, fold)
+            with torch.autocast(device.type, enabled=False):
+                result = self._execute(problem, adjoint, params)
         else:
-            solution, failure = self._run(role, adjoint, b, x0, params, fold)
+            result = self._execute(problem, adjoint, params)
 
-        x = solution.x.mT.contiguous().detach()
-        rows = solution.status, solution.iterations, solution.relative_residual
-        report = torch.from_numpy(np.array(rows, np.float64).swapaxes(0, 1).copy())
-        if solution.record.history is not None:
-            solution.record.history = fold.unfold(solution.record.history).to(x.device)
-        if role == "forward":
-            vars(self.record).update(vars(solution.record))
-        elif role == "adjoint" and adjoint and not self._strict:
-            self.record.adjoint = Info(report, fold, x.device, solution.record)
-
-        if failure is not None and self._strict:
-            raise SolveError(failure, fold.unfold(x), Info(report, fold, x.device, solution.record))
-        if failure is not None and role != "forward":
-            self._site.warn(failure, RuntimeWarning)
-        if np.count_nonzero(solution.status == int(Status.ROUNDING_FLOOR)):
-            self._site.warn(floor_message(x.dtype), PrecisionWarning)
+        if key is not None and result.repeat is not None:
+            form.memory[Repeat] = dict([*form.memory.get(Repeat, {}).items(), (key, result.repeat)][-_MOST_REPEATS:])
+        x, report = form.from_tasks(result.x, b.shape).detach(), self._report(result, role, adjoint, b)
+        if result.status.is_cpu and self._on_failure != IGNORE:  # In a captured graph it stays on the device.
+            codes = result.status.numpy()[..., STATUS]
+            if np.count_nonzero(codes) and codes.max() > Status.BUDGET_SPENT:
+                self._complain(result, codes, role)
         return x, report
 
+    def _repeat_key(self, b: Tensor) -> Hashable:
+        context, options = self.context, self.context.options
+        if (
+            context.reusable
+            or type(self.form) is not StoredForm
+            or not {type(options.method), type(options.preconditioner)} <= _PLAIN
+        ):
+            return None
+        return type(context.solver), b.shape, b.dtype, torch.get_num_threads(), *vars(options).values()
+
+    @np.errstate(all="ignore")
+    def _repeated(
+        self, role: str, adjoint: bool, b: Tensor, params: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """A derivative is repeated only if the forward solve was, since it must have the same method."""
+        form: Any = self.form
+        if role == "forward":
+            self._repeat = form.memory.get(Repeat, {}).get(self._repeat_key(b)), b.shape
+        repeat, shape = self._repeat
+        if repeat is None or b.shape != shape or kernels_for(b.device).is_capturing(b.device):
+            return None
+        if (
+            found := repeat.run(form.structure, params[0], b if b.ndim == 1 else form.to_tasks(b, role), adjoint)
+        ) is None:
+            self._repeat = None, None
+            return None
+        (x, rows), report = found, None
+        if self._on_failure == REPORT:
+            tasks = x.view(1, 1, -1) if b.ndim == 1 else x
+            table = torch.tensor(rows, dtype=torch.float64, device="cpu").view(*tasks.shape[:2], 3)
+            report = self._report(Result(tasks, table, record=Record(*repeat.names)), role, adjoint, b)
+        return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), report
+
     def release(self) -> None:
-        self.system.release()
+        self._captured = None
+        self.context.release()
 
     @np.errstate(all="ignore")  # NaN and Inf are ordinary values here.
-    def _run(
-        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor], fold: Fold
-    ) -> tuple[Solution, str | None]:
-        numerics = self.system.numerics(params, b.shape[0])
-        if isinstance(self.form, MatrixFree) and role == "forward":
-            self._fingerprint = Fingerprint(self.form, numerics.params, b)
-        elif self._fingerprint is not None:
-            self._fingerprint.verify()
-        attempts = Attempts(numerics, b, x0, adjoint=adjoint, role=role)
-        try:
-            solution = attempts.run(vectors=self._fold.columns is None)
-        finally:
-            # A single solve's backward pass has no use for the packed A, and a function of the user's may
-            # read state that cannot be compared.
-            if not self.system.reusable or isinstance(self.form, MatrixFree):
-                numerics.forget_operator(adjoint=adjoint)
-        if everywhere(solution.status < FIRST_FAILURE):
-            return solution, None
-        return solution, failure_message(solution, attempts.operator, b, x0, fold, role)
+    def _execute(self, problem: Problem, adjoint: bool, params: Sequence[Tensor]) -> Result:
+        context, device = self.context, problem.b.device
+        if kernels_for(device).is_capturing(device):
+            return self._capture(problem, adjoint, params)
+
+        def work(setup: Setup) -> Result:
+            if not self.form.has_entries:
+                if problem.role == "forward":
+                    self._fingerprint = self.form.fingerprint(setup.params, problem.b)
+                elif self._fingerprint is not None:
+                    self._fingerprint.verify()
+            A = setup.operator(problem.b, adjoint=adjoint)
+            try:
+                result = context.solver.solve(context.solver.state_for(A), Problem(A, *problem[1:]))
+                if result.status.is_cpu and result.conclude is None:
+                    return result
+                (status,) = A.reader.read(result.status)
+                return (result.conclude and result.conclude(status)) or result._replace(status=torch.from_numpy(status))
+            finally:
+                # A single call's backward pass has no use for the packed A.
+                if not (context.reusable and self.form.has_entries):
+                    setup.operators.pop(adjoint, None)
+
+        return context.run(params, device, work)
+
+    def _capture(self, problem: Problem, adjoint: bool, params: Sequence[Tensor]) -> Result:
+        """The values change from one replay to the next, so the graph holds its own set-up, even for a `Solver`. It
+        cannot raise, so a failure makes x NaN, and with it every derivative of that task."""
+        known = self._captured
+        if known is None or [param.shape for param in known[0].params] != [param.shape for param in params]:
+            setup, earlier = self.context.new_setup(params, problem.b.device), None
+        else:
+            setup, earlier = known
+        A, solver = setup.operator(problem.b, adjoint=adjoint), self.context.solver
+        result = solver.solve(solver.state_for(A), problem._replace(A=A))
+        setup.operators.clear()
+        failed = result.status[..., STATUS, None] >= FIRST_FAILURE
+        if earlier is not None:
+            failed = failed | (earlier if earlier.shape == failed.shape else earlier.any())
+        elif problem.role == "forward":
+            self._captured = setup, failed
+        return result._replace(x=result.x.masked_fill_(failed, torch.nan))
+
+    def _report_of(self, result: Result) -> Tensor:
+        """(systems, 3, columns), on x's device."""
+        table, device = result.status.mT.contiguous(), result.x.device
+        return kernels_for(device).upload(table.numpy(), device) if table.is_cpu else table
+
+    def _record_of(self, result: Result, fold: Fold) -> Record:
+        record = result.record
+        assert record is not None
+        record.backend = self.context.options.backend
+        if record.history is not None:
+            record.history = fold.unfold(record.history).to(result.x.device)
+        return record
+
+    def _report(self, result: Result, role: str, adjoint: bool, b: Tensor) -> Tensor | None:
+        """Also fills in the Record."""
+        if self._on_failure != REPORT:
+            return None
+        report, fold, members = self._report_of(result), self.fold.fitted(*result.x.shape[:2]), self.form.members
+        if role == "forward":
+            vars(self.record).update(vars(self._record_of(result, fold)))
+        elif role == "adjoint" and adjoint:
+            self.record.adjoint = Info(report, fold, self._record_of(result, fold))
+        return report.view(len(b) if b.ndim == 3 else 1, 3 * members, report.shape[2]).detach()
+
+    def _complain(self, result: Result, codes: Reals, role: str) -> None:
+        is_silent = self._on_failure == REPORT and role == "forward"
+        if len(failures := np.argwhere(codes >= FIRST_FAILURE)) and not is_silent:
+            task, fold = (int(failures[0, 0]), int(failures[0, 1])), self.fold.fitted(*codes.shape)
+            subject = "the solve failed" if role == "forward" else f"the {role} solve failed"
+            subject += (place := fold.describe(*task)) and f" for {place}"
+            if len(failures) > 1:
+                subject += f" (and for {len(failures) - 1} more of the {codes.size} right-hand sides)"
+            assert result.explain is not None
+            with np.errstate(all="ignore"):
+                message = f"{subject}: {result.explain(task)}."
+            if self._on_failure == RAISE:
+                info = Info(self._report_of(result), fold, self._record_of(result, fold))
+                raise SolveError(message, fold.unfold(self.form.shown(result.x, role).mT), info)
+            self._warn(message, RuntimeWarning)
+        if (codes == Status.ROUNDING_FLOOR).any():
+            self._warn(self.context.solver.floor_warning(result.x.dtype), PrecisionWarning)
+
+    def _warn(self, message: str, category: type[Warning]) -> None:
+        file, line, scope = self._site
+        module, seen = scope.get("__name__", "<string>"), scope.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(message, category, file, line, module, seen)

@@ -1,83 +1,75 @@
 """A triangular solve. Substitution is backward stable, so the only check is that its result is finite."""
 
-from collections.abc import Sequence
+import functools
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import kernels_for, plain
-from .._kernels.indexing import as_systems
-from .._sparse.backends import NATIVE, library_named
-from .._sparse.fold import Fold
+from .._kernels import plain
+from .._kernels.interface import Reals, Status
+from .._operators.protocol import Form
+from .._operators.stored import StoredOperator
 from .._sparse.indices.structure import Structure
-from .errors import SolveError
-from .explain import failure_subject, non_finite_entry, non_finite_side
-from .external.triangular import substitute
-from .info import Info, Record
-from .status import Status
+from .info import Record
+from .messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
+from .options import Options
+from .protocol import LinearSolver, Problem, Result, Task
 
 
-class Substitution:
-    """What a Request is to the other solves. It keeps no numbers, since it has nothing to set up."""
+class Substitution(LinearSolver):
+    """It takes values that are zero outside the triangle. Its state is the schedule, with the values that it reads."""
 
-    def __init__(self, structure: Structure, fold: Fold, *, upper: bool, unit: bool, backend: str) -> None:
-        self.form, self._fold, self._upper, self._unit, self._backend = structure, fold, upper, unit, backend
-        self._library = None if backend == NATIVE else library_named(backend)
-        if self._library is not None:
-            self._library.require("substitute")
-            self._library.workplace(structure.rows.device)
+    name, needs_entries = "triangular", True
 
-    def solve(
-        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
-        """x in the shape of b, and an empty report unless that is one system by itself."""
-        (values,), (systems, _, columns) = params, as_systems(b.shape)
-        report = torch.empty(systems, 0, columns, dtype=torch.float64, device="cpu") if b.ndim == 3 else None
-        if b.numel() == 0:
-            return b.new_empty(b.shape), report
-        canonical = self.form.by_cols if adjoint else self.form.by_rows
-        upper, matrix = self._upper != adjoint, values.conj() if adjoint else values
-        if self._library is None:
-            schedule = canonical.schedule(upper=upper, unit=self._unit)
-            x, is_finite = kernels_for(b.device).substitute(schedule, canonical.distinct(matrix)[0], plain(b))
-        else:
-            x, is_finite = substitute(self._library, canonical, matrix, plain(b), upper=upper, unit=self._unit)
-        if not is_finite:
-            raise self._failure(
-                role, torch.atleast_2d(plain(values)), *(t.view(as_systems(b.shape)) for t in (plain(b), x))
-            )
-        return x, report
+    def __init__(self, form: Form, options: Options, upper: bool, unit: bool) -> None:
+        """`upper` is said of A, so Aᴴ has the other triangle."""
+        self._upper, self._unit = upper, unit
 
-    def release(self) -> None:
-        pass
+    def state_for(self, A: StoredOperator) -> Any:
+        # Each orientation of a pattern keeps its own schedules, since incomplete factors use them too.
+        return self.setup(self.analyse_triangle(A.structure, self._upper != A.is_adjoint), A)
 
-    def _failure(self, role: str, values: Tensor, b: Tensor, x: Tensor) -> SolveError:
-        structure = self.form
-        b, x = (t.reshape(-1, structure.shape[0] // structure.members, t.shape[2]) for t in (b, x))
-        fold, pivots = self._fold.fitted(x.shape[0], x.shape[2]), self._diagonal(values).view(x.shape[:2])
-        broken = (~values.isfinite()).float()
-        has_broken_row = structure.product(broken, broken.new_ones(len(values), structure.shape[1], 1))
-        is_non_finite = (has_broken_row.view(x.shape[:2]) > 0).any(1, keepdim=True) | ~b.isfinite().all(1)
-        status = torch.where(x.isfinite().all(1) & pivots.isfinite().all(1, keepdim=True), 0, int(Status.OUT_OF_RANGE))
-        status[(pivots == 0).any(1, keepdim=True).expand_as(status)] = int(Status.SINGULAR)
-        status[is_non_finite] = int(Status.NON_FINITE)
+    def analyse_triangle(self, structure: Structure, upper: bool) -> Any:
+        return structure.by_rows.schedule(upper=upper, unit=self._unit)
 
-        codes: np.ndarray = status.cpu().numpy()
-        subject, (system, column) = failure_subject(codes, fold, role)
-        if codes[system, column] == Status.NON_FINITE:
-            cause = non_finite_entry(structure, values, system) or non_finite_side(role, b[system, :, column])
-            cause = f"{cause}. Check the code that computes it"
-        elif codes[system, column] == Status.SINGULAR:
-            row = int((pivots[system] == 0).nonzero()[0])
-            cause = f"A is singular: the diagonal entry in row {row} is zero or missing. "
-            cause += "Check the assembly, or pass unitriangular=True if the diagonal stands for ones"
-        else:
-            cause = f"the solution is outside the range of {x.dtype}. Rescale A or b"
-        report = torch.stack((status, torch.ones_like(status), torch.full_like(x[:, 0].real, torch.nan)), 1).double()
-        info = Info(report, fold, x.device, Record("triangular", backend=self._backend))
-        return SolveError(f"{subject}: {cause}.", fold.unfold(x), info)
+    def setup(self, symbolic: Any, A: StoredOperator) -> Any:
+        return symbolic, A.structure.by_rows.distinct(A.values)[0]
 
-    def _diagonal(self, values: Tensor) -> Tensor:
-        ones = values.new_ones(len(values), self.form.shape[1], 1)
-        return ones if self._unit else self.form.product(values.where(self.form.rows == self.form.cols, 0), ones)
+    def _substitute(self, state: Any, A: StoredOperator, b: Tensor) -> tuple[Tensor, Tensor]:
+        return A.kernels.substitute(state[0], state[1], b)
+
+    def solve(self, state: Any, problem: Problem) -> Result:
+        A, (systems, columns, n) = problem.A, problem.b.shape
+        x, status = self._substitute(state, A, plain(problem.b.mT).view(len(A.values), -1, columns))
+        x = x.view(systems, n, columns).mT
+        return Result(x, status, functools.partial(self._conclude, problem, x))
+
+    def _conclude(self, problem: Problem, x: Tensor, status: Reals) -> Result | None:
+        """The kernels give one status for all tasks. If that is a failure, find each task's."""
+        if status.item() == Status.CONVERGED:
+            return None
+        A, b = problem.A, plain(problem.b)
+        structure, ones = A.structure, A.values.new_ones(len(A.values), A.structure.shape[1], 1)
+        diagonal = ones if self._unit else structure.product(A.values.where(structure.rows == structure.cols, 0), ones)
+        diagonal, broken = (
+            diagonal.view(len(b), -1),
+            structure.product((~A.values.isfinite()).float(), ones.real.float()),
+        )
+        codes = torch.where(x.isfinite().all(2) & diagonal.isfinite().all(1, keepdim=True), 0, int(Status.OUT_OF_RANGE))
+        codes.masked_fill_((diagonal == 0).any(1, keepdim=True), Status.SINGULAR)
+        codes.masked_fill_((broken.view(len(b), -1) > 0).any(1, keepdim=True) | ~b.isfinite().all(2), Status.NON_FINITE)
+
+        def explain(task: Task) -> str:
+            if codes[task] == Status.NON_FINITE:
+                cause = A.non_finite_entry(task[0]) or non_finite_vector(RIGHT_HAND_SIDES[problem.role], b[task])
+                return f"{cause}. {CHECK_THE_CODE}"
+            if codes[task] == Status.SINGULAR:
+                return (
+                    f"A is singular: the diagonal entry in row {int((diagonal[task[0]] == 0).nonzero()[0])} is zero or "
+                    "missing. Check the assembly, or pass unitriangular=True if the diagonal stands for ones"
+                )
+            return f"the solution is outside the range of {x.dtype}. Rescale A or b"
+
+        table = torch.stack((codes, torch.ones_like(codes), torch.full_like(x[..., 0].real, torch.nan)), -1)
+        return Result(x, table.double().cpu(), record=Record(self.name), explain=explain)

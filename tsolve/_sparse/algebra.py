@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from .dense_products import sampled
-from .fold import broadcast_batches
 from .indices import symbolic
-from .operands import accumulator_dtype, common_dtype, converted, is_dense
+from .operands import accumulator_dtype, broadcast_batches, common_dtype, converted, is_dense
 from .pattern import Pattern
 
 Elementwise = Callable[[Tensor, Any], Tensor]

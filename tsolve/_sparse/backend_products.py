@@ -10,26 +10,27 @@ from .._kernels.indexing import as_systems, expand_starts, product_shape
 from .backends import NATIVE, Library, library_named
 from .indices.positions import flattened
 from .indices.structure import Structure
-from .systems import Systems
+from .systems import CsrMatrices, CsrPatterns
 
 
-def entries_for(structure: Structure, backend: str) -> "Structure | LibraryEntries":
-    return structure if backend == NATIVE else LibraryEntries(structure, library_named(backend))
+def structure_for(structure: Structure, backend: str) -> "Structure | LibraryStructure":
+    return structure if backend == NATIVE else LibraryStructure(structure, library_named(backend))
 
 
 @dataclass(frozen=True)
-class LibraryEntries:
+class LibraryStructure:
     """As a Structure. Half precision goes to the library as single."""
 
     structure: Structure
     library: Library
 
-    def transposed(self) -> "LibraryEntries":
-        return LibraryEntries(self.structure.transposed(), self.library)
+    def transposed(self) -> "LibraryStructure":
+        return LibraryStructure(self.structure.transposed(), self.library)
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         if x.element_size() == 2:
             return self.product(values.float(), x.float()).to(x.dtype)
+        self.library.refuse_capture(x.device)
         backend, device = self.library.backend, self.library.workplace(x.device)
         shape = product_shape(x.shape, self.structure.shape[0])
         if x.numel() == 0 or values.numel() == 0:
@@ -47,12 +48,13 @@ class LibraryEntries:
         return self.structure.sampled_product(u, v)
 
     def sampled_sparse_product(
-        self, u: "LibraryEntries", u_values: Tensor, v: "LibraryEntries", v_values: Tensor
+        self, u: "LibraryStructure", u_values: Tensor, v: "LibraryStructure", v_values: Tensor
     ) -> Tensor:
         """The library forms all of u vᴴ, on a pattern of its own, in which each entry is then looked up."""
         if u_values.element_size() == 2:
             return self.sampled_sparse_product(u, u_values.float(), v, v_values.float()).to(u_values.dtype)
         self.library.require("multiply_sparse")
+        self.library.refuse_capture(u_values.device)
         backend, structure = self.library.backend, self.structure
         self.library.workplace(u_values.device)
         result = u_values.new_zeros(len(u_values), structure.entries)
@@ -70,7 +72,7 @@ class LibraryEntries:
                 row.copy_(values[order[place]].where(found[place] == wanted, 0))
         return result
 
-    def _systems(self, values: Tensor) -> Systems:
-        canonical, device = self.structure.by_rows, self.library.workplace(values.device)
-        in_order = canonical.gather(torch.atleast_2d(values))
-        return Systems(canonical, in_order, self.structure.shape[1], device, split=False)
+    def _systems(self, values: Tensor) -> CsrMatrices:
+        orientation, device = self.structure.by_rows, self.library.workplace(values.device)
+        in_order = orientation.gather(torch.atleast_2d(values))
+        return CsrPatterns.of(orientation, self.structure.shape[1], device, split=False).with_values(in_order)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.capture import refuse_capture
 from ..backend import Backend
 
 NATIVE = "torch"
@@ -18,6 +19,8 @@ _OPTIONAL = {"multiply_sparse": "sparse × sparse product", "substitute": "trian
 
 @dataclass(frozen=True, eq=False)
 class Library:
+    """Another library's back end under its name. It is loaded once, and lives as long as the process."""
+
     name: str
     backend: Backend
 
@@ -32,6 +35,9 @@ class Library:
             return torch.device("cpu")
         kinds = " or ".join(self.backend.devices)
         raise ValueError(f"{self} works on {kinds} tensors, but these are on {device}: move them with .to(device)")
+
+    def refuse_capture(self, device: torch.device) -> None:
+        refuse_capture(device, f"{self} waits for the device by itself. Use the native back end")
 
     def require(self, operation: str) -> None:
         if not self._has(operation):

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from .._torch.untracked import untracked
 from . import algebra as _algebra
-from .convert import as_sparse
 from .indices.validation import check_size
-from .matrix import SparseMatrix
+from .matrix import SparseMatrix, as_sparse
 from .operands import HALF_DTYPES, SOLVABLE_DTYPES, check_dense
 from .pattern import Pattern
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from .backends import NATIVE
-from .fold import Fold, broadcast_batches
-from .operands import common_dtype, converted
+from .operands import Fold, broadcast_batches, common_dtype, converted
 from .pattern import Pattern
 from .shortcuts import remember_product
 

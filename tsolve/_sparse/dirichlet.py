@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels import kernels_for
+from .._torch.capture import refuse_capture
+from .._torch.compile import computed, later, now
 from .._torch.internals import outside_transforms
 from .._torch.untracked import unwrap
 from . import algebra as _algebra
 from .dense_products import sampled, times_dense
-from .fold import broadcasts_to
 from .indices.validation import as_indices, check_range
-from .matrix import SparseMatrix
-from .operands import check_dense, common_dtype, converted
-from .sides import fold_for, square_matrix
+from .matrix import SparseMatrix, square_matrix
+from .operands import broadcasts_to, check_dense, common_dtype, converted, fold_for
 
 
 def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> tuple[SparseMatrix, Tensor]:
@@ -50,6 +51,8 @@ def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> 
 
 def _as_fixed(fixed: Any, batch: Sequence[int], n: int, device: torch.device) -> Tensor:
     if isinstance(fixed, (list, tuple, range, np.ndarray)):
+        if not torch.compiler.is_compiling():
+            refuse_capture(device, "`fixed` would be copied from the host. Give it as a tensor on the device")
         fixed = fixed.copy() if isinstance(fixed, np.ndarray) else fixed
         fixed = torch.as_tensor(fixed, dtype=None if len(fixed) else torch.int64, device=device)
     if not isinstance(fixed, Tensor) or fixed.dtype not in (torch.bool, torch.int32, torch.int64):
@@ -64,14 +67,18 @@ def _as_fixed(fixed: Any, batch: Sequence[int], n: int, device: torch.device) ->
     return fixed
 
 
+def _in_range(fixed: Tensor, n: int) -> Tensor:
+    """A copy, so that in a compiled graph whatever uses the indices comes after their check."""
+    if not kernels_for(fixed.device).is_capturing(fixed.device):  # In a replay, torch's own indexing asserts it.
+        check_range("fixed", fixed, n)
+    return fixed.clone(memory_format=torch.contiguous_format)
+
+
 def _checked_indices(fixed: Tensor, n: int) -> Tensor:
     if torch.compiler.is_compiling():
-        from . import traced
-
-        return traced.in_range("fixed", fixed, n)
+        return computed(later(_in_range, now(unwrap, fixed), n), tuple(fixed.shape), fixed.dtype, fixed.device)
     with outside_transforms():
-        check_range("fixed", unwrap(fixed), n)
-    return fixed
+        return _in_range(unwrap(fixed), n)
 
 
 def _as_columns(values: Any, b: Tensor, batch: Sequence[int], is_vector: bool) -> Tensor:
@@ -101,6 +108,8 @@ def _prescribed(fixed: Tensor, values: Tensor, n: int) -> tuple[Tensor, Tensor]:
             return fixed, torch.where(fixed.unsqueeze(-1), values, 0)
         if fixed.ndim > 1:
             raise ValueError(f"values must have a row for each of the {n} unknowns of a batch of masks, got {rows}")
+        if not torch.compiler.is_compiling():
+            refuse_capture(fixed.device, "the host counts a mask's elements. Give values a row for each unknown")
         fixed = fixed.nonzero().squeeze(1)
     if rows != 1 and rows != fixed.shape[0]:
         raise ValueError(f"values must have a row for each of the {fixed.shape[0]} fixed unknowns, got {rows}")

@@ -12,7 +12,7 @@ from .._interop import is_matrix, read_matrix, torch_tensors
 from . import algebra as _algebra
 from .backends import NATIVE
 from .dense_products import dense_times, times_dense
-from .operands import check_dense, is_dense
+from .operands import check_dense, check_square, is_dense
 from .pattern import Pattern
 from .shortcuts import repeat_product
 
@@ -237,3 +237,23 @@ class SparseMatrix:
         size = f"shape={tuple(self.shape)}, nnz={self._pattern.nnz}"
         kind = f"dtype={self.dtype}, device='{self.device}'"
         return f"SparseMatrix({size}, {kind}, storage={self._pattern._structure.storage!r})"
+
+
+def as_sparse(A: Any) -> SparseMatrix:
+    """A as a SparseMatrix. Integer and boolean matrices become float64.
+
+    Args:
+        A: a SparseMatrix, which is returned as it is; a torch COO, CSR, CSC, BSR or BSC tensor, whose gradient comes
+            back in its own layout; a sparse array or matrix of SciPy, CuPy or JAX, or nvmath's Universal Sparse
+            Tensor, which is copied on its own device; or a dense tensor. The entries of a dense tensor are its
+            nonzeros, or all its elements if it is being differentiated. The members of a sparse batch may have
+            different patterns.
+    """
+    return A if isinstance(A, SparseMatrix) else SparseMatrix(*read_matrix(A))
+
+
+def square_matrix(A: Any) -> SparseMatrix:
+    A = as_sparse(A)
+    check_dense("A", A.values)
+    check_square(A.shape)
+    return A

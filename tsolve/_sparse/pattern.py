@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._torch.compile import Expression, behind, computed, later, make, now, traced
 from .._torch.handles import handle_for, resolve
+from .._torch.untracked import unwrap
 from . import products
-from .backend_products import entries_for
+from .backend_products import structure_for
 from .backends import NATIVE
 from .indices import derived, notations, recent, symbolic
 from .indices.members import split
@@ -17,6 +20,7 @@ from .indices.resampling import Resampling
 from .indices.structure import Structure
 from .indices.validation import as_indices, check_batch_shape, check_shape, check_size
 from .resample import resample
+from .traced import TracedResampling, TracedStructure, coordinates, derive, oriented, recognised
 
 
 def handle_from(
@@ -24,9 +28,7 @@ def handle_from(
 ) -> Tensor:
     """The handle of the structure that the indices describe."""
     if torch.compiler.is_compiling():
-        from . import traced
-
-        return traced.structure(notation.__name__, indices, sizes)
+        return make(later(recognised, notation.__name__, [now(unwrap, given) for given in indices], sizes))
     if look_up:
         return handle_for(recent.recognise(notation, indices, sizes))
     return handle_for(Structure.from_coordinates(*notations.read(notation, indices, sizes)))
@@ -173,12 +175,10 @@ class Pattern:
     def _indices(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """Members, rows and columns. Not copies."""
         if torch.compiler.is_compiling():
-            from . import traced
-
-            both = traced.indices(self._handle, self._entries, self._device)
-            rows, cols = (both[1], both[0]) if self._is_transposed else (both[0], both[1])
+            rows, cols = computed(later(coordinates, self._later), (2, self._entries), torch.int64, self._device)
         else:
             rows, cols = self._structure.rows, self._structure.cols
+            self._structure.by_rows.kernels.keep_for_replay(self._structure)
         return split(rows, cols, *self._shape) if self._batch else (None, rows, cols)
 
     @property
@@ -186,15 +186,19 @@ class Pattern:
         """The number of members."""
         return math.prod(self._batch)
 
-    @property
+    @cached_property
     def _structure(self) -> Structure:
-        structure = resolve(self._handle)
-        return structure.transposed() if self._is_transposed else structure
+        return oriented(resolve(self._handle), self._is_transposed)
 
     @property
-    def _description(self) -> tuple[Tensor, bool, int, int, int]:
-        height, width = self._count * self._shape[0], self._count * self._shape[1]
-        return self._handle, self._is_transposed, height, width, self._entries
+    def _later(self) -> Expression:
+        """The structure, when a compiled graph runs."""
+        return later(oriented, behind(self._handle), self._is_transposed)
+
+    def _stand_in(self, backend: str = NATIVE) -> Expression:
+        """The structure, while a graph is traced."""
+        shape = self._count * self._shape[0], self._count * self._shape[1]
+        return now(TracedStructure, self._handle, self._is_transposed, shape, self._entries, backend)
 
     def _broadcast_to(self, batch: Sequence[int]) -> "Pattern":
         """Whole copies of the entries, one after another, for the members that broadcasting adds."""
@@ -220,43 +224,34 @@ class Pattern:
         if not torch.compiler.is_compiling():
             structure = derived.structure(operation, [operand._structure for operand in operands], settings)
             return Pattern._around(structure, index_dtype, shape)
-        from . import traced
+        from .._torch import dynamo
 
-        handles, transposed = [p._handle for p in operands], [p._is_transposed for p in operands]
-        handle = traced.derive(operation.__name__, handles, transposed, settings)
-        entries = traced.entries(handle).shape[0] if entries is None else entries
+        handle = make(later(derive, operation.__name__, [operand._later for operand in operands], settings))
+        entries = dynamo.with_a_row_for_each_entry(handle).shape[0] if entries is None else entries
         return Pattern._holding(handle, shape, entries, index_dtype, operands[0]._device)
 
     def _product(self, values: Tensor, x: Tensor, backend: str = NATIVE) -> Tensor:
         if torch.compiler.is_compiling():
-            from . import traced
-
-            return traced.product(self._description, values, x, backend)
-        return products.product(entries_for(self._structure, backend), values, x)
+            return traced(products.product, self._stand_in(backend), values, x)
+        return products.product(structure_for(self._structure, backend), values, x)
 
     def _sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            from . import traced
-
-            return traced.sampled_product(self._description, u, v)
+            return traced(products.sampled_product, self._stand_in(), u, v)
         return products.sampled_product(self._structure, u, v)
 
     def _sampled_sparse_product(
         self, u: "Pattern", u_values: Tensor, v: "Pattern", v_values: Tensor, backend: str
     ) -> Tensor:
         if torch.compiler.is_compiling():
-            from . import traced
-
-            patterns = self._description, u._description, v._description
-            return traced.sampled_sparse_product(patterns, u_values, v_values, backend)
-        factors = products.Factors(*(entries_for(pattern._structure, backend) for pattern in (self, u, v)))
+            patterns = now(products.ProductPatterns, *[pattern._stand_in(backend) for pattern in (self, u, v)])
+            return traced(products.sampled_sparse_product, patterns, u_values, v_values)
+        factors = products.ProductPatterns(*(structure_for(pattern._structure, backend) for pattern in (self, u, v)))
         return products.sampled_sparse_product(factors, u_values, v_values)
 
     def _resample(self, source: "Pattern", values: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            from . import traced
-
-            return traced.resample(self._description, source._description, values)
+            return traced(resample, now(TracedResampling, self._stand_in(), source._stand_in()), values)
         return resample(Resampling(self._structure, source._structure), values)
 
     def __reduce__(self) -> tuple[Any, ...]:

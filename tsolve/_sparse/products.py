@@ -1,6 +1,7 @@
 """The product A x and the sampled product (u vᴴ at a pattern's entries). Each is the other's gradient.
 
-The sampled product of two sparse matrices is its own.
+The sampled product of two sparse matrices is its own. Each rule is written in terms of these primitives again, so
+derivatives of every order follow. Values are (systems, entries), and dense operands (systems, n, columns).
 
 The first two also take one system by itself, with (entries,) values and (n,) or (n, columns) operands, which spares
 the graph three views. Only the rules for vmap need the full shapes.
@@ -17,8 +18,8 @@ from .._torch import autograd as transforms
 from .._torch.internals import is_transforming
 
 
-class Entries(Protocol):
-    """A Structure, a Shard, or a stand-in."""
+class Sparsity(Protocol):
+    """What the products need of a pattern: a Structure, a Shard, or a stand-in for one."""
 
     def transposed(self) -> Self: ...
     def product(self, values: Tensor, x: Tensor) -> Tensor: ...
@@ -26,26 +27,26 @@ class Entries(Protocol):
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor: ...
 
 
-class WholeEntries(Entries, Protocol):
-    """Those of a whole matrix, which a Shard's are not."""
+class WholeSparsity(Sparsity, Protocol):
+    """That of a whole matrix, which a Shard is not."""
 
     def sampled_sparse_product(self, u: Any, u_values: Tensor, v: Any, v_values: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Factors:
-    """The entries of w, u and v in w = u vᵀ."""
+class ProductPatterns:
+    """The patterns of w, u and v in w = u vᵀ."""
 
-    w: WholeEntries
-    u: WholeEntries
-    v: WholeEntries
+    w: WholeSparsity
+    u: WholeSparsity
+    v: WholeSparsity
 
 
 def as_system(dense: Tensor) -> Tensor:
     return dense[None, :, None] if dense.ndim == 1 else dense[None]
 
 
-def product(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
+def product(entries: Sparsity, values: Tensor, x: Tensor) -> Tensor:
     if x.ndim < 3 and is_transforming():
         return product(entries, values[None], as_system(x)).squeeze(0 if x.ndim == 2 else (0, 2))
     if transforms.is_batched_gradient(values, x):
@@ -53,11 +54,11 @@ def product(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
     return _Product.apply(entries, values, x)
 
 
-def adjoint_product(entries: Entries, values: Tensor, y: Tensor) -> Tensor:
+def adjoint_product(entries: Sparsity, values: Tensor, y: Tensor) -> Tensor:
     return product(entries.transposed(), values.conj(), y)
 
 
-def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
+def sampled_product(entries: Sparsity, u: Tensor, v: Tensor) -> Tensor:
     if u.ndim < 3 and is_transforming():
         return sampled_product(entries, as_system(u), as_system(v)).squeeze(0)
     if transforms.is_batched_gradient(u, v):
@@ -65,7 +66,7 @@ def sampled_product(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
     return _SampledProduct.apply(entries, u, v)
 
 
-def sampled_sparse_product(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
+def sampled_sparse_product(entries: ProductPatterns, u: Tensor, v: Tensor) -> Tensor:
     """u vᵀ at the entries of w. With vᴴ, A @ B would need a lazy conjugate, which vectorised forward mode fails on."""
     if transforms.is_batched_gradient(u, v):
         return transforms.on_each_slice(functools.partial(sampled_sparse_product, entries), u, v)
@@ -89,7 +90,7 @@ def _product_rule(function: Any, ctx: Any, a_dot: Tensor | None, b_dot: Tensor |
 
 class _Product(_Bilinear):
     @staticmethod
-    def forward(entries: Entries, values: Tensor, x: Tensor) -> Tensor:
+    def forward(entries: Sparsity, values: Tensor, x: Tensor) -> Tensor:
         return entries.product(values, x)
 
     @staticmethod
@@ -109,7 +110,7 @@ class _Product(_Bilinear):
         return _product_rule(product, ctx, values_dot, x_dot)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
+    def vmap(info: Any, dims: tuple[Any, ...], entries: Sparsity, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
         if dims[1] is None:
             return transforms.as_more_columns(
                 functools.partial(product, entries, values), [(x, dims[2])], info.batch_size
@@ -120,7 +121,7 @@ class _Product(_Bilinear):
 
 class _SampledProduct(_Bilinear):
     @staticmethod
-    def forward(entries: Entries, u: Tensor, v: Tensor) -> Tensor:
+    def forward(entries: Sparsity, u: Tensor, v: Tensor) -> Tensor:
         return entries.sampled_product(u, v)
 
     @staticmethod
@@ -137,14 +138,14 @@ class _SampledProduct(_Bilinear):
         return _product_rule(sampled_product, ctx, u_dot, v_dot)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: Entries, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
+    def vmap(info: Any, dims: tuple[Any, ...], entries: Sparsity, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
         operands = [(u, dims[1]), (v, dims[2])]
         return transforms.as_more_systems(functools.partial(sampled_product, entries), operands, info.batch_size)
 
 
 class _SampledSparseProduct(_Bilinear):
     @staticmethod
-    def forward(entries: Factors, u: Tensor, v: Tensor) -> Tensor:
+    def forward(entries: ProductPatterns, u: Tensor, v: Tensor) -> Tensor:
         return entries.w.sampled_sparse_product(entries.u, u, entries.v, v.conj())
 
     @staticmethod
@@ -153,9 +154,9 @@ class _SampledSparseProduct(_Bilinear):
             return None, None, None
         (u, v), at, u_bar, v_bar = ctx.saved_tensors, ctx.entries, None, None
         if ctx.needs_input_grad[1]:  # w̄ (vᴴ)ᵀ, at the entries of u.
-            u_bar = sampled_sparse_product(Factors(at.u, at.w, at.v.transposed()), w_bar, v.conj())
+            u_bar = sampled_sparse_product(ProductPatterns(at.u, at.w, at.v.transposed()), w_bar, v.conj())
         if ctx.needs_input_grad[2]:  # w̄ᵀ (uᴴ)ᵀ, at the entries of v.
-            v_bar = sampled_sparse_product(Factors(at.v, at.w.transposed(), at.u.transposed()), w_bar, u.conj())
+            v_bar = sampled_sparse_product(ProductPatterns(at.v, at.w.transposed(), at.u.transposed()), w_bar, u.conj())
         return None, u_bar, v_bar
 
     @staticmethod
@@ -163,6 +164,6 @@ class _SampledSparseProduct(_Bilinear):
         return _product_rule(sampled_sparse_product, ctx, u_dot, v_dot)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: Factors, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
+    def vmap(info: Any, dims: tuple[Any, ...], entries: ProductPatterns, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
         operands = [(u, dims[1]), (v, dims[2])]
         return transforms.as_more_systems(functools.partial(sampled_sparse_product, entries), operands, info.batch_size)

@@ -55,11 +55,11 @@ def with_shortcut(latest: T, earlier: tuple[T, ...]) -> tuple[T, ...]:
 
 def remember_product(structure: Structure, values: Tensor, x: Tensor) -> None:
     """For one matrix, and a vector or one dense matrix, that have passed all checks."""
-    canonical = structure.by_rows
+    orientation = structure.by_rows
     if (guards := guards_for(values, x)) is None:
         return
-    _, order, runs = canonical.sorting
+    _, order, runs = orientation.sorting
     if runs is None and values.dtype == x.dtype:
-        multiply = canonical.kernels.product(canonical.product_layout, x.dtype, x.shape)
+        multiply = orientation.kernels.product(orientation.product_layout, x.dtype, x.shape)
         shortcut = _Shortcut(guards, multiply, order)
-        canonical.shortcuts = with_shortcut(shortcut, canonical.shortcuts)
+        orientation.shortcuts = with_shortcut(shortcut, orientation.shortcuts)

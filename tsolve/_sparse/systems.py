@@ -1,6 +1,5 @@
-"""A batch, as the separate matrices that a back end takes."""
+"""A batch as the separate CSR matrices that a back end or a factorisation takes."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -8,44 +7,51 @@ from torch import Tensor
 
 from .._torch.untracked import untracked
 from ..backend import Matrix
-from .indices.canonical import Canonical
+from .indices.members import split_csr
+from .indices.structure import Orientation
 
 
-class Systems:
-    def __init__(self, canonical: Canonical, values: Tensor, width: int, device: torch.device, *, split: bool) -> None:
-        """
-        Args:
-            values: (copies, entries), distinct and in row-major order.
-            device: where the matrices are wanted.
-            split: whether the members of a batch with different patterns are systems, and not blocks of one.
-        """
-        self._values, self._members = values.to(device), canonical.members if split else 1
-        self._shape = canonical.height // self._members, width // self._members
-        if (key := (Systems, device, self._members)) not in canonical.kept:
-            with untracked(device):
-                starts, cols = (t.to(device) for t in canonical.sorting.csr)
-                indices = _indices(starts, cols, self._members, *self._shape)
-            canonical.kept[key] = indices
-        self._indices, self._kernels = canonical.kept[key], canonical.kernels
+class CsrPatterns:
+    """The indices of each matrix on one device. They are kept with the pattern, and so is each one's `kept`."""
+
+    def __init__(self, orientation: Orientation, width: int, device: torch.device, count: int) -> None:
+        self._device, self._shape = device, (orientation.height // count, width // count)
+        with untracked(device):
+            starts, cols = (indices.to(device) for indices in orientation.sorting.csr)
+            self._each = [(*indices, dict[Any, Any]()) for indices in split_csr(starts, cols, count)]
+        self._kernels = orientation.kernels
+
+    @classmethod
+    def of(cls, orientation: Orientation, width: int, device: torch.device, *, split: bool) -> "CsrPatterns":
+        """`split` says that the members of a batch with different patterns are matrices, and not blocks of one."""
+        count = orientation.members if split else 1
+        if (key := (cls, device, count)) not in orientation.kept:
+            orientation.kept.setdefault(key, cls(orientation, width, device, count))
+        return orientation.kept[key]
+
+    def with_values(self, values: Tensor) -> "CsrMatrices":
+        """From (copies, entries) values that are distinct and in row-major order."""
+        return CsrMatrices(self, values.to(self._device))
 
     def __len__(self) -> int:
-        return len(self._values) * self._members
+        return len(self._each)
 
-    def __getitem__(self, system: int) -> Matrix:
-        crow, cols, entries, kept = self._indices[system % self._members]
+    def matrix(self, values: Tensor, system: int) -> Matrix:
+        copy, member = divmod(system, len(self))
+        crow, cols, entries, kept = self._each[member]
         if crow.is_cuda:
             self._kernels.in_use(crow, cols)
-        return Matrix(crow, cols, self._values[system // self._members, entries], self._shape, kept)
+        return Matrix(crow, cols, values[copy, entries], self._shape, kept)
 
 
-def _indices(
-    starts: Tensor, cols: Tensor, members: int, height: int, width: int
-) -> list[tuple[Tensor, Tensor, slice, dict[Any, Any]]]:
-    if members == 1:
-        return [(starts, cols, slice(None), {})]
-    bounds = starts[::height].tolist()
-    parts = [slice(begin, end) for begin, end in itertools.pairwise(bounds)]
-    return [
-        (starts[at * height : (at + 1) * height + 1] - part.start, cols[part] - at * width, part, {})
-        for at, part in enumerate(parts)
-    ]
+class CsrMatrices:
+    """A sequence of matrices, each of which is cut from the values when it is asked for."""
+
+    def __init__(self, patterns: CsrPatterns, values: Tensor) -> None:
+        self._patterns, self._values = patterns, values
+
+    def __len__(self) -> int:
+        return len(self._values) * len(self._patterns)
+
+    def __getitem__(self, system: int) -> Matrix:
+        return self._patterns.matrix(self._values, system)

@@ -61,7 +61,8 @@ def _as_one_batch(function: Callable[..., Any], operands: Sequence[Mapped], size
     result = function(*(None if stack is None else stack.flatten(axis, axis + 1) for stack in stacks))
     if isinstance(result, Tensor):
         return result.unflatten(axis, sizes), axis
-    return tuple(output.unflatten(axis, sizes) for output in result), (axis,) * len(result)
+    outputs = tuple(None if output is None else output.unflatten(axis, sizes) for output in result)
+    return outputs, tuple(None if output is None else axis for output in outputs)
 
 
 as_more_systems = functools.partial(_as_one_batch, axis=0)

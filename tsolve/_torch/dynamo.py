@@ -1,4 +1,4 @@
-"""How a compiled graph calls a function of the user's: by a key. Imported only while tracing."""
+"""The part of the bridge in `compile.py` that loads Dynamo, so it is imported only while a graph is traced."""
 
 import itertools
 import threading
@@ -8,9 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from .compile import Expression, evaluate_now, later
+from .handles import resolve
+from .internals import bare, outside_transforms
 
 # Weak, like Dynamo's guards: when a function dies, so do the graphs that call it.
 _functions: dict[int, Callable[[], Any]] = {}
@@ -28,18 +33,38 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
-def function_for(key: int) -> Any:
-    return _functions[key]() if key else None
+@torch.compiler.allow_in_graph
+def evaluate(expression: Expression) -> Any:
+    return evaluate_now(expression)
 
 
-def key_for(function: Any) -> int:
-    """0 for anything that is not callable."""
-    if not callable(function):
-        return 0
+@torch.library.custom_op("tsolve::entries", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _entries(handle: Tensor) -> Tensor:
+    return torch.empty(resolve(handle).entries, 0, device="cpu")
+
+
+_entries.register_fake(lambda _: torch.empty(torch.library.get_ctx().new_dynamic_size(), 0, device="cpu"))
+
+
+@torch.compiler.allow_in_graph
+def with_a_row_for_each_entry(handle: Tensor) -> Tensor:
+    """An empty tensor, from which the graph learns the size of a pattern as it runs, so that it serves any pattern."""
+    with outside_transforms():  # torch 2.11 cannot find such a size inside a wrapper of `torch.func.grad`.
+        return _entries(bare(handle))
+
+
+def _registered(key: int) -> Any:
+    return _functions[key]()
+
+
+def by_identity(function: Any) -> Expression | None:
+    """How a graph refers to a function or a Solver of the user's, which must not be traced."""
+    if function is None:
+        return None
     is_method = isinstance(function, types.MethodType)
     owner = function.__self__ if is_method else function  # noqa: F841 (_capture_owner reads it)
     comptime(_capture_owner)
-    return _register(function.__func__ if is_method else None)
+    return later(_registered, _register(function.__func__ if is_method else None))
 
 
 def _capture_owner(context: Any) -> None:

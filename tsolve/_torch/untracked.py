@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from .capture import NOT_WARMED_UP, refuse_capture
 from .internals import bare, is_mapped, outside_transforms
 
 
@@ -13,6 +14,7 @@ from .internals import bare, is_mapped, outside_transforms
 def untracked(device: torch.device) -> Iterator[None]:
     """Tensors made here are ordinary ones, even under `torch.func` or inference mode, and are ready for
     use on any stream once the block ends."""
+    refuse_capture(device, NOT_WARMED_UP)
     with outside_transforms(), torch.inference_mode(False):
         yield
     if device.type == "cuda":

@@ -9,9 +9,8 @@ from torch import Tensor
 from .._kernels import plain
 from .._operators.sharded.group import Group
 from .._operators.sharded.matrix import ShardedMatrix, check_sendable
-from .._sparse.matrix import SparseMatrix
+from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.pattern import Pattern
-from .._sparse.sides import square_matrix
 from ._partition import chunk_starts, order_for_halos
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._sparse.matrix import SparseMatrix
-from ._grids import Device, Grid, as_fields, as_grid, check_between, stencil_matrix, window
+from ._grids import Device, Grid, as_fields, as_grid, checked_between, stencil_matrix, window
 
 __all__ = ["convection_diffusion", "elasticity", "helmholtz", "poisson"]
 
@@ -45,7 +45,7 @@ def poisson(
     """
     grid = as_grid(shape)
     (kappa,) = as_fields(grid, {"coefficient": 1.0 if coefficient is None else coefficient}, dtype, device)
-    check_between("coefficient", kappa, 0)
+    kappa = checked_between("coefficient", kappa, 0)
     return _star_matrix(grid, *_conductances(kappa, len(grid)))
 
 
@@ -72,7 +72,7 @@ def convection_diffusion(
         raise ValueError(f"velocity must have one component for each axis of the grid {grid}, got {len(components)}")
     named = {f"velocity[{axis}]": component for axis, component in enumerate(components)}
     kappa, *speeds = as_fields(grid, {"diffusion": diffusion, **named}, dtype, device)
-    check_between("diffusion", kappa, 0)
+    kappa = checked_between("diffusion", kappa, 0)
 
     behind, ahead = _conductances(kappa, len(grid))
     # These are max(±v, 0), written so that the derivative at v = 0 is the mean of the two one-sided ones.
@@ -136,8 +136,8 @@ def elasticity(
     """
     grid = as_grid(shape, min_axes=2)
     young, nu = as_fields(grid, {"young": young, "poisson_ratio": poisson_ratio}, dtype, device)
-    check_between("young", young, 0)
-    check_between("poisson_ratio", nu, -1, 0.5)
+    young = checked_between("young", young, 0)
+    nu = checked_between("poisson_ratio", nu, -1, 0.5)
     mu = young / (2 * (1 + nu))
     lam = 2 * mu * nu / (1 - 2 * nu)
 

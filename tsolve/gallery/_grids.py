@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._sparse.fold import broadcast_batches
+from .._kernels import kernels_for
 from .._sparse.matrix import SparseMatrix
-from .._sparse.operands import SOLVABLE_DTYPES
+from .._sparse.operands import SOLVABLE_DTYPES, broadcast_batches
 from .._sparse.pattern import Pattern
 from .._torch.internals import assert_in_graph, bare, outside_transforms
 from .._torch.untracked import untracked
@@ -85,17 +85,19 @@ def _converted(coefficient: complex | Tensor, dtype: torch.dtype, device: Device
     return torch.full((), complex(coefficient), dtype=complex_dtype, device=device)
 
 
-def check_between(name: str, field: Tensor, low: float, high: float = math.inf) -> None:
+def checked_between(name: str, field: Tensor, low: float, high: float = math.inf) -> Tensor:
     rule = f"{name} must lie strictly between {low} and {high}"
     if torch.compiler.is_compiling():
         assert_in_graph(((low < field) & (field < high)).all(), rule)
-        return
+        return field
+    if kernels_for(field.device).is_capturing(field.device):  # A replay cannot raise, so such a value becomes NaN.
+        return field + torch.where((low < field) & (field < high), 0, torch.nan)
     # vmap lets no code branch on the values it maps over, so look at the whole batch beneath it.
-    field = bare(field)
     with outside_transforms():
-        inside = (low < field) & (field < high)
+        inside = (low < bare(field)) & (bare(field) < high)
         if not inside.all():
-            raise ValueError(f"{rule}, got {field[~inside][0].item():g}")
+            raise ValueError(f"{rule}, got {bare(field)[~inside][0].item():g}")
+    return field
 
 
 def window(field: Tensor, corner: Sequence[int], grid: Grid) -> Tensor:
@@ -113,7 +115,11 @@ def stencil_matrix(grid: Grid, offsets: Offsets, weights: Tensor) -> SparseMatri
     """
     stencil = grid, offsets, weights.shape[-1], weights.device
     # A compiled graph cannot look into the cache. It makes the indices each time, and they are recognised as it runs.
-    pattern, inside = _layout(*stencil) if torch.compiler.is_compiling() else _kept_layout(*stencil)
+    if torch.compiler.is_compiling():
+        pattern, inside = _layout(*stencil)
+    else:
+        pattern, inside = _kept_layout(*stencil)
+        kernels_for(inside.device).in_use(inside)
     return SparseMatrix(pattern, weights.flatten(-len(grid) - 3).index_select(-1, inside))
 
 

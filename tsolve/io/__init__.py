@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._sparse.convert import as_sparse
-from .._sparse.matrix import SparseMatrix
+from .._sparse.matrix import SparseMatrix, as_sparse
 from . import _atomic as atomic
 from . import _market as market
 from . import _npz as npz

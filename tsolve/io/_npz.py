@@ -9,8 +9,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from numpy.lib import format as npy
 
-from .._sparse.convert import as_sparse
-from .._sparse.matrix import SparseMatrix
+from .._sparse.matrix import SparseMatrix, as_sparse
 
 MAGIC = b"PK"
 

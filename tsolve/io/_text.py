@@ -1,20 +1,14 @@
 """A text file as lines, whatever its compression, encoding and line ends."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 _GZIP_MAGIC = b"\x1f\x8b"
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is looked for first.
-_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 # In characters. A block and the arrays made from it stay in the processor's cache.
 BLOCK_SIZE = 2**17
@@ -30,9 +24,8 @@ def decoded(file: io.BufferedReader) -> Iterator[TextIO]:
         data.seek(0)
         if start[257:].startswith((b"ustar\0", b"ustar  \0")):
             raise ValueError("this is a tar archive: extract the .mtx file from it")
-        encoding = next((name for name, marks in _ENCODINGS.items() if start.startswith(marks)), "utf-8-sig")
         # Comments come in any encoding. Anywhere else, a replaced character is refused like any other stray one.
-        with io.TextIOWrapper(data, encoding, errors="replace") as text:
+        with io.TextIOWrapper(data, json.detect_encoding(start), errors="replace") as text:
             yield text
     except EOFError:
         raise ValueError("the file is truncated: its gzip stream stops before the end") from None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._sparse.indices.validation import check_size
 from .._sparse.operands import HALF_DTYPES, SOLVABLE_DTYPES, is_dense
 from .._torch.autograd import is_recorded
+from .._torch.compile import traced
 from .._torch.handles import handle_for
 from .._torch.internals import is_transforming
 from .._torch.untracked import unwrap
@@ -16,6 +17,7 @@ from . import _derivatives as derivatives
 from . import _masks as masks
 from ._cache import WeightCache
 from ._masks import Structure
+from ._traced import linear as traced_linear
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
 _DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
@@ -166,9 +168,7 @@ class SparseLinear(nn.Module):
 
     def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            from . import _traced as traced
-
-            return traced.linear(self._handle, self.mask, values, x, bias)
+            return traced(traced_linear, self._handle, self.mask, values, x, bias)
         if is_transforming():
             return derivatives.linear(self._cache.checked(unwrap(self.mask), values), values, x, bias)
         weight = self._cache.checked(self.mask, values)

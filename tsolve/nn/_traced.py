@@ -1,63 +1,43 @@
-"""A layer under torch.compile, in the way that `_autograd/traced.py` describes. Imported only while tracing."""
-
-from dataclasses import dataclass
+"""A layer's weight while a graph is traced. `_torch/compile.py` explains the mechanism."""
 
 import torch
 from torch import Tensor
 
 from .._torch.autograd import is_recorded
-from .._torch.handles import resolve
-from .._torch.internals import as_if_eager, bare, is_transforming
+from .._torch.compile import Output, StandIn, behind, later, like, record
+from .._torch.internals import bare, is_transforming
 from . import _derivatives as derivatives
+from ._cache import WeightCache
 
 
-@torch.library.custom_op("tsolve::layer_forward", mutates_args=())
-def _forward(keeper: Tensor, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    with as_if_eager():
-        return resolve(keeper).checked(mask, values).forward(values, x, bias)
+def _product(cache: WeightCache, mask: Tensor, name: str, values: Tensor, *operands: Tensor | None) -> Tensor:
+    return getattr(cache.checked(mask, values), name)(values, *operands)
 
 
-@torch.library.custom_op("tsolve::layer_input_gradient", mutates_args=())
-def _input_gradient(keeper: Tensor, mask: Tensor, inputs: int, values: Tensor, y: Tensor) -> Tensor:
-    with as_if_eager():
-        return resolve(keeper).checked(mask, values).input_gradient(values, y)
+def _weight_gradient(cache: WeightCache, mask: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return cache.weight_for(mask).weight_gradient(y, x)
 
 
-@torch.library.custom_op("tsolve::layer_weight_gradient", mutates_args=())
-def _weight_gradient(keeper: Tensor, mask: Tensor, entries: int, y: Tensor, x: Tensor) -> Tensor:
-    with as_if_eager():
-        return resolve(keeper).weight_for(mask).weight_gradient(y, x)
-
-
-@_forward.register_fake
-def _(keeper: Tensor, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], mask.shape[0], dtype=torch.int32 if x.dtype == torch.int8 else x.dtype)
-
-
-_input_gradient.register_fake(lambda keeper, mask, inputs, values, y: y.new_empty(y.shape[0], inputs))
-_weight_gradient.register_fake(lambda keeper, mask, entries, y, x: y.new_empty(entries))
-
-
-@dataclass(frozen=True)
-class _TracedWeight:
-    keeper: Tensor
-    mask: Tensor
-    inputs: int
-    entries: int
+class _TracedWeight(StandIn):
+    def __init__(self, cache: Tensor, mask: Tensor, inputs: int, entries: int) -> None:
+        super().__init__(behind(cache))
+        self._mask, self._inputs, self._entries = bare(mask), inputs, entries
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        return _forward(self.keeper, self.mask, values, x, bias)
+        y = Output((x.shape[0], self._mask.shape[0]), torch.int32 if x.dtype == torch.int8 else x.dtype, x.device)
+        return record(later(_product, self, self._mask, "forward", values, x, bias), y)[0]
 
     def input_gradient(self, values: Tensor, y: Tensor) -> Tensor:
-        return _input_gradient(self.keeper, self.mask, self.inputs, values, y)
+        return record(
+            later(_product, self, self._mask, "input_gradient", values, y), like(y, y.shape[0], self._inputs)
+        )[0]
 
     def weight_gradient(self, y: Tensor, x: Tensor) -> Tensor:
-        return _weight_gradient(self.keeper, self.mask, self.entries, y, x)
+        return record(later(_weight_gradient, self, self._mask, y, x), like(y, self._entries))[0]
 
 
-@torch.compiler.allow_in_graph
-def linear(keeper: Tensor, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    weight = _TracedWeight(bare(keeper), bare(mask), x.shape[1], values.shape[0])
+def linear(cache: Tensor, mask: Tensor, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    weight = _TracedWeight(cache, mask, x.shape[1], values.shape[0])
     if is_transforming() or is_recorded(values, x, bias):
         return derivatives.linear(weight, values, x, bias)
     return weight.forward(values, x, bias)

@@ -5,25 +5,40 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import portable
 from ..indexing import Csr, as_systems, product_shape
-from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Residual, Survey, Sweeps, Triangle
+from ..interface import (
+    ASYMMETRY_IN_EPSILONS,
+    Loops,
+    Packed,
+    Product,
+    Reals,
+    Residual,
+    Statistics,
+    Status,
+    Sweeps,
+    Triangle,
+)
 from ..profile import Profile
 from ..sweeps import Sweep, tabulate
 from . import matrix as matrix_kernels
 from . import products, set_up, triangular
 from . import sweeps as sweep_kernels
 from .layout import OffsetCsr, as_tasks
-from .loops import prepare, steps_per_launch
+from .loops import plan, prepare, steps_per_launch
 from .memory import new_result
 from .openmp import available_threads
 
-LOOPS: Loops | None = Loops(prepare, steps_per_launch)
+LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
+IS_ASYNCHRONOUS = False
 
 _NO_SCALE = np.empty(0)
 
 arrange = arrange_for_products = OffsetCsr
+invert, keep_for_replay = portable.invert, portable.keep_for_replay
 
 
 def storage_name(profile: Profile) -> str:
@@ -32,6 +47,18 @@ def storage_name(profile: Profile) -> str:
 
 def in_use(*tensors: Tensor) -> None:
     """Does nothing, since CPU kernels have finished when they return."""
+
+
+def is_capturing(device: torch.device) -> bool:
+    return False
+
+
+def read(*tables: Tensor) -> list[Reals]:
+    return [table.numpy() for table in tables]
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(array)
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -93,12 +120,12 @@ def sampled_sparse_product(rows: Tensor, cols: Tensor, u: Csr, u_values: Tensor,
     return result
 
 
-def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
     array, systems = values.numpy(), values.shape[0] * layout.members
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps if test_symmetry else -1.0
-    diagonal, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Survey._fields), systems))
+    diagonal, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Statistics._fields), systems))
     matrix_kernels.statistics(systems, layout.work, layout.rows, array, allowed, diagonal, found)
-    return Packed(layout, values, torch.from_numpy(diagonal)), Survey(*found)
+    return Packed(layout, values, torch.from_numpy(diagonal)), torch.from_numpy(found)
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -122,7 +149,7 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
     arrays = matrix.layout.rows, matrix.values.numpy(), shape[1], scale, *given, moved, r, norms
     matrix_kernels.residual(len(rhs), matrix.layout.work, *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
-    return Residual(*vectors, *norms.reshape(4, shape[0], shape[1]))
+    return Residual(*vectors, torch.from_numpy(norms.reshape(4, shape[0], shape[1])))
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:
@@ -130,11 +157,11 @@ def schedule(triangle: Triangle) -> tuple[Any, ...]:
     return *(indices.numpy() for indices in triangle[:-1]), triangle.upper
 
 
-def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     (systems, n, columns), x, failed = (shape := as_systems(b.shape)), new_result(b, b.shape), np.zeros(1, bool)
     work, arrays = (values.shape[-1] + n) * columns, (b.numpy().reshape(shape), x.numpy().reshape(shape))
     triangular.substitute(systems, work, *schedule, np.atleast_2d(values.numpy()), *arrays, failed)
-    return x, not failed[0]
+    return x, torch.from_numpy(failed * float(Status.NON_FINITE)).view(1, 1, 1)
 
 
 def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:

@@ -3,7 +3,7 @@
 import math
 
 from ..interface import CARRIED
-from .progress import BREAKDOWN, INDEFINITE, RUNNING, arrays_of, count_step, resume, stop_if, suspend
+from .progress import BREAKDOWN, NOT_POSITIVE_DEFINITE, RUNNING, arrays_of, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import narrow, narrow_real, real_dot, wide
 from .simd import anywhere, as_packs, where
@@ -67,7 +67,7 @@ def cg(
                 curvature += real_dot(p_i, s_i)
             curvature = total(team, curvature, zero, zero)[0]
             alpha = narrow_real(x, rho / curvature)
-            stop = stop_if(stop, (curvature == 0.0) | (curvature * last_curvature < 0.0), INDEFINITE)
+            stop = stop_if(stop, (curvature == 0.0) | (curvature * last_curvature < 0.0), NOT_POSITIVE_DEFINITE)
             stop = where(math.isfinite(alpha) | (stop != RUNNING), stop, BREAKDOWN)
             owed = stop == RUNNING
             if not anywhere(owed):

@@ -2,14 +2,14 @@
 
 import math
 
-from ..interface import STAGNATION, Stop
+from ..interface import STAGNATION, Status
 from .progress import BREAKDOWN, RUNNING, count_step, resume, stop_if, suspend
 from .rows import Rows, matrix_of, row_times
 from .scalars import conjugate, dot, narrow, narrow_real, quotient, real_dot, wide
 from .sweeps import precondition
 from .team import Array, LaunchDescriptor, Team, jit, jit_in_order, join, kernel, share_rows, total, wait
 
-STALLED = float(Stop.STALLED)
+STAGNATED = float(Status.STAGNATED)
 
 
 @jit
@@ -130,6 +130,6 @@ def gmres(
                 r[i] -= row_times(A, a, i, z)
                 squares += real_dot(r[i], r[i])
             squares = total(team, squares, 0.0, 0.0)[0]
-            stop = stop_if(stop, not 0 < squares < STAGNATION**2 * before, STALLED)
+            stop = stop_if(stop, not 0 < squares < STAGNATION**2 * before, STAGNATED)
 
         suspend(team, state, iterations, first_squares, estimate, stop)

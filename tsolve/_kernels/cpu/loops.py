@@ -6,11 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import STATE_WIDTH, STOP, Loop, Meanwhile, Packed, Reals, Recurrence, Stop, Sweeps
+from ..interface import (
+    ASYMMETRY_IN_EPSILONS,
+    STATE_WIDTH,
+    STATUS,
+    Execution,
+    Loop,
+    Mask,
+    Packed,
+    Reals,
+    Recurrence,
+    SmallSolve,
+    Statistics,
+    Status,
+    Sweeps,
+)
 from .bicgstab import bicgstab
 from .cg import cg
 from .gmres import gmres
 from .interleaving import Interleaving, interleaving_for
+from .layout import OffsetCsr
+from .matrix import residual, statistics
 from .memory import Arena
 from .minres import minres
 
@@ -19,13 +35,14 @@ _METHODS = {"cg": cg, "bicgstab": bicgstab, "minres": minres, "gmres": gmres}
 # Multiply-adds in one call of a loop. Python sees Ctrl-C between calls.
 _WORK_PER_LAUNCH = 200_000_000
 
-_SPARE_STATE = np.where(np.arange(STATE_WIDTH) == STOP, float(Stop.SPENT), 0)
+_SPARE_STATE = np.where(np.arange(STATE_WIDTH) == STATUS, float(Status.ITERATION_LIMIT), 0)
 
 
 def prepare(
-    method: Recurrence, matrix: Packed, inverse_diagonal: Tensor | None, sweeps: Sweeps | None, r: Tensor
+    method: Recurrence, matrix: Packed, inverse_diagonal: Tensor | None, sweeps: Sweeps | None, r: Tensor, table: Tensor
 ) -> Loop:
     layout, values, given, vectors = matrix.layout, matrix.values.numpy(), r.numpy(), method.work_vectors(sweeps)
+    state = table.numpy()
     if inverse_diagonal is None:  # Empty, but of the type that Jacobi's would have: one compilation serves both.
         inverses = np.empty((len(given), 0), given.real.dtype if method.name in ("cg", "minres") else given.dtype)
     else:
@@ -41,12 +58,12 @@ def prepare(
         rhs, shadows, x = (array.reshape(tasks, -1) for array in (given, shadows, result))
         projections = method.projections(r) if method.restart else None
         own = shadows if projections is None else projections.numpy()
-        table = None if sweeps is None else sweeps.table.numpy()
+        sweep_table = None if sweeps is None else sweeps.table.numpy()
         work = layout.work if sweeps is None else max(layout.work, sweeps.work // 4)
-        arrays = values, inverses, table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
+        arrays = values, inverses, sweep_table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
         return Loop(
             torch.from_numpy(result),
-            lambda state, steps, _: run(tasks, work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
+            lambda steps, _: run(tasks, work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
             projections,
         )
 
@@ -59,7 +76,7 @@ def prepare(
     shadows = rhs if method.shadow is None else interleaving.join(shadows, arena)
     arrays = values, inverses, None, rhs, shadows, x, arena.take((tasks, vectors, layout.n), rhs.dtype), scratch
 
-    def advance(state: Reals, steps: int, meanwhile: Meanwhile) -> None:
+    def advance(steps: int, finished: Mask | None) -> None:
         for_states = Arena(tasks * interleaving.width * state[0, 0].nbytes, arrays=1)
         states = interleaving.join(state, for_states, _SPARE_STATE)
         run(tasks, layout.work * interleaving.width, layout.rows, *arrays, states, steps)
@@ -72,3 +89,34 @@ def prepare(
 def steps_per_launch(matrix: Packed, tasks: int) -> int:
     entry_cost = 4 if matrix.values.is_complex() else 1
     return max(1, _WORK_PER_LAUNCH // (tasks * matrix.layout.work * entry_cost))
+
+
+def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
+    (systems, columns, _), n, run = solve.state.shape, layout.n, _METHODS[solve.method.name]
+    if interleaving_for(layout, systems, columns, is_complex=False).width > 1:
+        return None
+    tasks, vectors, pattern = systems * columns, solve.method.work_vectors(None), (layout.work, layout.rows)
+    allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(solve.dtype).eps if solve.test_symmetry else -1.0
+
+    def execute(values: Tensor, b: Tensor) -> tuple[Tensor, list[Reals]]:
+        a, rhs, state = (
+            values.numpy().reshape(-1, layout.entries),
+            b.numpy().reshape(tasks, n),
+            solve.state.reshape(tasks, -1).copy(),
+        )
+        diagonal, found, norms = (
+            np.empty((systems, n), a.dtype),
+            np.empty((len(Statistics._fields), systems)),
+            np.empty((4, tasks)),
+        )
+        statistics(systems, *pattern, a, allowed, diagonal, found)
+        inverses = (
+            1 / (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else np.empty((systems, 0), a.dtype)
+        )
+        iterate, x, r = np.zeros(rhs.shape, a.dtype), np.empty_like(rhs), np.empty_like(rhs)
+        work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), a.dtype)
+        run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)
+        residual(tasks, *pattern, a, columns, norms[0, :0], rhs, iterate, rhs[:0], x, r, norms)
+        return torch.from_numpy(x.reshape(b.shape)), [found, state, norms]
+
+    return execute

@@ -7,13 +7,13 @@ subnormal numbers, on which some processors are very slow.
 
 from typing import Any
 
-from ..interface import BUDGET, ESTIMATE, FIRST_SQUARES, ITERATIONS, STOP, TOLERANCE, Stop
+from ..interface import BUDGET, ESTIMATE, FIRST_SQUARES, ITERATIONS, STATUS, TOLERANCE, Status
 from .scalars import epsilon_of
 from .simd import as_packs, where
 from .team import Array, Team, inline_in_order, jit, wait
 
-RUNNING, MET, SPENT = float(Stop.RUNNING), float(Stop.MET), float(Stop.SPENT)
-BREAKDOWN, INDEFINITE = float(Stop.BREAKDOWN), float(Stop.INDEFINITE)
+RUNNING, CONVERGED, ITERATION_LIMIT = float(Status.RUNNING), float(Status.CONVERGED), float(Status.ITERATION_LIMIT)
+BREAKDOWN, NOT_POSITIVE_DEFINITE = float(Status.BREAKDOWN), float(Status.NOT_POSITIVE_DEFINITE)
 
 
 @inline_in_order
@@ -23,7 +23,7 @@ def arrays_of(task: int, states: Array, rhs: Array, solutions: Array, work: Arra
 
 @inline_in_order
 def resume(state: Array) -> tuple[Any, Any, Any, Any]:
-    return state[ITERATIONS], state[FIRST_SQUARES], state[ESTIMATE], state[STOP]
+    return state[ITERATIONS], state[FIRST_SQUARES], state[ESTIMATE], state[STATUS]
 
 
 @inline_in_order
@@ -36,9 +36,9 @@ def count_step(state: Array, x: Array, iterations: Any, estimate: Any, stop: Any
     """The iterations, estimate and stop after a step that reached this estimate."""
     iterations = where(stop == RUNNING, iterations + 1.0, iterations)
     estimate = where(stop == RUNNING, reached, estimate)
-    stop = stop_if(stop, reached <= state[TOLERANCE], MET)
+    stop = stop_if(stop, reached <= state[TOLERANCE], CONVERGED)
     stop = stop_if(stop, (epsilon_of(x) ** 2 * reached >= 1.0) | (reached != reached), BREAKDOWN)
-    return iterations, estimate, stop_if(stop, iterations >= state[BUDGET], SPENT)
+    return iterations, estimate, stop_if(stop, iterations >= state[BUDGET], ITERATION_LIMIT)
 
 
 @jit
@@ -47,5 +47,5 @@ def suspend(team: Team, state: Array, iterations: Any, first_squares: Any, estim
     wait(team)
     if team.rank == 0:
         state[ITERATIONS], state[FIRST_SQUARES] = iterations, first_squares
-        state[ESTIMATE], state[STOP] = estimate, stop
+        state[ESTIMATE], state[STATUS] = estimate, stop
     return team.rank == 0

@@ -1,12 +1,14 @@
 """Every kernel in torch operations: the reference for the compiled ones, and the path for other devices."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..indexing import Csr, as_systems, expand_starts, product_shape
-from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Loops, Packed, Product, Residual, Survey
+from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Loops, Packed, Product, Reals, Residual
 from ..profile import Profile
 from .sweeps import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse
 from .triangular import schedule, substitute
@@ -14,6 +16,7 @@ from .triangular import schedule, substitute
 __all__ = ["apply_sweeps", "arrange_sweeps", "factor_incompletely", "multiply_sparse", "schedule", "substitute"]
 
 LOOPS: Loops | None = None
+IS_ASYNCHRONOUS = True
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -33,6 +36,27 @@ def in_use(*tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_replay(owner: object) -> None:
+    """Only CUDA's own kernels can tell when a graph is gone."""
+
+
+def read(*tables: Tensor) -> list[Reals]:
+    return [table.cpu().numpy() for table in tables]
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device)
+
+
+def invert(matrices: Tensor) -> Tensor:
+    inverses, failed = torch.linalg.inv_ex(matrices)
+    return inverses.masked_fill_((failed != 0)[..., None, None], torch.nan)
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -115,27 +139,27 @@ def _asymmetry(csr: Csr, values: Tensor) -> Tensor:
     return _sum_segments((widen(values) - widen(partner)).abs(), csr.starts)
 
 
-def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Survey]:
+def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
     csr, n = layout.csr, layout.height // layout.members
     on_diagonal = expand_starts(csr.starts, layout.entries) == csr.cols
     diagonal = _sum_segments(torch.where(on_diagonal, values, 0), csr.starts).view(-1, n)
     norms = _sum_segments(widen(values).abs(), csr.starts).view(-1, n)
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
-    pivots, survey = survey_rows(
+    diagonal, table = row_statistics(
         diagonal, norms, _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else None
     )
-    return Packed(layout, values, pivots), survey
+    return Packed(layout, values, diagonal), table
 
 
-def survey_rows(diagonal: Tensor, norms: Tensor, asymmetric: Tensor | None) -> tuple[Tensor, Survey]:
-    """The pivots and the survey, from what was found for each row. `norms` are 1-norms in double precision."""
+def row_statistics(diagonal: Tensor, norms: Tensor, asymmetric: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`Packed.diagonal` and the statistics, from the findings for each row. `norms` are 1-norms in double precision."""
     finite = norms.isfinite()
     filled = finite & (norms > 0)
     exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
     asymmetric = finite[:, :0] if asymmetric is None else asymmetric
     tallies = (filled, exponents, ~finite, asymmetric, diagonal.real > 0, diagonal.real < 0, diagonal == 0)
-    pivots = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(diagonal.dtype))
-    return pivots, Survey(*(t.sum(1).cpu().double().numpy() for t in tallies))
+    nonzero = torch.where(diagonal != 0, diagonal, torch.where(filled, norms, 1).to(diagonal.dtype))
+    return nonzero, torch.stack([tally.sum(1) for tally in tallies]).double()
 
 
 def apply(matrix: Packed, x: Tensor) -> Tensor:
@@ -184,4 +208,4 @@ def residual_from(
     r_norm = b_norm if ax is None else torch.linalg.vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
     norms = total(torch.stack([b_norm, r_norm, product_norm]).square()).sqrt()
     x = torch.zeros_like(b) if x is None else x
-    return Residual(x, r.to(b.dtype), *torch.cat([unit.squeeze(-1)[None], norms]).cpu().numpy())
+    return Residual(x, r.to(b.dtype), torch.cat([unit.squeeze(-1)[None], norms]))

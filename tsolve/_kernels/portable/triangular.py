@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..indexing import as_systems
-from ..interface import UNIT_PIVOT, Triangle
+from ..interface import UNIT_PIVOT, Status, Triangle
 
 Level = tuple[Tensor, Tensor, Tensor]
 """Rows that depend only on earlier levels, their entries, and for each of those its row's place in the level."""
@@ -25,7 +25,7 @@ def schedule(triangle: Triangle) -> tuple[Triangle, list[Level]]:
     return triangle, levels
 
 
-def substitute(schedule: tuple[Triangle, list[Level]], values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+def substitute(schedule: tuple[Triangle, list[Level]], values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     (triangle, levels), result = schedule, torch.empty_like(b)
     values, b, x = torch.atleast_2d(values), b.view(shape := as_systems(b.shape)), result.view(shape)
     pivots, is_stored = (triangle.pivots == UNIT_PIVOT).to(values.dtype).repeat(len(values), 1), triangle.pivots >= 0
@@ -33,4 +33,5 @@ def substitute(schedule: tuple[Triangle, list[Level]], values: Tensor, b: Tensor
     for rows, entries, places in levels:
         terms = values[:, triangle.sources[entries], None] * x[:, triangle.cols[entries]]
         x[:, rows] = b[:, rows].index_add_(1, places, terms, alpha=-1) / pivots[:, rows, None]
-    return result, bool(x.isfinite().all() & pivots.isfinite().all())
+    is_finite = x.isfinite().all() & pivots.isfinite().all()
+    return result, (~is_finite).double().view(1, 1, 1) * Status.NON_FINITE

@@ -1,38 +1,30 @@
 """The public ShardedMatrix."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..._solvers.options import Options
-from ..._sparse.convert import as_sparse
-from ..._sparse.fold import Fold, broadcast_batches
-from ..._sparse.matrix import SparseMatrix
-from ..._sparse.operands import check_dense, common_dtype, converted
+from ..._sparse.matrix import SparseMatrix, as_sparse
+from ..._sparse.operands import Fold, broadcast_batches, check_dense, common_dtype, converted, folded_values
 from ..._sparse.products import product
-from ..._sparse.sides import folded_values
+from ..._torch.autograd import has_tangent
+from ..._torch.capture import refuse_capture
+from ..._torch.compile import eagerly
 from ..._torch.internals import is_transforming
 from ..ranks import Terms
 from . import dtensors
 from .group import Group
 from .shard import Shard
 
-
-def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Outside the graph that torch.compile is tracing, which cannot hold the ranks' checks on one another."""
-    from ..._torch import dynamo as _traced_functions
-
-    return _traced_functions.outside_graph(function, *args, **kwargs)
+NEEDS_THE_HOST = "the ranks of a ShardedMatrix check one another on the host"
 
 
 def _derivatives_of(tensor: Tensor) -> str:
     """A rank that wanted other derivatives than the rest would miss their exchanges."""
-    has_tangent = not is_transforming() and forward_ad.unpack_dual(tensor).tangent is not None
-    return f"{tensor.requires_grad and torch.is_grad_enabled()}{' with a tangent' if has_tangent else ''}"
+    is_dual = not is_transforming() and has_tangent(tensor)
+    return f"{tensor.requires_grad and torch.is_grad_enabled()}{' with a tangent' if is_dual else ''}"
 
 
 class ShardedMatrix:
@@ -94,6 +86,7 @@ class ShardedMatrix:
         """The same pattern, with its analysis and its plan of communication."""
         if torch.compiler.is_compiling():
             return eagerly(ShardedMatrix.with_values, self, values)
+        refuse_capture(self.device, NEEDS_THE_HOST)
         with self._shard.ranks.together() as terms:
             terms["the call"] = "with_values"
             check_dense("values", values, allow_half=True)
@@ -109,6 +102,7 @@ class ShardedMatrix:
         """By `torch.matmul`'s rules, for this rank's rows of a dense x or a DTensor that is sharded by rows."""
         if torch.compiler.is_compiling():
             return eagerly(ShardedMatrix.__matmul__, self, x)
+        refuse_capture(self.device, NEEDS_THE_HOST)
         with self._shard.ranks.together() as terms:
             axis, batch = -1 if getattr(x, "ndim", 1) == 1 else -2, self._values.shape[:-1]
             local = self._own_rows_of("the dense operand", x, axis, allow_half=True)
@@ -172,13 +166,3 @@ def check_sendable(A: SparseMatrix, ranks: Group) -> None:
     if A.pattern._batch:
         raise ValueError("the members of a sharded batch must share one pattern")
     ranks.check_carries(A.device)
-
-
-def check_shardable(options: Options) -> None:
-    if not options.is_native:
-        raise ValueError(f"backend={options.backend!r} runs in one process, so it takes no ShardedMatrix")
-    if options.method == "direct" or callable(options.method):
-        name = "a callable method" if callable(options.method) else "method='direct'"
-        raise ValueError(f"{name} needs the whole matrix: choose from 'auto', 'cg', 'bicgstab', 'minres' or 'gmres'")
-    if callable(options.preconditioner):
-        raise ValueError("a ShardedMatrix takes only the built-in preconditioners, not a callable one")

@@ -1,39 +1,34 @@
-"""Limit the threads of SciPy's OpenBLAS for a while.
+"""Limit the threads of BLAS for a while.
 
-It shares out even small blocks, and spins until every thread has answered. A sparse factorisation makes thousands of
-such calls, so it takes ten times as long if anything else wants a core, as torch's own waiting threads do.
+OpenBLAS shares out even small blocks, and spins until every thread has answered. A sparse factorisation makes thousands
+of such calls, so it takes ten times as long if anything else wants a core, as torch's own waiting threads do.
 """
 
-import ctypes
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from scipy.linalg import cython_blas
+from scipy.linalg import cython_blas  # noqa: F401 (threadpoolctl finds only the libraries that are loaded)
+from threadpoolctl import ThreadpoolController
 
+_LIBRARIES, _lock = ThreadpoolController().select(user_api="blas").lib_controllers, threading.Lock()
 
-def _controls() -> tuple[Any, Any] | None:
-    """None for another BLAS. A lookup searches the libraries that this one loaded, and SciPy's wheels add a prefix."""
-    library = ctypes.CDLL(cython_blas.__file__)
-    for prefix in ("scipy_openblas", "openblas"):
-        if hasattr(library, f"{prefix}_set_num_threads"):
-            return library[f"{prefix}_get_num_threads"], library[f"{prefix}_set_num_threads"]
-    return None
-
-
-_CONTROLS, _lock = _controls(), threading.Lock()
-
-# The setting is the whole process's. While any limits apply, this holds the user's own and then those.
+# The setting is the whole process's, and several threads may factor at once. The least of their limits applies.
 _limits: list[int] = []
+_users_own: list[int] = []
+
+
+def _apply_limits() -> None:
+    for library, own in zip(_LIBRARIES, _users_own, strict=True):
+        library.set_num_threads(min([own, *_limits]))
 
 
 def _lift_limits_in_child() -> None:
     """The threads that held them are gone."""
-    if _limits and _CONTROLS is not None:
-        _CONTROLS[1](_limits[0])
-    _limits.clear()
+    if _limits:
+        _limits.clear()
+        _apply_limits()
     _lock.release()
 
 
@@ -43,18 +38,14 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def blas_threads(limit: int) -> Iterator[None]:
-    if _CONTROLS is None:
-        yield
-        return
-    get_threads, set_threads = _CONTROLS
     with _lock:
-        _limits.extend([limit] if _limits else [get_threads(), limit])
-        set_threads(min(_limits))
+        if not _limits:
+            _users_own[:] = [library.num_threads for library in _LIBRARIES]
+        _limits.append(limit)
+        _apply_limits()
     try:
         yield
     finally:
         with _lock:
-            del _limits[_limits.index(limit, 1)]
-            set_threads(min(_limits))
-            if len(_limits) == 1:
-                _limits.clear()
+            _limits.remove(limit)
+            _apply_limits()

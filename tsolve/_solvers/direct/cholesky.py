@@ -18,7 +18,7 @@ from ...backend import Matrix
 from ..memory import require_memory
 from .analysis import analysis_of
 from .blas_threads import blas_threads
-from .device_factors import Solve, Sweeps, Triangular, by_way_of_host, suits_device
+from .device_factors import DeviceFactors, Solve, Triangular, by_way_of_host, suits_device
 from .worker import stop_if
 
 # Rounding the entries moves an eigenvalue of a matrix with a unit diagonal by about an epsilon.
@@ -93,14 +93,14 @@ class Cholesky:
         if (key := (suits_device, device)) not in self._kept:
             rows, cols = coordinates(self._layout.panels)
             self._kept[key] = suits_device(rows, cols, len(self._layout.order), len(rows), device)
-        return self.sweeps(device) if self._kept[key] else by_way_of_host(self)
+        return self.uploaded(device) if self._kept[key] else by_way_of_host(self)
 
-    def sweeps(self, device: torch.device) -> Sweeps:
+    def uploaded(self, device: torch.device) -> DeviceFactors:
         """Only the values travel, after the first factor of a pattern."""
-        if (key := (Sweeps, device)) not in self._kept:
+        if (key := (DeviceFactors, device)) not in self._kept:
             n, (rows, cols) = len(self._layout.order), coordinates(self._layout.panels)
             self._kept.setdefault(key, Triangular(rows, cols, n, device, upper=False).scheduled_both_ways())
-        return Sweeps.of_cholesky(self._kept[key], self._values, self._layout.order, self.sign)
+        return DeviceFactors.of_cholesky(self._kept[key], self._values, self._layout.order, self.sign)
 
     def logdet(self) -> float:
         return 2 * float(np.log(self._roots).sum())

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from ..._kernels.interface import Counts
-from ...backend import Matrix
+from ..._sparse.systems import CsrMatrices
 from ..memory import require_memory
 from .worker import stop_if
 
@@ -16,15 +16,11 @@ if TYPE_CHECKING:
 _SEMIDEFINITE_IN_EPSILONS = 64
 
 
-class Matrices(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, system: int) -> Matrix: ...
+class CholeskyFactors:
+    """They live as long as the set-up of their values. Each is made when first needed, and so are the imports, which
+    load Numba."""
 
-
-class Definite:
-    """Each factor is made when first needed. So are the imports, which load Numba."""
-
-    def __init__(self, matrices: Matrices, signs: Counts, eps: float, *, is_worth_compiling: bool) -> None:
+    def __init__(self, matrices: CsrMatrices, signs: Counts, eps: float, *, is_worth_compiling: bool) -> None:
         """
         Args:
             signs: that of the diagonal, for each Hermitian system on which it has one sign. Zero for the others.

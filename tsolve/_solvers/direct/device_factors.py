@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._kernels import kernels_for, resolved
-from ..._sparse.indices.canonical import Canonical
+from ..._sparse.indices.structure import Orientation
 from ..._torch.untracked import untracked
-from ..memory import fits_on_gpu
+from ..memory import fits
 
 Array = NDArray[Any]
 
@@ -42,8 +42,8 @@ def _longest_chain(rows: Array, cols: Array, n: int) -> int:
 
 def suits_device(rows: Array, cols: Array, n: int, entries: int, device: torch.device) -> bool:
     """For factors with that many entries in all, of which these are the lower one's."""
-    fits = fits_on_gpu(_PEAK_BYTES_PER_ENTRY * entries, device)
-    return fits and len(rows) >= _ENTRIES_PER_LINK * _longest_chain(rows, cols, n)
+    has_room = fits(_PEAK_BYTES_PER_ENTRY * entries, device)
+    return has_room and len(rows) >= _ENTRIES_PER_LINK * _longest_chain(rows, cols, n)
 
 
 def by_way_of_host(solve: Solve) -> Solve:
@@ -80,8 +80,8 @@ class Triangular:
         if transposed not in self._schedules:
             dtype = np.int32 if len(self._indices[0]) <= _LARGEST_FOR_INT32 else np.int64
             rows, cols = (_uploaded(indices.astype(dtype, copy=False), self.device) for indices in self._indices)
-            canonical = Canonical(cols, rows, self._n, 1) if transposed else Canonical(rows, cols, self._n, 1)
-            self._schedules.setdefault(transposed, canonical.schedule(upper=self._upper != transposed, unit=False))
+            orientation = Orientation(cols, rows, self._n, 1) if transposed else Orientation(rows, cols, self._n, 1)
+            self._schedules.setdefault(transposed, orientation.schedule(upper=self._upper != transposed, unit=False))
         return self._schedules[transposed]
 
 
@@ -89,19 +89,19 @@ Step = tuple[Triangular, Tensor, bool]
 """A factor's pattern and values, and whether it enters as its adjoint."""
 
 
-class Sweeps:
+class DeviceFactors:
     """Solves with A, where sign · A[row_order][:, column_order] is the product of two triangular factors."""
 
     def __init__(self, steps: tuple[Step, Step], row_order: Tensor, column_order: Tensor, sign: int) -> None:
         self._steps, self._orders, self._sign = steps, (row_order, column_order), sign
 
     @classmethod
-    def of_cholesky(cls, lower: Triangular, values: Array, order: Array, sign: int) -> "Sweeps":
+    def of_cholesky(cls, lower: Triangular, values: Array, order: Array, sign: int) -> "DeviceFactors":
         factor, permutation = _uploaded(values, lower.device), _uploaded(order.astype(np.int64), lower.device)
         return cls(((lower, factor, False), (lower, factor, True)), permutation, permutation, sign)
 
     @classmethod
-    def of_superlu(cls, lu: Any, device: torch.device) -> "Sweeps":
+    def of_superlu(cls, lu: Any, device: torch.device) -> "DeviceFactors":
         """Pivoting makes the factors' patterns depend on the values, so they are scheduled anew."""
 
         def step(factor: Any, upper: bool) -> Step:
@@ -114,7 +114,9 @@ class Sweeps:
     def __call__(self, b: Tensor, adjoint: bool) -> Tensor:
         way = -1 if adjoint else 1
         first_order, last_order = self._orders[::way]
-        kernels_for(b.device).in_use(first_order, last_order)  # A sweep has ended when it returns, but these have not.
+        kernels_for(b.device).in_use(
+            first_order, last_order
+        )  # The kernels may still read them after the factors are dropped.
         x = b.index_select(0, first_order)
         for pattern, values, is_adjoint in self._steps[::way]:
             x = pattern.solve(values, x, adjoint=is_adjoint != adjoint)

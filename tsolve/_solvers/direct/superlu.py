@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backend import Matrix
-from .device_factors import Solve, Sweeps, by_way_of_host, suits_device
+from .device_factors import DeviceFactors, Solve, by_way_of_host, suits_device
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
@@ -68,5 +68,5 @@ def factor_for(device: torch.device, A: Matrix) -> Solve | None:
         return None
     rows, cols = lu.L.tocoo(copy=False).coords
     if suits_device(rows, cols, A.shape[0], lu.nnz, device):
-        return Sweeps.of_superlu(lu, device)
+        return DeviceFactors.of_superlu(lu, device)
     return by_way_of_host(functools.partial(_solve, lu))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._kernels import resolved
 from ..._kernels.portable import widen
 from ..._sparse.indices import derived
+from ..._sparse.indices.members import any_entry
 from ..._sparse.indices.positions import distinct_entries
 from ..._sparse.indices.structure import Structure
 
@@ -15,7 +16,7 @@ from ..._sparse.indices.structure import Structure
 _BLOCK_ELEMENTS, _BLOCK_COLUMNS = 2**22, 32
 
 
-class _Entries(NamedTuple):
+class _Positions(NamedTuple):
     """Of the distinct entries, in row-major order."""
 
     rows: Tensor
@@ -23,48 +24,43 @@ class _Entries(NamedTuple):
     below: Tensor
     on_diagonal: Tensor
     """Positions, where the other two are masks."""
-    bounds: Tensor
-    """Where each member's entries start."""
 
 
-def _entries_of(structure: Structure) -> _Entries:
-    (rows, cols), starts = distinct_entries(structure), structure.by_rows.sorting.csr.starts
-    n = structure.shape[0] // structure.members
-    return _Entries(rows, cols > rows, cols < rows, (cols == rows).nonzero().squeeze(1), starts[::n].long())
+def _positions_of(structure: Structure) -> _Positions:
+    rows, cols = distinct_entries(structure)
+    return _Positions(rows, cols > rows, cols < rows, (cols == rows).nonzero().squeeze(1))
 
 
 class Triangles:
-    """Masks and results have the shape (copies, members). Those for a system that is not triangular mean nothing."""
+    """One set of values, for one call of `logdet`. Results for a system that is not triangular mean nothing."""
 
     def __init__(self, structure: Structure, values: Tensor) -> None:
-        self._structure, self._values, self._n = structure, values, structure.shape[0] // structure.members
-        self._entries = entries = derived.once(_entries_of, structure)
+        self._structure, self._values, self._n = structure, values, structure.n
+        self._entries = entries = derived.once(_positions_of, structure)
         structure.by_rows.kernels.in_use(*entries)
         distinct = structure.by_rows.gather(values)
         is_nonzero = distinct != 0
-        self._has_upper, self._has_lower = self._any(is_nonzero & entries.above), self._any(is_nonzero & entries.below)
+        self._has_upper, self._has_lower = (
+            any_entry(structure, is_nonzero & entries.above),
+            any_entry(structure, is_nonzero & entries.below),
+        )
         self.is_triangular = ~(self._has_upper & self._has_lower)
-        self.is_finite = ~self._any(~distinct.isfinite())
+        self.is_finite = ~any_entry(structure, ~distinct.isfinite())
 
         diagonals = distinct.new_zeros(len(distinct), structure.shape[0])
         diagonals[:, entries.rows[entries.on_diagonal]] = distinct[:, entries.on_diagonal]
-        self.diagonals = widen(diagonals).unflatten(1, (structure.members, self._n))
-
-    def _any(self, mask: Tensor) -> Tensor:
-        if self._structure.members == 1:
-            return mask.any(1, keepdim=True)
-        return torch.nn.functional.pad(mask.cumsum(1), (1, 0))[:, self._entries.bounds].diff() > 0
+        self.diagonals = widen(diagonals).view(-1, self._n)
 
     def logdets(self) -> Tensor:
         """Of the determinant's modulus if the matrix is real, and the principal value if it is complex."""
-        log_modulus = self.diagonals.abs().log().sum(2)
+        log_modulus = self.diagonals.abs().log().sum(1)
         if not self.diagonals.is_complex():
             return log_modulus
-        return torch.complex(log_modulus, self.diagonals.sgn().prod(2).angle())
+        return torch.complex(log_modulus, self.diagonals.sgn().prod(1).angle())
 
     def transposed_inverse(self) -> Tensor:
         """A⁻ᵀ at the distinct entries. It is triangular the other way, so meets A's nonzeros only on the diagonal."""
-        entries, diagonals = self._entries, self.diagonals.flatten(1)
+        entries, diagonals = self._entries, self.diagonals.view(len(self._values), -1)
         result = diagonals.new_zeros(len(diagonals), len(entries.rows))
         result[:, entries.on_diagonal] = diagonals[:, entries.rows[entries.on_diagonal]].reciprocal()
         self._fill_stored_zeros(result, self._has_lower & self.is_triangular, upper=True)
@@ -72,7 +68,8 @@ class Triangles:
         return result
 
     def _fill_stored_zeros(self, result: Tensor, systems: Tensor, *, upper: bool) -> None:
-        """Zeros that are stored in the empty triangle have derivatives too. Each of their columns takes a sweep."""
+        """Zeros that are stored in the empty triangle have derivatives too. Each of their columns takes a solve."""
+        systems = systems.view(len(self._values), -1)
         copies = systems.any(1).nonzero().squeeze(1)
         if not len(copies) or not len(across := (self._entries.above if upper else self._entries.below).nonzero()):
             return

@@ -48,7 +48,9 @@ def _serve(jobs: "queue.SimpleQueue[_Job | None]", kept: dict[int, Any]) -> None
     kept.clear()
 
 
-class Keeper:
+class WorkerThread:
+    """It starts on first use, and ends when this object is dropped."""
+
     def __init__(self) -> None:
         self.kept: dict[int, Any] = {}
         """Emptied by the thread once this object is gone."""
@@ -74,7 +76,7 @@ class Keeper:
 def interruptibly(work: Callable[[threading.Event], T]) -> T:
     """work(cancelled), in a thread of its own."""
     results: list[T] = []
-    Keeper().run(lambda cancelled: results.append(work(cancelled)))
+    WorkerThread().run(lambda cancelled: results.append(work(cancelled)))
     return results[0]
 
 

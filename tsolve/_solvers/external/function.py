@@ -1,30 +1,35 @@
-"""A solver of the user's, as a method."""
+"""A function of the user's as a method."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..._kernels.interface import Stop
 from ..._kernels.portable import widen
-from ..protocol import Method, Outcome, Problem
+from ..._operators.functions import checked
+from ..protocol import LinearSolver, Problem, Result, table_of
 
 
-def user_method(solve_system: Callable[[int, Tensor], Tensor]) -> Method:
-    """solve_system(system, r) takes and returns (columns, n), in the user's own units."""
+class UserMethod(LinearSolver):
+    """Its options are the function (A, b) -> x, which gets one system at a time, in the user's own units."""
 
-    def run(problem: Problem) -> Outcome:
-        wanted, dtype = problem.budget > 0, problem.r.dtype
-        r_scale = torch.from_numpy(np.ones(wanted.shape) if problem.r_scale is None else problem.r_scale)[..., None].to(
-            problem.r.device
+    name, usage, needs_whole_matrix = "callable", "a callable (A, b) -> x", True
+    option_type: Any = Callable
+    capture_obstacle = "the host checks the result of a callable method, and calls it again. Name a Krylov method"
+
+    def solve(self, state: None, problem: Problem) -> Result:
+        A, b, wanted = problem.A, problem.b, problem.budgets > 0
+        b_unit = torch.from_numpy(np.ones(wanted.shape) if problem.unit is None else problem.unit)[..., None].to(
+            b.device
         )
-        x_scale = r_scale if problem.operator_scale is None else r_scale / problem.operator_scale[:, None, None]
-        correction = torch.zeros_like(problem.r)
+        x_unit, x = b_unit if A.scale is None else b_unit / A.scale[:, None, None], torch.zeros_like(b)
         for system in np.flatnonzero(wanted.any(1)).tolist():
-            columns = np.flatnonzero(wanted[system]).tolist()
-            x = solve_system(system, (widen(problem.r[system, columns]) / r_scale[system, columns]).to(dtype))
-            correction[system, columns] = (widen(x) * x_scale[system, columns]).to(dtype)
-        return Outcome(correction, wanted.astype(np.int64), np.full(wanted.shape, Stop.MET))
-
-    return Method("callable", run, iterative=False)
+            at = system, np.flatnonzero(wanted[system]).tolist()
+            r = (widen(b[at]) / b_unit[at]).to(b.dtype)
+            sides = list(r) if problem.is_vector else [r.mT.contiguous()]
+            xs = [
+                checked(self.options(A.as_given(system), side), side.shape, side, "method").detach() for side in sides
+            ]
+            x[at] = (widen(torch.stack(xs) if problem.is_vector else xs[0].mT) * x_unit[at]).to(b.dtype)
+        return Result(x, table_of(np.zeros(wanted.shape), wanted))

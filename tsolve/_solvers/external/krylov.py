@@ -1,4 +1,4 @@
-"""A library's iteration, as a method."""
+"""A library's iteration."""
 
 import functools
 import math
@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Mask, Stop
+from ... import backend
+from ..._kernels.interface import STAGNATION, Mask, Status
 from ..._kernels.probes import probe
+from ..._operators.functions import LinearMap, VectorMap
+from ..._operators.protocol import Symmetry
 from ..._sparse.backends import Library
-from ..._sparse.systems import Systems
-from ...backend import Task
-from ..krylov.gmres import STAGNATION
+from ..._sparse.systems import CsrPatterns
+from ..krylov.method import Krylov
 from ..krylov.stalls import StallWatch
-from ..preconditioners.jacobi import Jacobi
-from ..preconditioners.swept import Swept
-from ..protocol import LinearMap, Method, Outcome, Problem, VectorMap
-
-_HERMITIAN_ONLY = ("cg", "minres")
+from ..protocol import LinearSolver, Problem, Result, Task, table_of
 
 # These take the first residual as their shadow vector, so only another start gets them past a breakdown.
 _SHADOWED = ("bicgstab", "cgs")
@@ -30,54 +28,72 @@ _DISTURBANCE = 0.25
 _SMALL = 2000
 
 
-class Krylov:
-    """One operator in a library's hands. Each of its systems is loaded when first needed, and then kept."""
+class LibraryKrylov(Krylov):
+    """Each system is loaded into the library when it is first needed, and kept with the operator."""
 
-    def __init__(self, library: Library, systems: Systems | None, device: torch.device) -> None:
-        """Without systems, the operator is a function."""
-        self._library, self._systems, self._device = library, systems, device
-        self._loaded: dict[int, Any] = {}
+    products = math.inf
 
-    def method(self, name: str, restart: int) -> Method:
-        return Method(name, functools.partial(self._run, name, restart), needs_hermitian=name in _HERMITIAN_ONLY)
+    def __init__(self, library: Library, name: str, native: LinearSolver | None) -> None:
+        self._library, self.name, self._native = library, name, native
+        if isinstance(native, Krylov):
+            for trait in ("options", "requires", "products", "is_robust", "is_flexible", "if_stuck"):
+                setattr(self, trait, getattr(native, trait))
 
-    def _run(self, name: str, restart: int, problem: Problem) -> Outcome:
-        correction, tolerance = torch.zeros_like(problem.r), np.broadcast_to(problem.tolerance, problem.budget.shape)
-        iterations, stop = np.zeros_like(problem.budget), np.full_like(problem.budget, Stop.SPENT)
-        wanted, is_blind = problem.budget > 0, name != "gmres" and not self._library.backend.shows_iterates
-        if is_blind and problem.is_hopeless is not None and not problem.restarts and correction.shape[-1] > _SMALL:
-            stop[hopeless := wanted & problem.is_hopeless(correction)] = Stop.STALLED
+    def state_for(self, A: Any) -> Any:
+        A.reader.confirm(f"{self._library} waits for the device by itself. Use the native back end")
+        return super().state_for(A)
+
+    def native_twin(self) -> LinearSolver | None:
+        """Other libraries' CG goes on past a change of sign in the curvature, and never says that it met one."""
+        if self.requires < Symmetry.DEFINITE or not isinstance(self._native, Krylov):
+            return None
+        return self._native.with_preconditioner(self.preconditioner)
+
+    def _run(self, state: Any, problem: Problem) -> Result:
+        b, budgets, device = problem.b, problem.budgets, self._library.workplace(problem.b.device)
+        x, tolerance = torch.zeros_like(b), np.broadcast_to(problem.tolerance, budgets.shape)
+        iterations, status = np.zeros(budgets.shape), np.full(budgets.shape, Status.ITERATION_LIMIT)
+        wanted, restart = budgets > 0, None if self.options is None else int(self.options.restart)
+        is_blind = restart is None and not self._library.backend.shows_iterates
+        if is_blind and problem.is_hopeless is not None and not problem.restarts and b.shape[-1] > _SMALL:
+            status[hopeless := wanted & problem.is_hopeless(x)] = Status.STAGNATED
             wanted &= ~hopeless
         for system, column in np.argwhere(wanted).tolist():
-            at, (A, multiply) = (system, column), self._operator(problem, system)
-            run = _Run(multiply, problem.r[at].to(self._device), StallWatch(_one_task(problem, at)))
-            if problem.restarts and name in _SHADOWED:
+            task, (A, multiply) = (system, column), self._loaded(problem, system, device)
+            run = _Run(multiply, b[task].to(device), _watch_for(problem, task))
+            if problem.restarts and self.name in _SHADOWED:
                 run.disturb(problem.restarts)
-            iterate = functools.partial(self._iterate, A, name, self._preconditioner(problem, system))
-            stop[at] = run.finish(iterate, tolerance[at], int(problem.budget[at]), restart if name == "gmres" else None)
-            correction[at], iterations[at] = run.x, run.steps
-        return Outcome(correction, iterations, stop)
+            iterate = functools.partial(self._iterate, A, self._preconditioner_for(state, problem, system, device))
+            status[task] = run.finish(iterate, tolerance[task], int(budgets[task]), restart)
+            x[task], iterations[task] = run.x, run.steps
+        return Result(x, table_of(status, iterations))
 
-    def _iterate(self, A: Any, name: str, preconditioner: Tensor | VectorMap | None, **rest: Any) -> Tensor | None:
-        task = Task(method=name, preconditioner=preconditioner, **rest)
+    def _iterate(self, A: Any, preconditioner: Tensor | VectorMap | None, **rest: Any) -> Tensor | None:
+        task = backend.Task(method=self.name, preconditioner=preconditioner, **rest)
         x = self._library.backend.iterate(A, task)
         return None if x is None else self._library.checked(x, task.b.shape, task.b)
 
-    def _operator(self, problem: Problem, system: int) -> tuple[Any, VectorMap]:
-        backend = self._library.backend
-        if self._systems is None:
-            return (function := _on_one_vector(problem.operator, problem.r)), function
-        if system not in self._loaded:
-            self._loaded[system] = backend.load(self._systems[system])
-        return self._loaded[system], functools.partial(backend.multiply, self._loaded[system])
+    def _loaded(self, problem: Problem, system: int, device: torch.device) -> tuple[Any, VectorMap]:
+        A, library = problem.A, self._library.backend
+        if A.entries is None:
+            return (function := _on_one_vector(A, problem.b)), function
+        if LibraryKrylov not in A.states:
+            patterns = CsrPatterns.of(A.structure.by_rows, A.structure.shape[1], device, split=True)
+            A.states[LibraryKrylov] = patterns.with_values(A.row_major()), {}
+        matrices, loaded = A.states[LibraryKrylov]
+        if system not in loaded:
+            loaded[system] = library.load(matrices[system])
+        return loaded[system], functools.partial(library.multiply, loaded[system])
 
-    def _preconditioner(self, problem: Problem, system: int) -> Tensor | VectorMap | None:
-        M = problem.preconditioner
-        if isinstance(M, Jacobi):
-            return M.inverse_pivots[system].to(self._device, problem.r.dtype)
-        if isinstance(M, Swept) and len(problem.r) > 1:
-            return _on_one_vector(functools.partial(_for_one_system, M, system, len(problem.r)), problem.r)
-        return None if M is None else _on_one_vector(M, problem.r)
+    def _preconditioner_for(
+        self, state: Any, problem: Problem, system: int, device: torch.device
+    ) -> Tensor | VectorMap | None:
+        preconditioner, A, b = self.preconditioner, problem.A, problem.b
+        if preconditioner.is_compiled(A) and (compiled := preconditioner.compiled(state, A))[1] is None:
+            return None if compiled[0] is None else compiled[0][system].to(device, b.dtype)
+        M = preconditioner.as_map(state, A)
+        is_shared = len(b) == 1 or not preconditioner.is_by_system
+        return _on_one_vector(M if is_shared else functools.partial(_for_one_system, M, system, len(b)), b)
 
 
 def _for_one_system(M: LinearMap, system: int, systems: int, r: Tensor) -> Tensor:
@@ -88,16 +104,16 @@ def _on_one_vector(apply: LinearMap, like: Tensor) -> VectorMap:
     return lambda x: apply(x.to(like.device, like.dtype)[None, None])[0, 0].to(x.device)
 
 
-def _one_task(problem: Problem, at: tuple[int, int]) -> Problem:
+def _watch_for(problem: Problem, task: Task) -> StallWatch:
     if (is_hopeless := problem.is_hopeless) is None:
-        return problem
+        return StallWatch(None)
 
     def is_this_hopeless(x: Tensor) -> Mask:
-        correction = torch.zeros_like(problem.r)
-        correction[at] = x
-        return is_hopeless(correction)[at]
+        correction = torch.zeros_like(problem.b)
+        correction[task] = x
+        return is_hopeless(correction)[task]
 
-    return problem._replace(is_hopeless=is_this_hopeless)
+    return StallWatch(is_this_hopeless)
 
 
 def _norm(x: Tensor) -> float:
@@ -105,12 +121,12 @@ def _norm(x: Tensor) -> float:
 
 
 class _Abandoned(Exception):
-    """Carries a Stop out through the library's loop."""
+    """Carries a Status out through the library's loop."""
 
 
 class _Run:
-    """One right-hand side. GMRES loses nothing by a pause between cycles, so it goes in legs, and is looked at in
-    between. Any other method runs in one leg, and is looked at when it reports its iterate."""
+    """One right-hand side. GMRES loses nothing by a pause between cycles, so it takes several calls of the library,
+    and is looked at in between. Any other method takes one call, and is looked at when it reports its iterate."""
 
     def __init__(self, multiply: VectorMap, b: Tensor, watch: StallWatch) -> None:
         self._multiply, self._b, self._b_norm, self._watch = multiply, b, _norm(b), watch
@@ -121,21 +137,23 @@ class _Run:
         if 0 < (gain := _norm(self._multiply(direction))) < math.inf:
             self._move_to(direction * (_DISTURBANCE * self._b_norm / gain))
 
-    def finish(self, iterate: Callable[..., Tensor | None], tolerance: float, budget: int, restart: int | None) -> Stop:
+    def finish(
+        self, iterate: Callable[..., Tensor | None], tolerance: float, budget: int, restart: int | None
+    ) -> Status:
         while self.steps < budget:
             length = cycle = budget - self.steps
             if restart is not None:
                 cycle = min(restart, len(self._b), length)
                 length = cycle * min(length // cycle, math.ceil((self._watch.next_check - self.steps) / cycle))
             try:
-                if not self._leg(iterate, float(tolerance) * self._b_norm, length, cycle, budget):
-                    return Stop.MET
+                if not self._call(iterate, float(tolerance) * self._b_norm, length, cycle, budget):
+                    return Status.CONVERGED
             except _Abandoned as abandoned:
                 return abandoned.args[0]
-        return Stop.SPENT
+        return Status.ITERATION_LIMIT
 
-    def _leg(self, iterate: Callable[..., Tensor | None], target: float, length: int, cycle: int, budget: int) -> bool:
-        """Whether the library used all its steps. If not, it believes that it is done, and the driver will see."""
+    def _call(self, iterate: Callable[..., Tensor | None], target: float, length: int, cycle: int, budget: int) -> bool:
+        """Whether the library used all its steps. If not, it believes that it is done, and refinement will check."""
         origin, size, first_step = self.x, self._r_norm, self.steps
 
         def report(x: Any = None, *, steps: int = 1) -> None:
@@ -146,13 +164,13 @@ class _Run:
         step = iterate(b=self._r / size, rtol=target / size, max_iterations=length, restart=cycle, report=report)
         self.steps = max(self.steps, first_step + 1)  # Libraries do not report a step that they leave halfway.
         if step is None or not math.isfinite(_norm(x := origin.add(step, alpha=size))):
-            raise _Abandoned(Stop.BREAKDOWN)
+            raise _Abandoned(Status.BREAKDOWN)
         if self.steps < first_step + length or self.steps >= budget:
             self.x = x
             return self.steps >= budget
         self._look(x)
         if not self._r_norm < STAGNATION * size:
-            raise _Abandoned(Stop.STALLED)
+            raise _Abandoned(Status.STAGNATED)
         return self._r_norm > target
 
     def _look(self, x: Tensor) -> None:
@@ -161,9 +179,9 @@ class _Run:
         estimate = self._r_norm / self._b_norm
         if not estimate * torch.finfo(x.dtype).eps < 1:  # Beyond recovery, or NaN.
             self.x = last
-            raise _Abandoned(Stop.BREAKDOWN)
+            raise _Abandoned(Status.BREAKDOWN)
         if self.steps >= self._watch.next_check and self._watch.abandoned(np.array(True), np.array(estimate), x):
-            raise _Abandoned(Stop.STALLED)
+            raise _Abandoned(Status.STAGNATED)
 
     def _move_to(self, x: Tensor) -> None:
         self.x, self._r = x, self._b - self._multiply(x)

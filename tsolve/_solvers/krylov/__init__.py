@@ -1,1 +1,1 @@
-"""Ways to reduce a residual. They only iterate: the driver decides when an answer is good enough."""
+"""Krylov methods. They only iterate: refinement decides whether a result is good enough."""

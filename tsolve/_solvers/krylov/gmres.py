@@ -1,16 +1,28 @@
 """Restarted GMRES (Saad and Schultz, 1986), preconditioned on the right."""
 
-import functools
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import STAGNATION, Recurrence, Stop
+from ..._kernels.interface import STAGNATION, Status
 from ..._kernels.portable import widen
+from ..._operators.functions import LinearMap
 from ..._operators.ranks import Ranks
-from ..protocol import LinearMap, Method, Outcome, Problem
-from .method import has_compiled_loop, run_compiled_loop
-from .monitor import Monitor, dot, run_recurrence
+from ..protocol import Problem, check_count
+from .method import Krylov
+from .monitor import Monitor, dot
+
+
+@dataclass(frozen=True)
+class GMRES:
+    """`method=GMRES(restart=m)` keeps m vectors for each right-hand side. A larger m stagnates less."""
+
+    restart: int = 30
+
+    def __post_init__(self) -> None:
+        check_count("restart", self.restart, 1)
 
 
 def _orthogonalise(w: Tensor, basis: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,8 +45,9 @@ def _orthogonalise(w: Tensor, basis: Tensor, ranks: Ranks) -> tuple[Tensor, Tens
     return without(w, second), first + second, (squares - dot(second, second).real).clamp(min=0).sqrt()
 
 
-def _cycle(A: LinearMap, M: LinearMap, r: Tensor, r_norm: Tensor, x: Tensor, basis: Tensor, monitor: Monitor) -> Tensor:
-    """The step from x that minimises the residual over one Krylov space.
+def arnoldi_cycle(AM: LinearMap, r: Tensor, r_norm: Tensor, x: Tensor, basis: Tensor, monitor: Monitor) -> Tensor:
+    """Fill the basis V of a Krylov space of A M, and return the (systems, columns, 1, j) weights y that minimise
+    ‖r − A M V y‖.
 
     The Hessenberg matrix H is kept as Q H = R. With the rotations multiplied out into Q, a new column
     takes one product instead of one launch for each earlier rotation, and the projected right-hand side
@@ -46,10 +59,10 @@ def _cycle(A: LinearMap, M: LinearMap, r: Tensor, r_norm: Tensor, x: Tensor, bas
     projected, w, w_norm, j = torch.zeros_like(Q[..., 0]), r, r_norm, 0
     while j < length and (j == 0 or monitor.running(x)):
         basis[..., j, :] = monitor.coefficient(1 / w_norm) * w
-        w, overlap, w_norm = _orthogonalise(A(M(basis[..., j, :])), basis[..., : j + 1, :], monitor.ranks)
+        w, overlap, w_norm = _orthogonalise(AM(basis[..., j, :]), basis[..., : j + 1, :], monitor.ranks)
         column = (Q[..., : j + 1, : j + 1] * overlap.unsqueeze(-2)).sum(-1)
         radius = torch.hypot(column[..., j:].abs(), w_norm)
-        monitor.halt((radius == 0) | ~radius.isfinite(), Stop.BREAKDOWN)
+        monitor.halt((radius == 0) | ~radius.isfinite(), Status.BREAKDOWN)
 
         cosine, sine = column[..., j:] / radius, w_norm / radius
         upper, lower = Q[..., j, :], Q[..., j + 1, :]
@@ -61,26 +74,32 @@ def _cycle(A: LinearMap, M: LinearMap, r: Tensor, r_norm: Tensor, x: Tensor, bas
         monitor.count_step(r_norm * Q[..., j + 1, :1].abs())
         j += 1
     weights = torch.linalg.solve_triangular(R[..., :j, :j], projected[..., :j, None], upper=True)
-    return M((weights.mT.to(r.dtype) @ basis[..., :j, :]).squeeze(-2))
+    return weights.mT.to(r.dtype)
 
 
-def gmres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor, *, restart: int) -> Tensor:
-    x, r_norm, n = torch.zeros_like(r), monitor.norm(r), int(monitor.ranks.count(r.shape[2]))
-    basis = r.new_empty(*r.shape[:2], min(restart, n, monitor.max_steps), r.shape[2])
-    while monitor.running(x):
-        step, before = _cycle(A, M, r, r_norm, x, basis, monitor), r_norm
-        x += step
-        r_norm = monitor.norm(r.sub_(A(step)))
-        monitor.halt(~(r_norm < STAGNATION * before), Stop.STALLED)
-    return x
+class RestartedGMRES(Krylov):
+    name = loop = "gmres"
+    option_type: type | None = GMRES
+    options, usage = GMRES(), "GMRES(restart=...)"
+    products, is_robust = 4.0, True
+    if_stuck: str | None = "a larger restart, as in GMRES(restart=200)"
 
+    def cycle_length(self, problem: Problem) -> int:
+        return max(1, min(int(self.options.restart), problem.A.n, int(np.max(problem.budget))))
 
-def _run(restart: int, problem: Problem) -> Outcome:
-    if not has_compiled_loop(problem):
-        return run_recurrence(functools.partial(gmres, restart=restart), problem)
-    length = max(1, min(restart, problem.r.shape[2], int(problem.budget.max())))
-    return run_compiled_loop(Recurrence("gmres", restart=length), problem)
+    def step(
+        self, A: LinearMap, M: LinearMap, r: Tensor, r_norm: Tensor, x: Tensor, basis: Tensor, monitor: Monitor
+    ) -> Tensor:
+        """The step from x that minimises the residual over one Krylov space."""
+        weights = arnoldi_cycle(lambda v: A(M(v)), r, r_norm, x, basis, monitor)
+        return M((weights @ basis[..., : weights.shape[-1], :]).squeeze(-2))
 
-
-def restarted_gmres(restart: int) -> Method:
-    return Method("gmres", functools.partial(_run, restart), compiled=True)
+    def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
+        x, r_norm, n = torch.zeros_like(r), monitor.norm(r), int(monitor.ranks.count(r.shape[2]))
+        basis = r.new_empty(*r.shape[:2], min(int(self.options.restart), n, monitor.max_steps), r.shape[2])
+        while monitor.running(x):
+            step, before = self.step(A, M, r, r_norm, x, basis, monitor), r_norm
+            x += step
+            r_norm = monitor.norm(r.sub_(A(step)))
+            monitor.halt(~(r_norm < STAGNATION * before), Status.STAGNATED)
+        return x

@@ -1,75 +1,201 @@
-"""Run a method's compiled loop, in launches short enough for Ctrl-C to be heard between them."""
+"""What all Krylov methods share: their description, and the choice between a compiled loop and torch operations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..._kernels import interface as slots
-from ..._kernels import kernels_for
-from ..._kernels.interface import Reals, Recurrence, Stop
+from ..._kernels.interface import (
+    BUDGET,
+    ESTIMATE,
+    ITERATIONS,
+    RUNNING,
+    STATE_WIDTH,
+    STATUS,
+    TOLERANCE,
+    Loop,
+    Reals,
+    Recurrence,
+    SmallSolve,
+    Status,
+)
+from ..._kernels.probes import probe
+from ..._operators.functions import LinearMap
+from ..._operators.protocol import Symmetry
 from ..._operators.ranks import ALONE
-from ..preconditioners.jacobi import Jacobi
-from ..preconditioners.swept import Swept
-from ..protocol import Listener, Outcome, Problem
-from .stalls import StallWatch
+from ..info import Record
+from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
+from ..repeat import MOST_TASKS, MOST_WORK
+from .monitor import Monitor
+from .stalls import FIRST_CHECK, StallWatch
+
+# The kernels count the steps of a launch in 32 bits.
+_MOST_STEPS = 2**31 - 1
 
 
-def is_compiled(preconditioner: object) -> bool:
-    if isinstance(preconditioner, Swept):
-        return preconditioner.is_by_system
-    return preconditioner is None or isinstance(preconditioner, Jacobi)
+class Krylov(LinearSolver):
+    """A method and its preconditioner, whose state is the method's too. A subclass gives the `recurrence`."""
+
+    is_iterative = True
+    preconditioner: Preconditioner = IDENTITY
+
+    products: float
+    """The time of a step, in plain products. "auto" prefers the least."""
+
+    is_robust = False
+    """Whether it minimises the residual, and so does not break down."""
+
+    is_flexible = False
+    """Whether it allows for a preconditioner that varies."""
+
+    loop: str | None = None
+    """The name of its compiled loop, if the kernels have one."""
+
+    has_shadow = False
+    """Whether it takes inner products with a fixed shadow vector."""
+
+    if_stuck: str | None = None
+    """What the user should try then, other than a robust method."""
+
+    def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
+        """The x with A x = r, in torch operations. It may overwrite r."""
+        raise NotImplementedError
+
+    def cycle_length(self, problem: Problem) -> int:
+        """The steps after which a compiled loop restarts, or 0 if it never does."""
+        return 0
+
+    def with_preconditioner(self, preconditioner: Preconditioner) -> Self:
+        for_hermitian = self.requires >= Symmetry.HERMITIAN
+        if for_hermitian != preconditioner.for_hermitian:
+            preconditioner = preconditioner.configured(for_hermitian=for_hermitian)
+        return self.configured(preconditioner=preconditioner)
+
+    def step_time(self, workload: Workload) -> float:
+        return workload.product_time() * self.products * self.preconditioner.slowdown
+
+    def state_for(self, A: Any) -> Any:
+        return self.preconditioner.state_for(A)
+
+    def record_for(self, A: Any) -> Record:
+        return Record(self.name, self.preconditioner.label(self.state_for(A)))
+
+    def is_compiled(self, A: Any) -> bool:
+        has_loop = self.loop is not None and A.entries is not None and A.ranks is ALONE and A.kernels.LOOPS is not None
+        return has_loop and self.preconditioner.is_compiled(A)
+
+    def solve(self, state: Any, problem: Problem) -> Result:
+        return self.preconditioner.supervise(state, self.name, problem, partial(self._run, state))
+
+    def _run(self, state: Any, problem: Problem) -> Result:
+        A = problem.A
+        if self.is_compiled(A):
+            return self._run_compiled(self.preconditioner.compiled(state, A), problem)
+        A.reader.confirm(
+            f"{self.name} has no compiled loop for this matrix and preconditioner, so the host runs each step"
+        )
+        monitor = Monitor(problem, self._shadow(problem))
+        return monitor.result(self.recurrence(A, self.preconditioner.as_map(state, A), monitor.first_residual, monitor))
+
+    def as_small_solve(self, state: Any, problem: Problem) -> SmallSolve | None:
+        (inverse_diagonal, sweeps), A, b = self.preconditioner.compiled(state, problem.A), problem.A, problem.b
+        tasks, steps = b.shape[0] * b.shape[1], min(FIRST_CHECK, int(problem.budget))
+        is_small = A.packed.layout.work <= MOST_WORK and tasks <= MOST_TASKS and not b.is_complex()
+        if (
+            not is_small
+            or sweeps
+            or self.cycle_length(problem)
+            or A.kernels.LOOPS.steps_per_launch(A.packed, tasks) < steps
+        ):
+            return None
+        jacobi = inverse_diagonal is not None, self.preconditioner.for_hermitian
+        return SmallSolve(
+            Recurrence(str(self.loop)), b.dtype, _first_state(problem), steps, *jacobi, test_symmetry=False
+        )
+
+    def _shadow(self, problem: Problem) -> Tensor:
+        """A breakdown means that the shadow vector was orthogonal to something, so a restart takes another."""
+        r = problem.b
+        return probe(r, problem.restarts).expand_as(r).contiguous() if self.has_shadow and problem.restarts else r
+
+    def _run_compiled(self, compiled: Compiled, problem: Problem) -> Result:
+        A, r, budget, sweeps = problem.A, problem.b, problem.budget, compiled[1]
+        assert self.loop is not None
+        recurrence, loops = Recurrence(self.loop, self._shadow(problem), self.cycle_length(problem)), A.kernels.LOOPS
+        if (table := problem.loop_state) is not None:
+            loop = loops.prepare(recurrence, A.packed, *compiled, r, table)
+            loop.advance(min(int(budget), _MOST_STEPS), None)
+            return Result(loop.x, table)
+
+        state, running, most = _first_state(problem), r.shape[0] * r.shape[1], budget
+        if not isinstance(budget, int):
+            state[budget == 0, STATUS], running, most = (
+                Status.ITERATION_LIMIT,
+                int(np.count_nonzero(budget)),
+                budget.max(),
+            )
+        table = A.kernels.upload(state.copy() if problem.listener else state, r.device)
+        loop = loops.prepare(recurrence, A.packed, *compiled, r, table)
+        passes = 1 + recurrence.restart // 4 + (0 if sweeps is None else sweeps.work // A.packed.layout.work)
+
+        def steps_for(running: int) -> int:
+            """So many that Python still hears Ctrl-C soon."""
+            if problem.listener is not None and problem.listener.every_step:
+                return recurrence.restart or 1
+            return max(1, loops.steps_per_launch(A.packed, min(running, loop.at_once or running)) // passes)
+
+        loop.advance(steps := min(steps_for(running), FIRST_CHECK), None)
+        conclude = partial(_carry_on, problem, loop, table, steps_for, steps, state)
+        if steps >= min(most, FIRST_CHECK):  # That launch is likely to be the last, so the caller need not wait for it.
+            return Result(loop.x, table, conclude)
+        (state,) = A.reader.read(table)
+        return conclude(state) or Result(loop.x, torch.from_numpy(state))
 
 
-def has_compiled_loop(problem: Problem) -> bool:
-    has_loops = kernels_for(problem.r.device).LOOPS is not None
-    is_whole = problem.packed is not None and problem.ranks is ALONE
-    return is_whole and is_compiled(problem.preconditioner) and has_loops
+def _first_state(problem: Problem) -> Reals:
+    state = np.zeros((*problem.b.shape[:2], STATE_WIDTH))
+    state[..., TOLERANCE], state[..., BUDGET], state[..., STATUS] = problem.tolerance**2, problem.budget, RUNNING
+    return state
+
+
+def _carry_on(
+    problem: Problem,
+    loop: Loop,
+    table: Tensor,
+    steps_for: Callable[[int], int],
+    taken: int,
+    before: Reals,
+    state: Reals,
+) -> Result | None:
+    """Launch the loop again until every task has stopped. None if all had."""
+    watch = None
+    while True:
+        if problem.listener is not None:
+            _tell(problem.listener, before, state, loop.projections)
+            before = state.copy()
+        if not np.count_nonzero(running := state[..., STATUS] == RUNNING):
+            return None if watch is None else Result(loop.x, torch.from_numpy(state))
+        watch = watch or StallWatch(problem.is_hopeless)
+        if taken >= watch.next_check:
+            abandoned = watch.abandoned(running, np.sqrt(state[..., ESTIMATE]), loop.x)
+            table[..., STATUS].masked_fill_(torch.from_numpy(abandoned).to(table.device), Status.STAGNATED)
+            running &= ~abandoned
+        if running.any():
+            loop.advance(steps := min(steps_for(int(running.sum())), watch.next_check - taken), ~running)
+            taken += steps
+        (state,) = problem.A.reader.read(table)
 
 
 def _tell(listener: Listener, before: Reals, after: Reals, projections: Tensor | None) -> None:
     """GMRES takes a whole cycle at once. Each of its steps has multiplied the residual by the sine of a rotation."""
-    first, last = (state[..., slots.ITERATIONS].astype(np.int64) for state in (before, after))
+    first, last = (state[..., ITERATIONS].astype(np.int64) for state in (before, after))
     if projections is not None and listener.every_step:
         sines = projections[:, -2].abs().cpu().numpy().reshape(*first.shape, -1)
-        estimate = np.where(first > 0, np.sqrt(before[..., slots.ESTIMATE]), 1)
+        estimate = np.where(first > 0, np.sqrt(before[..., ESTIMATE]), 1)
         for step in range(1, int((last - first).max())):
             estimate = estimate * sines[..., step - 1]
             listener.note(np.where(first + step < last, first + step, first), estimate)
-    listener.note(last, np.sqrt(after[..., slots.ESTIMATE]))
-
-
-def run_compiled_loop(method: Recurrence, problem: Problem) -> Outcome:
-    r, matrix, M, loops = problem.r, problem.packed, problem.preconditioner, kernels_for(problem.r.device).LOOPS
-    assert matrix is not None and loops is not None
-    sweeps = M.sweeps if isinstance(M, Swept) else None
-    loop = loops.prepare(method, matrix, M.inverse_pivots if isinstance(M, Jacobi) else None, sweeps, r)
-    passes = 1 + method.restart // 4 + (0 if sweeps is None else sweeps.work // matrix.layout.work)
-
-    state = np.zeros((*problem.budget.shape, slots.STATE_WIDTH))
-    state[..., slots.TOLERANCE], state[..., slots.BUDGET] = problem.tolerance**2, problem.budget
-    stop = state[..., slots.STOP]
-    if (running := int(np.count_nonzero(problem.budget))) < stop.size:
-        stop[problem.budget == 0] = Stop.SPENT
-
-    watch, taken, checks, listener = StallWatch(problem), 0, [], problem.listener
-
-    def check_early() -> None:
-        if problem.check is not None:
-            checks.append(problem.check(loop.x))
-
-    while running:
-        together = min(running, loop.at_once or running)
-        steps = min(max(1, loops.steps_per_launch(matrix, together) // passes), watch.next_check - taken)
-        checks.clear()
-        if listener is not None:
-            steps, before = min(steps, method.restart or 1) if listener.every_step else steps, state.copy()
-        # The first launch on a problem of modest size is likely to be the last.
-        is_modest = steps == watch.next_check and together == running
-        loop.advance(state, steps, check_early if is_modest else None)
-        if listener is not None:
-            _tell(listener, before, state, loop.projections)
-        taken += steps
-        running = stop.size - int(np.count_nonzero(stop))
-        if running and taken == watch.next_check:
-            abandoned = watch.abandoned(stop == Stop.RUNNING, np.sqrt(state[..., slots.ESTIMATE]), loop.x)
-            stop[abandoned], running = Stop.STALLED, running - int(abandoned.sum())
-    return Outcome(loop.x, state[..., slots.ITERATIONS].astype(np.int64), stop, *checks)
+    listener.note(last, np.sqrt(after[..., ESTIMATE]))

@@ -16,53 +16,47 @@ of those two vectors, which share a reduction with βₖ₊₁.
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Recurrence, Stop
-from ..protocol import LinearMap, Method, Outcome, Problem
-from .method import has_compiled_loop, run_compiled_loop
-from .monitor import Monitor, run_recurrence
+from ..._kernels.interface import Status
+from ..._operators.functions import LinearMap
+from ..._operators.protocol import Symmetry
+from .method import Krylov
+from .monitor import Monitor
 
 
-def minres(A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
-    live = monitor.coefficient
-    x, last_u, w, last_w = (torch.zeros_like(r) for _ in range(4))
-    u = r.clone()
-    z = M(u)
-    beta = last_beta = phi_bar = monitor.dot(u, z).real.sqrt()
-    monitor.halt(~(beta > 0), Stop.BREAKDOWN)
-    cosine = -torch.ones_like(beta)
-    sine = delta_bar = epsilon = torch.zeros_like(beta)
-    while monitor.running(x):
-        v = live(1 / beta) * z
-        next_u = A(v).addcmul_(live(beta / last_beta), last_u, value=-1)
-        alpha = monitor.dot(v, next_u).real
-        next_u.addcmul_(live(alpha / beta), u, value=-1)
-        z = M(next_u)
-        pairs = (next_u, z), (r, r), (r, next_u), (next_u, next_u)
-        uz, rr, ru, uu = (total.real for total in monitor.dots(*pairs))
-        next_beta = uz.sqrt()
+class MINRES(Krylov):
+    name = loop = "minres"
+    requires, products, is_robust = Symmetry.HERMITIAN, 1.3, True
 
-        delta, gamma_bar = cosine * delta_bar + sine * alpha, sine * delta_bar - cosine * alpha
-        gamma = torch.hypot(gamma_bar, next_beta)
-        monitor.halt((gamma == 0) | ~gamma.isfinite(), Stop.BREAKDOWN)
-        v.mul_(live(1 / gamma)).addcmul_(live(delta / gamma), w, value=-1)
-        w, last_w = v.addcmul_(live(epsilon / gamma), last_w, value=-1), w
-        epsilon, delta_bar = sine * next_beta, -cosine * next_beta
-        cosine, sine = gamma_bar / gamma, next_beta / gamma
+    def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
+        live = monitor.coefficient
+        x, last_u, w, last_w = (torch.zeros_like(r) for _ in range(4))
+        u = r.clone()
+        z = M(u)
+        beta = last_beta = phi_bar = monitor.dot(u, z).real.sqrt()
+        monitor.halt(~(beta > 0), Status.BREAKDOWN)
+        cosine = -torch.ones_like(beta)
+        sine = delta_bar = epsilon = torch.zeros_like(beta)
+        while monitor.running(x):
+            v = live(1 / beta) * z
+            next_u = A(v).addcmul_(live(beta / last_beta), last_u, value=-1)
+            alpha = monitor.dot(v, next_u).real
+            next_u.addcmul_(live(alpha / beta), u, value=-1)
+            z = M(next_u)
+            pairs = (next_u, z), (r, r), (r, next_u), (next_u, next_u)
+            uz, rr, ru, uu = (total.real for total in monitor.dots(*pairs))
+            next_beta = uz.sqrt()
 
-        x.addcmul_(live(cosine * phi_bar), w)
-        of_r, of_u = sine * sine, cosine * phi_bar / gamma
-        r.mul_(live(of_r)).addcmul_(live(of_u), next_u, value=-1)
-        monitor.count_step((of_r**2 * rr - 2 * of_r * of_u * ru + of_u**2 * uu).abs().sqrt())
-        phi_bar, last_beta, beta, last_u, u = sine * phi_bar, beta, next_beta, u, next_u
-    return x
+            delta, gamma_bar = cosine * delta_bar + sine * alpha, sine * delta_bar - cosine * alpha
+            gamma = torch.hypot(gamma_bar, next_beta)
+            monitor.halt((gamma == 0) | ~gamma.isfinite(), Status.BREAKDOWN)
+            v.mul_(live(1 / gamma)).addcmul_(live(delta / gamma), w, value=-1)
+            w, last_w = v.addcmul_(live(epsilon / gamma), last_w, value=-1), w
+            epsilon, delta_bar = sine * next_beta, -cosine * next_beta
+            cosine, sine = gamma_bar / gamma, next_beta / gamma
 
-
-def _run(problem: Problem) -> Outcome:
-    return (
-        run_compiled_loop(Recurrence("minres"), problem)
-        if has_compiled_loop(problem)
-        else run_recurrence(minres, problem)
-    )
-
-
-MINRES = Method("minres", _run, needs_hermitian=True, compiled=True)
+            x.addcmul_(live(cosine * phi_bar), w)
+            of_r, of_u = sine * sine, cosine * phi_bar / gamma
+            r.mul_(live(of_r)).addcmul_(live(of_u), next_u, value=-1)
+            monitor.count_step((of_r**2 * rr - 2 * of_r * of_u * ru + of_u**2 * uu).abs().sqrt())
+            phi_bar, last_beta, beta, last_u, u = sine * phi_bar, beta, next_beta, u, next_u
+        return x

@@ -1,14 +1,12 @@
 """What the recurrences in torch operations share: inner products, and a stop mask for each task."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Stop
+from ..._kernels.interface import Status
 from ..._kernels.portable import widen
-from ..protocol import LinearMap, Outcome, Problem
+from ..protocol import Problem, Result
 from .stalls import StallWatch
 
 # Steps between two looks at the stop masks, on a device where a look waits for the queue to drain.
@@ -32,28 +30,30 @@ def norm(a: Tensor) -> Tensor:
 
 
 class Monitor:
-    """A task that has stopped stays in the batch, with all its coefficients zero.
+    """The inner products and stopping tests of one run of a recurrence.
 
-    Residuals are normalised, so that their squares stay in range in single precision.
+    A task that has stopped stays in the batch, with all its coefficients zero. Residuals are normalised, so that their
+    squares stay in range in single precision.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, shadow: Tensor) -> None:
         def per_task(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array[..., None].copy()).to(problem.r.device)
+            return torch.from_numpy(array[..., None].copy()).to(problem.b.device)
 
-        wanted = problem.budget > 0
-        self.active, self._dtype, self.ranks = per_task(wanted), problem.r.dtype, problem.ranks
-        size = self.norm(widen(problem.r))
+        budgets, self.shadow = problem.budgets, shadow
+        wanted = budgets > 0
+        self.active, self._dtype, self.ranks = per_task(wanted), problem.b.dtype, problem.A.ranks
+        size = self.norm(widen(problem.b))
         self._size = torch.where(self.active, size, 1).to(self._dtype)
-        self.first_residual = (problem.r / self._size).masked_fill_(~self.active, 0)
+        self.first_residual = (problem.b / self._size).masked_fill_(~self.active, 0)
         self._tolerance = per_task(np.broadcast_to(problem.tolerance, wanted.shape))
-        self._budget, self.max_steps = per_task(problem.budget), int(problem.budget.max())
-        self._least_budget = int(problem.budget.min(where=wanted, initial=self.max_steps))
+        self._budget, self.max_steps = per_task(budgets), int(budgets.max())
+        self._least_budget = int(budgets.min(where=wanted, initial=self.max_steps))
         self._iterations, self._zero = torch.zeros_like(self._budget), size.new_zeros(())
-        self._stop = per_task(np.where(wanted, Stop.RUNNING, Stop.SPENT))
+        self._stop = per_task(np.where(wanted, Status.RUNNING, Status.ITERATION_LIMIT))
         self._estimate = torch.ones_like(self._tolerance)
-        self._steps, self._watch, self._listener = 0, StallWatch(problem), problem.listener
-        self._poll_interval = 1 if problem.r.device.type == "cpu" else _POLL_INTERVAL
+        self._steps, self._watch, self._listener = 0, StallWatch(problem.is_hopeless), problem.listener
+        self._poll_interval = 1 if problem.b.device.type == "cpu" else _POLL_INTERVAL
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
         """Over the rows of all ranks."""
@@ -72,7 +72,7 @@ class Monitor:
         """The scalar in the vectors' dtype, or zero for a task that has stopped."""
         return torch.where(self.active, scalar, self._zero).to(self._dtype)
 
-    def halt(self, condition: Tensor, reason: Stop) -> None:
+    def halt(self, condition: Tensor, reason: Status) -> None:
         halted = self.active & condition
         self._stop.masked_fill_(halted, int(reason))
         self.active = self.active ^ halted
@@ -81,33 +81,23 @@ class Monitor:
         self._steps, self._iterations, self._estimate = self._steps + 1, self._iterations + self.active, estimate
         if self._listener is not None and (self._listener.every_step or self._steps % self._poll_interval == 0):
             self._listener.note(_to_host(self._iterations), _to_host(estimate))
-        self.halt(estimate <= self._tolerance, Stop.MET)
-        self.halt(~(estimate < 1 / torch.finfo(self._dtype).eps), Stop.BREAKDOWN)  # Beyond recovery, or NaN.
+        self.halt(estimate <= self._tolerance, Status.CONVERGED)
+        self.halt(~(estimate < 1 / torch.finfo(self._dtype).eps), Status.BREAKDOWN)  # Beyond recovery, or NaN.
         if self._steps >= self._least_budget:
-            self.halt(self._iterations >= self._budget, Stop.SPENT)
+            self.halt(self._iterations >= self._budget, Status.ITERATION_LIMIT)
 
     def running(self, x: Tensor) -> bool:
         """Whether to take another step. Most calls answer without reading the device."""
         if self._steps >= self._watch.next_check:
             abandoned = self._watch.abandoned(_to_host(self.active), _to_host(self._estimate), x * self._size)
-            self.halt(torch.from_numpy(abandoned[..., None]).to(x.device), Stop.STALLED)
+            self.halt(torch.from_numpy(abandoned[..., None]).to(x.device), Status.STAGNATED)
         if self._steps % self._poll_interval and self._steps < self.max_steps:
             return True
         return bool(self.active.any())
 
-    def outcome(self, x: Tensor) -> Outcome:
-        return Outcome(x.mul_(self._size), _to_host(self._iterations), _to_host(self._stop))
+    def result(self, x: Tensor) -> Result:
+        return Result(x.mul_(self._size), torch.cat((self._stop, self._iterations), -1).double())
 
 
 def _to_host(per_task: Tensor) -> np.ndarray:
     return per_task.squeeze(-1).cpu().numpy()
-
-
-TorchRecurrence = Callable[[LinearMap, LinearMap, Tensor, Monitor], Tensor]
-"""(A, M, r, monitor) -> x. May overwrite r."""
-
-
-def run_recurrence(recurrence: TorchRecurrence, problem: Problem) -> Outcome:
-    monitor = Monitor(problem)
-    precondition = problem.preconditioner or (lambda r: r)
-    return monitor.outcome(recurrence(problem.operator, precondition, monitor.first_residual, monitor))

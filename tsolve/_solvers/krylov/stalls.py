@@ -1,23 +1,24 @@
 """Notice that a long run has stopped making progress."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
 from ..._kernels.interface import Mask, Reals
-from ..protocol import Problem
 
-_FIRST_CHECK = 512
+FIRST_CHECK = 512
 
 
 class StallWatch:
-    """Looks each time the step count has doubled.
+    """Watches one run, and looks at it each time its step count has doubled.
 
     A plateau proves nothing, since CG can sit on one for n/2 steps and then finish. It only earns the
     question whether the task is hopeless, so a run that converges steadily never pays for asking.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.next_check, self._is_hopeless = _FIRST_CHECK, problem.is_hopeless
+    def __init__(self, is_hopeless: Callable[[Tensor], Mask] | None) -> None:
+        self.next_check, self._is_hopeless = FIRST_CHECK, is_hopeless
         self._last_estimate: Reals | float = 1.0
 
     def abandoned(self, running: Mask, estimate: Reals, correction: Tensor) -> Mask:

@@ -12,44 +12,21 @@ rounding errors. With r itself, those would be divided by σ² where they deserv
 goes on until its backward error is the square of the tolerance, too.
 """
 
-from functools import partial
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Counts, Mask, Reals
-from ..krylov.lsmr import Progress, Spectrum, StoppingRule, lsmr
-from ..options import highest_floor
-from ..protocol import LinearMap
-from ..status import PENDING, Status
+from ..._kernels.interface import ITERATIONS, RUNNING, Counts, Mask, Reals, Status
+from ..._operators.augmented import DampedOperator
+from ..._operators.functions import LinearMap
+from ..goal import highest_floor
+from ..options import Options
+from ..protocol import Problem, Result, default_iteration_limit
+from .lsmr import Progress, Spectrum, StoppingRule
 
 # A backward error of this many epsilons may be all rounding. Below it, LSMR on a rank-deficient matrix starts to
 # take the rounding errors for singular values.
 _NOISE_IN_EPSILONS = 32
-
-
-class Goal(NamedTuple):
-    rtol: float
-    limit: int
-    fixed_budget: bool
-    dtype: torch.dtype
-    """The user's, whose precision is that of A's entries."""
-    product_eps: float
-    wanted: int
-    """The error is relative to this many leading elements of x. The others come from damp."""
-
-
-class Fit(NamedTuple):
-    x: Tensor
-    r: Tensor
-    status: Counts
-    iterations: Counts
-    error: Reals
-    """The bound, relative to ‖x‖."""
-    is_consistent: Mask
-    """Whether Ax = b, as far as the tolerance can tell."""
 
 
 def _norms(*vectors: Tensor) -> Reals:
@@ -65,61 +42,78 @@ def _size(x_norm: Reals, b_norm: Reals, spectrum: Spectrum) -> Reals:
     return np.maximum(x_norm, np.where(spectrum.largest > 0, b_norm / spectrum.largest, 0))
 
 
-def _stopping_rule(goal: Goal, b_norm: Reals, x: Tensor, correction: Tensor) -> StoppingRule:
-    (x_norm,) = _norms((x + correction)[..., : goal.wanted])
-    depth = max(goal.rtol**2, torch.finfo(goal.dtype).eps, _NOISE_IN_EPSILONS * goal.product_eps)
+class ErrorBound:
+    """The stopping test of one refinement, and afterwards its result. It goes on while each round halves the bound.
 
-    def should_stop(progress: Progress) -> Mask:
-        residual, normal, (smallest, largest) = progress
-        size = _size(x_norm, b_norm, progress.spectrum)
-        error = np.minimum(residual, normal / smallest) / smallest
-        backward_error = np.fmin(residual / size, normal / residual) / largest
-        # Half the tolerance leaves room for the recurrence's drift.
-        is_met = (error <= 0.5 * goal.rtol * size) & (backward_error <= depth)
-        return is_met | ~(backward_error > goal.product_eps)
-
-    return should_stop
-
-
-def _judge(goal: Goal, reached: Progress, size: Reals, error: Reals, is_stuck: Mask, is_spent: Mask) -> Counts:
-    """The first rule that applies decides."""
-    residual, normal, (smallest, largest) = reached
-    is_at_floor = is_stuck & (normal <= _NOISE_IN_EPSILONS * goal.product_eps * largest * (residual + largest * size))
-    rules = (
-        (~np.isfinite(residual + normal), Status.NON_FINITE),
-        (np.full(error.shape, goal.fixed_budget), Status.BUDGET_SPENT),
-        (smallest <= torch.finfo(goal.dtype).eps * largest, Status.SINGULAR),
-        (error <= goal.rtol, Status.CONVERGED),
-        (is_spent, Status.ITERATION_LIMIT),
-        (is_at_floor & (error < highest_floor(goal.dtype)), Status.ROUNDING_FLOOR),
-        (is_at_floor, Status.SINGULAR),
-        (is_stuck, Status.STAGNATED),
-    )
-    return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], PENDING)
-
-
-def fit(A: LinearMap, AH: LinearMap, b: Tensor, width: int, goal: Goal) -> Fit:
-    """Carry on from the true residual for as long as each round halves the bound.
-
-    A and b are of moderate sizes, and in double precision. Where b is zero there is no work.
+    M and b are of moderate sizes, and in double precision. Where b is zero there is no work.
     """
-    x, r, (b_norm,), tasks = b.new_zeros(*b.shape[:2], width), b, _norms(b), b.shape[:2]
-    status, iterations = np.where(b_norm == 0, 0, PENDING), np.zeros(tasks, np.int64)
-    spectrum = Spectrum(np.full(tasks, np.inf), np.zeros(tasks))
-    error, is_consistent = np.where(b_norm == 0, 0, np.inf), np.ones(tasks, bool)
-    while (active := status == PENDING).any():
-        budget = (goal.limit - iterations) * active
-        correction, steps, spectrum = lsmr(A, AH, r, budget, spectrum, partial(_stopping_rule, goal, b_norm, x))
-        x, s, iterations = x + correction, r - A(correction), iterations + steps
-        r = b - A(x)
-        x_norm, r_norm, drift, normal = _norms(x[..., : goal.wanted], r, r - s, AH(s))
+
+    def __init__(self, M: DampedOperator, b: Tensor, options: Options, *, adjoint: bool) -> None:
+        self._M, self._b, self._is_fixed_budget, layout = M, b, options.is_fixed_budget, M.layout
+        self._A: LinearMap = M.adjoint_product if adjoint else M
+        self._AH: LinearMap = M if adjoint else M.adjoint_product
+        self._rtol, limit = options.tolerances(M.dtype, derivative=False)[0], options.max_iterations
+        self._limit = default_iteration_limit(layout.height + layout.width) if limit is None else min(int(limit), 2**62)
+        # The error is relative to this many leading elements of x. The others come from damp.
+        self._wanted = layout.long_side if adjoint else layout.short_side
+
+        tasks, (self._b_norm,) = b.shape[:2], _norms(b)
+        self.x, self.r = b.new_zeros(*tasks, M.shape[not adjoint]), b
+        self.status, self.iterations = np.where(self._b_norm == 0, 0, RUNNING), np.zeros(tasks, np.int64)
+        self.spectrum = Spectrum(np.full(tasks, np.inf), np.zeros(tasks))
+        self.error = np.where(self._b_norm == 0, 0, np.inf)
+        """The bound, relative to ‖x‖."""
+        self.is_consistent = np.ones(tasks, bool)
+        """Whether Ax = b, as far as the tolerance can tell."""
+
+    def next_problem(self) -> Problem | None:
+        active = self.status == RUNNING
+        return Problem(self._M, self.r, budget=(self._limit - self.iterations) * active) if active.any() else None
+
+    def rule_near(self, correction: Tensor) -> StoppingRule:
+        (x_norm,), rtol, eps = _norms((self.x + correction)[..., : self._wanted]), self._rtol, self._M.eps
+        depth = max(rtol**2, torch.finfo(self._M.dtype).eps, _NOISE_IN_EPSILONS * eps)
+
+        def should_stop(progress: Progress) -> Mask:
+            residual, normal, (smallest, largest) = progress
+            size = _size(x_norm, self._b_norm, progress.spectrum)
+            error = np.minimum(residual, normal / smallest) / smallest
+            backward_error = np.fmin(residual / size, normal / residual) / largest
+            # Half the tolerance leaves room for the recurrence's drift.
+            is_met = (error <= 0.5 * rtol * size) & (backward_error <= depth)
+            return is_met | ~(backward_error > eps)
+
+        return should_stop
+
+    def judge(self, run: Result) -> None:
+        active, s = self.status == RUNNING, self.r - self._A(run.x)
+        self.x, self.iterations = self.x + run.x, self.iterations + run.status.numpy()[..., ITERATIONS].astype(np.int64)
+        self.r = self._b - self._A(self.x)
+        x_norm, r_norm, drift, normal = _norms(self.x[..., : self._wanted], self.r, self.r - s, self._AH(s))
 
         # Before its first step LSMR knows no singular value, and only Aᴴb = 0 shows that x = 0 is right.
-        sigma, size = np.where(iterations > 0, spectrum.smallest, 0), _size(x_norm, b_norm, spectrum)
+        sigma, size = (
+            np.where(self.iterations > 0, self.spectrum.smallest, 0),
+            _size(x_norm, self._b_norm, self.spectrum),
+        )
         if_consistent = _ratio(r_norm, sigma * size)
         bound = np.minimum(if_consistent, _ratio(drift + _ratio(normal, sigma), sigma * size))
-        is_stuck, is_spent = ~(bound < 0.5 * error), iterations >= goal.limit
-        verdict = _judge(goal, Progress(r_norm, normal, spectrum), size, bound, is_stuck, is_spent)
-        status, error = np.where(active, verdict, status), np.where(active, bound, error)
-        is_consistent = np.where(active, if_consistent <= 2 * np.maximum(bound, goal.rtol), is_consistent)
-    return Fit(x, r, status, iterations, error, is_consistent)
+        self.status = np.where(active, self._verdict(r_norm, normal, size, bound), self.status)
+        self.error = np.where(active, bound, self.error)
+        self.is_consistent = np.where(active, if_consistent <= 2 * np.maximum(bound, self._rtol), self.is_consistent)
+
+    def _verdict(self, residual: Reals, normal: Reals, size: Reals, bound: Reals) -> Counts:
+        """The first rule that applies decides."""
+        (smallest, largest), dtype, is_stuck = self.spectrum, self._M.dtype, ~(bound < 0.5 * self.error)
+        is_at_floor = is_stuck & (normal <= _NOISE_IN_EPSILONS * self._M.eps * largest * (residual + largest * size))
+        rules = (
+            (~np.isfinite(residual + normal), Status.NON_FINITE),
+            (np.full(bound.shape, self._is_fixed_budget), Status.BUDGET_SPENT),
+            (smallest <= torch.finfo(dtype).eps * largest, Status.SINGULAR),
+            (bound <= self._rtol, Status.CONVERGED),
+            (self.iterations >= self._limit, Status.ITERATION_LIMIT),
+            (is_at_floor & (bound < highest_floor(dtype)), Status.ROUNDING_FLOOR),
+            (is_at_floor, Status.SINGULAR),
+            (is_stuck, Status.STAGNATED),
+        )
+        return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], RUNNING)

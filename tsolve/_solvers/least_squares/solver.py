@@ -1,32 +1,35 @@
-"""One call of `lstsq`, with the solves that its derivatives need later: run, then raise or warn."""
+"""Solves with the augmented matrix, which are all that `lstsq` and its derivatives of any order need.
 
-from collections.abc import Sequence
+For the tall M of `_operators/augmented.py`, and a constant γ of about its size,
+
+    K = [ γI  M ]        K⁺ = [ (I − MM⁺) / γ      M⁺ᴴ     ]
+        [ Mᴴ  0 ],            [      M⁺        −γ M⁺M⁺ᴴ ].
+
+So x is the lower part of K⁺(b, 0) for a tall A, and the upper part of K⁺(0, b) for a wide one. γ changes neither. It
+keeps the other part, which the derivative for A needs, in the same range.
+"""
+
+import dataclasses
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._kernels import plain
-from ..._operators.augmented import Layout, Tall, dilation
-from ..._operators.matrix_free import Fingerprint, MatrixFree
-from ..._sparse.backends import NATIVE
-from ..._sparse.fold import Fold
-from ..._sparse.indices.structure import Structure
-from ..call_site import CallSite
-from ..errors import PrecisionWarning, SolveError
-from ..explain import failure_subject, non_finite_side
-from ..info import Info, Record
+from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
+from ..._kernels.portable import widen
+from ..._kernels.probes import probe
+from ..._operators.augmented import DampedOperator, unit_for
+from ..._operators.protocol import Form
+from ..info import Record
+from ..messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
 from ..options import Options
-from ..status import FIRST_FAILURE, Status
-from .pseudoinverse import Account, check_rank, solve_augmented
+from ..protocol import LinearSolver, Problem, Result, Task, table_of
+from ..refine import refine
+from .error_bound import ErrorBound
+from .lsmr import LSMR
 
-FOR_MATRIX = " for A"
-"""Ends the role of a solve whose result goes into a derivative with respect to A or damp."""
-
-_FLOOR = (
-    "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The result "
-    "is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
-)
 _BETTER_CONDITION = "raise damp, or scale A's columns to like sizes"
 _CAUSES = {
     Status.ITERATION_LIMIT: ("it reached the iteration limit", f"Raise max_iterations, {_BETTER_CONDITION}"),
@@ -35,105 +38,103 @@ _CAUSES = {
         "A is too ill-conditioned for its precision, so rounding errors decide x",
         f"Remove columns that are nearly dependent, {_BETTER_CONDITION}",
     ),
-    Status.NON_FINITE: ("a product with A is non-finite", "Check the code that computes it"),
+    Status.NON_FINITE: ("a product with A is non-finite", CHECK_THE_CODE),
     Status.OUT_OF_RANGE: ("the solution is outside the range of its dtype", "Rescale A or b"),
 }
 
 
-def lsmr_options(rtol: float | None, max_iterations: int | None) -> Options:
-    return Options("auto", None, rtol, 0.0, max_iterations, NATIVE)
+def _leaves_range(rounded: Tensor, exact: Tensor) -> Mask:
+    size = rounded.abs().amax(-1)
+    return (size.isinf() | ((size < torch.finfo(size.dtype).tiny) & (exact != 0).any(-1))).cpu().numpy()
 
 
-class LeastSquaresRequest:
-    """What a Request is to the other solves. Its matrix is the K of `augmented.py`, which is its own adjoint."""
+def _pseudoinverse(M: DampedOperator, b: Tensor, options: Options, *, adjoint: bool) -> ErrorBound:
+    """M⁺b or M⁺ᴴb."""
+    refine(LSMR(adjoint=adjoint), fit := ErrorBound(M, b, options, adjoint=adjoint), fit)
+    return fit
 
-    def __init__(
-        self, form: Structure | MatrixFree, layout: Layout, fold: Fold, options: Options, *, strict: bool, whole: bool
-    ) -> None:
-        """`whole` is False if nothing can ask for a derivative with respect to A or damp."""
-        self.form, self._layout, self._fold, self._options = form, layout, fold, options
-        self._strict, self._whole, self._site = strict, whole, CallSite()
-        self._fingerprint: Fingerprint | None = None
-        self._of_full_rank: Sequence[Tensor] | None = None
 
-    def solve(
-        self, role: str, adjoint: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """K⁺b as (systems, n, columns), and an empty report."""
-        layout, (copies, _, columns) = self._layout, b.shape
-        report = torch.empty(copies, 0, columns, dtype=torch.float64, device="cpu")
-        if b.numel() == 0 or layout.short_side == 0:
-            return b.new_zeros(b.shape), report
-        # Members come and go one below the other within each block, and are systems in between.
-        blocks = [block.reshape(copies * layout.members, -1, columns).mT for block in plain(b).split(layout.blocks, 1)]
-        with torch.autocast(b.device.type, enabled=False), np.errstate(all="ignore"):
-            x = self._run(role, torch.cat(blocks, -1), [plain(param.detach()) for param in params])
-        parts = x.split([block.shape[-1] for block in blocks], -1)
-        return torch.cat([part.mT.reshape(copies, -1, columns) for part in parts], 1), report
+class AugmentedSolver(LinearSolver):
+    """Gives K⁺b. Its state holds True once M is known to have full rank."""
 
-    def release(self) -> None:
-        self._of_full_rank = None
+    name, serves_adjoint = LSMR.name, True
 
-    def _run(self, role: str, b: Tensor, params: Sequence[Tensor]) -> Tensor:
-        for_matrix, role = role.endswith(FOR_MATRIX), role.removesuffix(FOR_MATRIX)
-        if isinstance(self.form, MatrixFree) and role == "forward":
-            self._fingerprint = Fingerprint(*dilation(self.form, self._layout.without_damp(params), b))
-        elif self._fingerprint is not None:
-            self._fingerprint.verify()
-        M, fold = Tall(self.form, self._layout, params, b), self._fold.fitted(*b.shape[:2])
-        x, account = solve_augmented(M, b, self._options, whole=self._whole)
+    def __init__(self, form: Form, options: Options, whole: bool) -> None:
+        """`whole` is False if A and damp need no derivative. The block with M⁺M⁺ᴴ then counts as zero."""
+        self._options, self._whole = options, whole
 
-        if (account.status >= FIRST_FAILURE).any():
-            self._fail(_failure(M, b, account, fold, role), x, account, fold, role)
-        elif for_matrix and not (self._options.is_fixed_budget or self._is_of_full_rank(params)):
-            rank = check_rank(M, self._options)
-            if (rank.status >= FIRST_FAILURE).any():
-                rank = Account._make(np.broadcast_to(row, b.shape[:2]) for row in rank)
-                self._fail(_rank_failure(rank, fold, role), x, rank, fold, role)
+    def setup(self, symbolic: None, A: DampedOperator) -> set[bool]:
+        return set()
+
+    def floor_warning(self, dtype: torch.dtype) -> str:
+        return (
+            "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The "
+            "result is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
+        )
+
+    def solve(self, state: set[bool], problem: Problem) -> Result:
+        M, b, options = problem.A, plain(problem.b), self._options
+        unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
+        is_finite = (
+            b.isfinite().all(-1, keepdim=True) & M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
+        )
+        f, g = torch.where(is_finite, widen(b) * unit, 0).split(M.shape, -1)
+        fits = [_pseudoinverse(M, f, options, adjoint=False), _pseudoinverse(M, g, options, adjoint=True)]
+        upper, lower = fits[0].r + fits[1].x, fits[0].x
+        if self._whole:
+            is_sound = torch.from_numpy(fits[1].status[..., None] < FIRST_FAILURE).to(b.device)
+            fits.append(_pseudoinverse(M, fits[1].x.where(is_sound, 0), options, adjoint=False))
+            lower = lower - fits[2].x
+
+        exact = torch.cat((upper, lower), -1)
+        x = torch.where(is_finite, exact * (M.scale / unit), torch.nan).to(b.dtype)
+        table = np.max([(fit.status, fit.iterations, fit.error) for fit in fits], 0)
+        table[0, (table[0] < FIRST_FAILURE) & _leaves_range(x, exact)] = Status.OUT_OF_RANGE
+        table[0, ~is_finite.squeeze(-1).cpu().numpy()] = Status.NON_FINITE
+        explain = partial(_explanation, problem, table)
+        if problem.varies_params and (table[0] < FIRST_FAILURE).all() and not (options.is_fixed_budget or state):
+            rank = np.broadcast_to(self._test_rank(M), table.shape)
+            if (rank[0] >= FIRST_FAILURE).any():
+                table, explain = rank, partial(_rank_explanation, rank)
             else:
-                self._of_full_rank = params
-        if (account.status == Status.ROUNDING_FLOOR).any():
-            self._site.warn(_FLOOR, PrecisionWarning)
-        return x
+                state.add(True)
+        return Result(x, table_of(*table), record=Record(self.name), explain=explain)
 
-    def _is_of_full_rank(self, params: Sequence[Tensor]) -> bool:
-        return self._of_full_rank is not None and all(map(torch.equal, self._of_full_rank, params))
+    def _test_rank(self, M: DampedOperator) -> Reals:
+        """For each system, SINGULAR if M's columns are dependent. Then Mᴴy = g has no solution for a random g.
 
-    def _fail(self, message: str, x: Tensor, account: Account, fold: Fold, role: str) -> None:
-        if not self._strict:
-            return self._site.warn(message, RuntimeWarning)
-        result = self._layout.part_for(x, equations=role == "adjoint")
-        report = torch.from_numpy(np.stack(account, 1, dtype=np.float64))
-        raise SolveError(message, fold.unfold(result.mT), Info(report, fold, x.device, Record("lsmr")))
-
-
-def _cause(account: Account, task: tuple[int, int]) -> str:
-    status, iterations, error = (row[task] for row in account)
-    cause, remedy = _CAUSES[Status(status)]
-    return f"{cause}. The relative error may be {error:.2e} after {iterations} iterations (lsmr). {remedy}"
+        A column without entries does no harm, since it stays zero. A damp that is more than rounding rules it out.
+        """
+        in_doubt = M.stored_columns() & (M.damp.abs() < torch.finfo(M.dtype).eps ** 0.5)
+        g = widen(probe(M.scale.new_empty(M.shape[1], dtype=M.dtype), 0)) * in_doubt
+        fit = _pseudoinverse(M, g, dataclasses.replace(self._options, rtol=None), adjoint=True)
+        is_deficient = (fit.status < FIRST_FAILURE) & ~fit.is_consistent
+        return np.array((np.where(is_deficient, Status.SINGULAR, fit.status), fit.iterations, fit.error))
 
 
-def _non_finite(M: Tall, b: Tensor, task: tuple[int, int], role: str) -> str:
+def _cause(table: Reals, task: Task) -> str:
+    status, iterations, error = (row[task] for row in table)
+    cause, remedy = _CAUSES[Status(int(status))]
+    return f"{cause}. The relative error may be {error:.2e} after {iterations:.0f} iterations (lsmr). {remedy}"
+
+
+def _explanation(problem: Problem, table: Reals, task: Task) -> str:
+    if table[0][task] != Status.NON_FINITE:
+        return _cause(table, task)
+    M, b, side = problem.A, problem.b[task], RIGHT_HAND_SIDES[problem.role]
     if not M.damp.expand_as(M.scale)[task[0]].isfinite():
-        return "damp is non-finite (NaN or Inf)"
+        return f"damp is non-finite (NaN or Inf). {CHECK_THE_CODE}"
     if len(rows := (~M.row_sizes[task[0], 0].isfinite()).nonzero()):
-        return f"A is non-finite (NaN or Inf) in row {int(rows[0])}"
-    given = M.layout.part_for(b[task], equations=role != "adjoint")
-    return non_finite_side(role, given) or non_finite_side(role, b[task]) or _CAUSES[Status.NON_FINITE][0]
+        return f"A is non-finite (NaN or Inf) in row {int(rows[0])}. {CHECK_THE_CODE}"
+    given = M.layout.part_for(b, equations=problem.role != "adjoint")
+    cause = non_finite_vector(side, given) or non_finite_vector(side, b) or _CAUSES[Status.NON_FINITE][0]
+    return f"{cause}. {CHECK_THE_CODE}"
 
 
-def _failure(M: Tall, b: Tensor, account: Account, fold: Fold, role: str) -> str:
-    subject, task = failure_subject(account.status, fold, role)
-    if account.status[task] == Status.NON_FINITE:
-        return f"{subject}: {_non_finite(M, b, task, role)}. Check the code that computes it."
-    return f"{subject}: {_cause(account, task)}."
-
-
-def _rank_failure(rank: Account, fold: Fold, role: str) -> str:
-    subject, task = failure_subject(rank.status, fold, role)
-    if rank.status[task] != Status.SINGULAR:
-        return f"{subject}, in confirming that A has full rank: {_cause(rank, task)}."
+def _rank_explanation(table: Reals, task: Task) -> str:
+    if table[0][task] != Status.SINGULAR:
+        return f"in confirming that A has full rank, {_cause(table, task)}"
     return (
-        f"{subject}: A is rank-deficient to working precision, and x jumps where the rank changes, so it has no "
-        "derivative with respect to A. Raise damp, remove the dependent columns or rows, or detach A."
+        "A is rank-deficient to working precision, and x jumps where the rank changes, so it has no derivative with "
+        "respect to A. Raise damp, remove the dependent columns or rows, or detach A"
     )

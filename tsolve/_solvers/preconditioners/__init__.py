@@ -1,1 +1,1 @@
-"""Approximate inverses. Each maps (systems, columns, n) residuals to vectors of the same shape."""
+"""Approximate inverses, each of which maps (systems, columns, n) residuals to vectors of the same shape."""

@@ -5,25 +5,31 @@ is enlarged by a share α of itself and it starts again (Manteuffel, 1980). A la
 diagonally dominant, and on those it cannot fail.
 """
 
+import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import GIVEN, RESULT
+from ..._kernels.readback import Reader
 from ..._kernels.sweeps import Substitution, Sweep
-from ..._sparse.indices import derived
+from ..._operators.protocol import Symmetry
+from ..._operators.stored import StoredOperator
 from ..._sparse.indices.positions import distinct_entries
 from ..._sparse.indices.structure import Structure
-from .swept import Completion, Entries, SetUp, completed, l1_diagonal, times_vector, whole_diagonal
+from ..protocol import Preconditioner, Workload
+from .completion import Completion, completed, l1_diagonal, times_vector, whole_diagonal
+from .sweeps import SweepPreconditioner, SweepState
 
 _FIRST_SHIFT, _SHIFT_GROWTH = 1e-3, 4
 
 
-def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Tensor]) -> Tensor:
+def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Tensor], reader: Reader) -> Tensor:
     """The factors of each system, with the least shift that leaves every pivot's size above rounding level."""
-    structure, diagonal, canonical = pattern.structure, pattern.diagonal, pattern.structure.by_rows
-    given = canonical.take(values, diagonal)
+    structure, diagonal, orientation = pattern.structure, pattern.diagonal, pattern.structure.by_rows
+    given = orientation.take(values, diagonal)
     row_norms = times_vector(structure, values.abs(), torch.ones_like(given.real))
     row_norms = row_norms.where(row_norms > 0, 1).clamp(max=torch.finfo(values.dtype).max / 8)  # So the shifts end.
     # A diagonal entry that is lost in its row's rounding errors is no measure of a shift, unless it is small only
@@ -33,38 +39,62 @@ def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Ten
     scale = sizes.where((sizes > least * row_norms) | (sizes > least**0.5 * l1_diagonal(pattern, values)), row_norms)
     direction = given.sgn().where(size_of(given) > 0, 1) * scale
 
-    schedule, shift, shifted = canonical.schedule(upper=False, unit=True), row_norms.new_zeros(len(values), 1), values
-    while True:
-        factors = canonical.kernels.factor_incompletely(canonical.sorting.csr, diagonal, schedule, shifted)
-        is_sound = (size_of(canonical.take(factors, diagonal)) > least * scale).all(1) & factors.isfinite().all(1)
+    schedule, shift, shifted = orientation.schedule(upper=False, unit=True), row_norms.new_zeros(len(values), 1), values
+    for attempt in itertools.count():
+        factors = orientation.kernels.factor_incompletely(orientation.sorting.csr, diagonal, schedule, shifted)
+        is_sound = (size_of(orientation.take(factors, diagonal)) > least * scale).all(1) & factors.isfinite().all(1)
         failed = ~is_sound[:, None] & (shift * scale <= 4 * row_norms).any(1, keepdim=True)
-        if not failed.any():
-            return factors
+        if not reader.holds((size_of, attempt), failed.any()):
+            break
         shift = (_SHIFT_GROWTH * shift).clamp(min=_FIRST_SHIFT).where(failed, shift)
         shifted = values.index_copy(1, diagonal.long(), given + shift * direction)
+    if (
+        reader.is_capturing
+    ):  # A replay cannot try a larger shift. It takes the limit of all shifts, which is the diagonal.
+        return factors.where(is_sound[:, None], torch.zeros_like(values).index_copy_(1, diagonal.long(), direction))
+    return factors
 
 
-def _two_triangles(structure: Structure, *triangles: tuple[Tensor, bool, bool, bool]) -> tuple[list[Sweep], int]:
-    """Each is (values, adjoint, upper, unit), where `upper` is said of the triangle as it is solved with."""
-    n, sweeps = structure.shape[0], []
-    for (side, target), (values, adjoint, upper, unit) in zip(((GIVEN, 0), (0, RESULT)), triangles, strict=True):
-        schedule = (structure.by_cols if adjoint else structure.by_rows).schedule(upper=upper, unit=unit)
-        sweeps.append(Substitution(n, target, side, schedule, values.conj_physical() if adjoint else values))
-    return [*sweeps], n
+Triangle = tuple[bool, bool, bool]
+"""Whether the factors enter as their adjoint, whether that is the upper triangle, and whether its diagonal is 1."""
 
 
-class IncompleteLU(SetUp):
-    name = "ilu0"
-
-    def __init__(self, A: Entries) -> None:
+class _Factors(SweepState):
+    def __init__(
+        self, A: StoredOperator, structure: Structure, values: Tensor, triangles: Callable[[bool], list[Triangle]]
+    ) -> None:
+        """triangles(adjoint) are the two that M or Mᴴ solves with."""
         super().__init__(A)
-        pattern = derived.once(whole_diagonal, A.structure)
-        self._structure, self._factors = pattern.structure, _factor(pattern, pattern.values_from(A.values), torch.abs)
+        self._structure, self._values, self._triangles = structure, values, triangles
 
     def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
-        """L then U, or Uᴴ then Lᴴ."""
-        first, second = (self._factors, adjoint, False, not adjoint), (self._factors, adjoint, True, adjoint)
-        return _two_triangles(self._structure, first, second)
+        structure, n = self._structure, self._structure.shape[0]
+        sweeps: list[Sweep] = []
+        for side, target, (transposed, upper, unit) in zip(
+            (GIVEN, 0), (0, RESULT), self._triangles(adjoint), strict=True
+        ):
+            schedule = (structure.by_cols if transposed else structure.by_rows).schedule(upper=upper, unit=unit)
+            values = self._values.conj_physical() if transposed else self._values
+            sweeps.append(Substitution(n, target, side, schedule, values))
+        return sweeps, n
+
+
+class IncompleteLU(SweepPreconditioner):
+    name, slowdown = "ilu0", 4
+
+    def analyse(self, structure: Structure) -> Completion:
+        return whole_diagonal(structure)
+
+    def setup(self, symbolic: Completion, A: StoredOperator) -> _Factors:
+        """M solves with L and then U, and Mᴴ with Uᴴ and then Lᴴ."""
+        factors = _factor(symbolic, symbolic.values_from(A.sign_normalised()), torch.abs, A.reader)
+        return _Factors(
+            A, symbolic.structure, factors, lambda adjoint: [(adjoint, False, not adjoint), (adjoint, True, adjoint)]
+        )
+
+    def second_advice(self, A: StoredOperator, workload: Workload, method: Any) -> Preconditioner | None:
+        """A GPU takes longer for its triangular solves than for the steps that they save."""
+        return self if workload.on_cpu and method.requires == Symmetry.GENERAL else None
 
 
 def _mirrored(structure: Structure) -> Completion:
@@ -75,22 +105,20 @@ def _mirrored(structure: Structure) -> Completion:
     return completed(*positions, torch.cat((lower, strict)), structure.shape[0], len(cols))
 
 
-class IncompleteCholesky(SetUp):
+class IncompleteCholesky(SweepPreconditioner):
     """G Gᴴ from the lower triangle of A. For a Hermitian matrix U = D Lᴴ, so G = L √D."""
 
     name = "ic0"
 
-    def __init__(self, A: Entries) -> None:
-        super().__init__(A)
-        pattern = derived.once(_mirrored, A.structure)
-        structure, values = pattern.structure, pattern.values_from(A.values)
+    def analyse(self, structure: Structure) -> Completion:
+        return _mirrored(structure)
+
+    def setup(self, symbolic: Completion, A: StoredOperator) -> _Factors:
+        structure, values = symbolic.structure, symbolic.values_from(A.sign_normalised())
         if values.is_complex():
             values = values.where(structure.rows > structure.cols, values.conj())
             values = values.where(structure.rows != structure.cols, values.real)
-        factors, take = _factor(pattern, values, torch.real), structure.by_rows.take
-        roots = take(factors, pattern.diagonal).real.sqrt()
-        self._structure, self._factor = structure, factors.index_fill_(1, pattern.diagonal.long(), 1)
-        self._factor *= take(roots, structure.cols)
-
-    def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
-        return _two_triangles(self._structure, (self._factor, False, False, False), (self._factor, True, True, False))
+        factors, take = _factor(symbolic, values, torch.real, A.reader), structure.by_rows.take
+        roots = take(factors, symbolic.diagonal).real.sqrt()
+        factor = factors.index_fill_(1, symbolic.diagonal.long(), 1).mul_(take(roots, structure.cols))
+        return _Factors(A, structure, factor, lambda _: [(False, False, False), (True, True, False)])

@@ -1,14 +1,39 @@
 """Division by the diagonal."""
 
+from collections.abc import Hashable
+
 from torch import Tensor
 
-from ..._kernels.interface import Packed
+from ..._operators.functions import LinearMap
+from ..._operators.stored import StoredOperator
+from ..protocol import Compiled, Preconditioner
 
 
-class Jacobi:
-    def __init__(self, matrix: Packed, *, positive: bool) -> None:
-        """CG and MINRES need a positive definite preconditioner, so for them it is the diagonal's modulus."""
-        self.inverse_pivots = (matrix.pivots.abs() if positive else matrix.pivots).reciprocal()
+class Jacobi(Preconditioner):
+    """Its state is the (systems, n) inverse of the diagonal, or for CG and MINRES of the diagonal's modulus."""
 
-    def __call__(self, r: Tensor) -> Tensor:
-        return self.inverse_pivots[:, None] * r
+    name, needs_entries, is_always_definite = "jacobi", True, True
+
+    is_optional = False
+    """Whether it leaves alone a matrix with a zero on its diagonal."""
+
+    @property
+    def state_key(self) -> Hashable:
+        return Jacobi, self.for_hermitian
+
+    def setup(self, symbolic: None, A: StoredOperator) -> Tensor | None:
+        if self.is_optional and A.has_zero_diagonal:
+            return None
+        return (A.packed.diagonal.abs() if self.for_hermitian else A.packed.diagonal).reciprocal()
+
+    def as_map(self, state: Tensor | None, A: StoredOperator) -> LinearMap:
+        return lambda r: r if state is None else state[:, None] * r
+
+    def is_compiled(self, A: StoredOperator) -> bool:
+        return True
+
+    def compiled(self, state: Tensor | None, A: StoredOperator) -> Compiled:
+        return state, None
+
+    def label(self, state: Tensor | None) -> str | None:
+        return None if state is None else self.name

@@ -10,8 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..._torch.untracked import untracked
-from .canonical import Canonical
-from .structure import Structure
+from .structure import Orientation, Structure
 from .symbolic import Operation
 
 T = TypeVar("T")
@@ -23,12 +22,12 @@ _MAX_GENERATIONS = 32
 
 
 class _Record(NamedTuple):
-    watchers: list["weakref.ref[Canonical]"]
+    watchers: list["weakref.ref[Orientation]"]
     results: dict[Hashable, Any]
 
 
 _records: dict[tuple[int, ...], _Record] = {}
-_parents: "weakref.WeakKeyDictionary[Canonical, weakref.ref[Canonical]]" = weakref.WeakKeyDictionary()
+_parents: "weakref.WeakKeyDictionary[Orientation, weakref.ref[Orientation]]" = weakref.WeakKeyDictionary()
 
 
 def _results_for(operands: Sequence[Structure]) -> dict[Hashable, Any]:
@@ -45,13 +44,14 @@ def _keep(results: dict[Hashable, Any], name: Hashable, result: T) -> T:
     return results.setdefault(name, result)
 
 
-def once(function: Callable[..., T], *operands: Structure) -> T:
-    """function(*operands), which must not refer to them."""
-    results = _results_for(operands)
-    if (result := results.get(function)) is None:
+def once(function: Callable[..., T], *operands: Structure, key: Hashable = None) -> T:
+    """function(*operands), which must not refer to them. It is kept under the key, or else under the function."""
+    results, key = _results_for(operands), key or function
+    if (result := results.get(key)) is None:
         with untracked(operands[0].rows.device):
             result = function(*operands)
-        result = _keep(results, function, result)
+        result = _keep(results, key, result)
+    operands[0].by_rows.kernels.keep_for_replay(result)
     return result
 
 
@@ -72,6 +72,6 @@ def structure(operation: Operation, operands: Sequence[Structure], settings: Seq
     return result if isinstance(result, Structure) else operands[result]
 
 
-def _living_ancestors(orientation: Canonical) -> int:
+def _living_ancestors(orientation: Orientation) -> int:
     parent = _parents[orientation]() if orientation in _parents else None
     return 0 if parent is None else 1 + _living_ancestors(parent)

@@ -1,7 +1,13 @@
-"""A batch whose members have different patterns, as one block-diagonal matrix."""
+"""A batch whose members have different patterns.
 
+It is stored as one block-diagonal matrix of equal blocks, and values of shape (copies, entries) give several copies of
+that whole. Products and substitution work on the whole, with the members' vectors one below the other. A solver sees
+copies × members separate systems. Every conversion between the two views is in this file.
+"""
+
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,3 +62,57 @@ def split_compressed(starts: Tensor, cols: Tensor, shape: Sequence[int]) -> tupl
             f"{int(fewest)} to {int(most)}: use torch.sparse_coo"
         )
     return starts.view(*batch, height + 1), (cols % max(width, 1)).view(*batch, entries)
+
+
+def stacked(vectors: Tensor, copies: int, members: int) -> Tensor:
+    """From (systems, n, columns) to the whole's (copies, members · n, columns)."""
+    return vectors.reshape(copies, members * vectors.shape[1], vectors.shape[2])
+
+
+def unstacked(vectors: Tensor, systems: int, n: int) -> Tensor:
+    return vectors.reshape(systems, n, vectors.shape[2])
+
+
+def on_each_system(apply: Callable[[Tensor], Tensor], members: int, vectors: Tensor) -> Tensor:
+    """Apply a block-diagonal map of (copies, columns, members · n) vectors to (systems, columns, n) ones."""
+    vectors = vectors.where(vectors.isfinite(), 0)  # A failed member must not spread its NaN to the others.
+    whole = vectors.unflatten(0, (-1, members)).transpose(1, 2).flatten(2).contiguous()
+    return apply(whole).unflatten(2, (members, -1)).transpose(1, 2).reshape(vectors.shape)
+
+
+def entry_bounds(structure: Structure) -> Tensor:
+    """Where each member's distinct entries start in row-major order, and where the last one's end."""
+    return structure.by_rows.sorting.csr.starts[:: structure.n]
+
+
+def at_entries(structure: Structure, of_systems: Tensor) -> Tensor:
+    """From a number for each system to a tensor that broadcasts to the distinct values in row-major order."""
+    if structure.members == 1:
+        return of_systems[:, None]
+    counts, total = entry_bounds(structure).diff(), len(structure.by_rows.sorting.csr.cols)
+    return of_systems.view(-1, structure.members).repeat_interleave(counts, 1, output_size=total)
+
+
+def any_entry(structure: Structure, mask: Tensor) -> Tensor:
+    """From a mask of the distinct values in row-major order to one of the systems."""
+    if structure.members == 1:
+        return mask.any(1)
+    return (torch.nn.functional.pad(mask.cumsum(1), (1, 0))[:, entry_bounds(structure)].diff() > 0).flatten()
+
+
+def one_system(structure: Structure, values: Tensor, system: int) -> tuple[Structure, Tensor]:
+    """Its own pattern and values, in the order given."""
+    if structure.members == 1:
+        return structure, values[system]
+    (copy, member), n = divmod(system, structure.members), structure.n
+    own = (structure.rows // n == member).nonzero().squeeze(1)
+    return Structure.from_coordinates(structure.rows[own] % n, structure.cols[own] % n, (n, n)), values[copy, own]
+
+
+def split_csr(starts: Tensor, cols: Tensor, members: int) -> list[tuple[Tensor, Tensor, slice]]:
+    """Each square member's own CSR indices, and its part of the whole's values."""
+    if members == 1:
+        return [(starts, cols, slice(None))]
+    n = (len(starts) - 1) // members
+    parts = itertools.starmap(slice, itertools.pairwise(starts[::n].tolist()))
+    return [(starts[k * n : (k + 1) * n + 1] - part.start, cols[part] - k * n, part) for k, part in enumerate(parts)]

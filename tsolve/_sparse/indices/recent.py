@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch.capture import refuse_capture
 from ..._torch.internals import outside_transforms
 from ..._torch.untracked import untracked, unwrap
 from .notations import Notation, read, shared
@@ -39,6 +40,7 @@ _spellings: "weakref.WeakKeyDictionary[Structure, dict[Notation, _Spelling]]" = 
 def recognise(notation: Notation, indices: Sequence[Tensor], sizes: Sequence[int]) -> Structure:
     """A hit costs one comparison for each tensor of indices, as it was given."""
     indices, device = [unwrap(given) for given in indices], indices[0].device
+    refuse_capture(device, "indices are checked and compared on the host. Make the Pattern once, before capture")
     measures = *sizes, *(given.shape for given in indices)
     candidates = [known for known in _alive() if known.rows.device == device]
     with outside_transforms():

@@ -1,12 +1,18 @@
-"""A pattern as the layers below the public interface see it."""
+"""The indices of a pattern, as the layers below the public interface see them."""
+
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._kernels import resolved
-from ..._kernels.indexing import Csr
+from ..._kernels import kernels_for, plain, resolved
+from ..._kernels.indexing import Csr, expand_starts
+from ..._kernels.interface import Kernels
+from ..._kernels.profile import Profile, profile_of
 from ..._torch.untracked import untracked, unwrap
-from .canonical import Canonical
+from .sorting import Sorting, sort_entries
+from .triangle import triangle_of
 from .validation import check_range
 
 # Kernels step a little past the end of a row or an array before they test for it.
@@ -18,16 +24,112 @@ _MANY_COLUMNS = 16
 _QUICK_TO_ANALYSE = 2**22
 
 
+class Orientation:
+    """A pattern read by rows or by columns, with all that follows from its indices alone.
+
+    Each part is worked out when it is first needed, and lives as long as the pattern.
+    """
+
+    def __init__(self, rows: Tensor, cols: Tensor, height: int, members: int) -> None:
+        self.rows, self.cols, self.height, self.members = rows, cols, height, members
+        self.shortcuts: tuple[Any, ...] = ()
+        """Kept here for `_sparse/shortcuts.py`, since a transposed structure is a passing view."""
+        self.kept: dict[Any, Any] = {}
+        """What the layers above have worked out from these indices alone."""
+        self._schedules: dict[tuple[bool, bool], Any] = {}
+        self._triangles: dict[tuple[bool, bool], Tensor | None] = {}
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.rows.device)
+
+    @cached_property
+    def sorting(self) -> Sorting:
+        with untracked(self.rows.device):
+            return sort_entries(self.rows, self.cols, self.height)
+
+    @cached_property
+    def places(self) -> Tensor | None:
+        """Where each given entry is among the distinct ones, or None if that is where it was given."""
+        _, order, runs = self.sorting
+        if order is None:
+            return None
+        with untracked(order.device):
+            in_order = (
+                torch.arange(len(order), dtype=order.dtype, device=order.device)
+                if runs is None
+                else expand_starts(runs, len(order))
+            )
+            return torch.empty_like(order).index_put_((order,), in_order)
+
+    @cached_property
+    def profile(self) -> Profile:
+        with untracked(self.rows.device):
+            return profile_of(self.sorting.csr, max(1, self.members))
+
+    @cached_property
+    def layout(self) -> Any:
+        """How this device stores the pattern for the solvers."""
+        with untracked(self.rows.device):
+            return self.kernels.arrange(self.profile)
+
+    @cached_property
+    def product_layout(self) -> Any:
+        if self.kernels.arrange_for_products is self.kernels.arrange:
+            return self.layout
+        with untracked(self.rows.device):
+            return self.kernels.arrange_for_products(self.profile)
+
+    def schedule(self, *, upper: bool, unit: bool) -> Any:
+        """How this device solves with one triangle. It takes the values that `distinct` returns."""
+        if (upper, unit) not in self._schedules:
+            with untracked(self.rows.device):
+                csr, order, runs = self.sorting
+                triangle = triangle_of(csr, order if runs is None else None, upper=upper, unit=unit)
+                schedule = self.kernels.schedule(triangle)
+            self._schedules[upper, unit] = schedule
+        return self._schedules[upper, unit]
+
+    def inside_triangle(self, *, upper: bool, unit: bool) -> Tensor | None:
+        """A mask of the given entries that substitution reads, or None if it reads them all."""
+        if (upper, unit) not in self._triangles:
+            with untracked(self.rows.device):
+                inside = (self.cols - self.rows if upper else self.rows - self.cols) >= int(unit)
+                mask = None if inside.all() else inside
+            self._triangles[upper, unit] = mask
+        if (mask := self._triangles[upper, unit]) is not None:
+            self.kernels.in_use(mask)
+        return mask
+
+    def distinct(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(systems, entries) values with duplicates summed, and where the entries of this order are among them, or
+        None if they are in it. May alias `values`."""
+        _, order, runs = self.sorting
+        if order is None or runs is None:
+            return resolved(values), order
+        return self.kernels.sum_runs(torch.atleast_2d(plain(values)), order, runs), None
+
+    def gather(self, values: Tensor) -> Tensor:
+        """The distinct values in this order. May alias `values`."""
+        values, order = self.distinct(plain(values))
+        return values if order is None else self.take(values, order)
+
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        """values[..., indices], for indices that are kept with a pattern."""
+        self.kernels.in_use(indices)
+        return values.index_select(-1, indices)
+
+
 class Structure:
     """Checked indices in the order given, in the narrowest dtype that holds them.
 
     A structure and its transpose share their two orientations, but neither refers to the other: without
     a cycle, their memory is returned the moment they are dropped.
 
-    A batch whose members have different patterns is one block-diagonal structure, of `members` equal blocks.
+    A batch whose members have different patterns is one block-diagonal structure: see `members.py`.
     """
 
-    def __init__(self, by_rows: Canonical, by_cols: Canonical) -> None:
+    def __init__(self, by_rows: Orientation, by_cols: Orientation) -> None:
         self.by_rows, self.by_cols = by_rows, by_cols
         self.rows, self.cols = by_rows.rows, by_rows.cols
         self.shape = by_rows.height, by_cols.height
@@ -41,7 +143,7 @@ class Structure:
             check_range("rows", rows, shape[0])
             check_range("cols", cols, shape[1])
             rows, cols = (t.to(dtype, copy=True, memory_format=torch.contiguous_format) for t in (rows, cols))
-        return cls(Canonical(rows, cols, shape[0], members), Canonical(cols, rows, shape[1], members))
+        return cls(Orientation(rows, cols, shape[0], members), Orientation(cols, rows, shape[1], members))
 
     def transposed(self) -> "Structure":
         return Structure(self.by_cols, self.by_rows)
@@ -53,37 +155,36 @@ class Structure:
             return None
         return self.by_rows.kernels.storage_name(self.by_rows.profile)
 
-    def member(self, number: int) -> "tuple[Structure, Tensor]":
-        """One member of a batch by itself, and which of the entries are its."""
-        height, width = (size // self.members for size in self.shape)
-        own = (self.rows // height == number).nonzero().squeeze(1)
-        return Structure.from_coordinates(self.rows[own] % height, self.cols[own] % width, (height, width)), own
+    @property
+    def n(self) -> int:
+        """The rows of one system."""
+        return self.shape[0] // max(1, self.members)
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         """(systems, entries) values times (systems, n, columns), or (entries,) values times (n,) or (n, columns)."""
         assert values.dtype == x.dtype
-        canonical = self.by_rows
-        if x.element_size() == 2 and canonical.sorting.runs is not None:  # The duplicates' sum must not be rounded.
+        orientation = self.by_rows
+        if x.element_size() == 2 and orientation.sorting.runs is not None:  # The duplicates' sum must not be rounded.
             return self.product(values.float(), x.float()).to(x.dtype)
-        multiply = canonical.kernels.product(canonical.product_layout, x.dtype, x.shape)
-        return multiply(*canonical.distinct(values), resolved(x))
+        multiply = orientation.kernels.product(orientation.product_layout, x.dtype, x.shape)
+        return multiply(*orientation.distinct(values), resolved(x))
 
     def both_gradients(self, values: Tensor, x: Tensor, y_bar: Tensor) -> tuple[Tensor, Tensor] | None:
         """Those of the product for the values and for x, if the device finds them in one pass."""
-        canonical = self.by_cols
-        _, order, runs = canonical.sorting
-        gradients = canonical.kernels.both_gradients(canonical.product_layout, y_bar.dtype, y_bar.shape)
+        orientation = self.by_cols
+        _, order, runs = orientation.sorting
+        gradients = orientation.kernels.both_gradients(orientation.product_layout, y_bar.dtype, y_bar.shape)
         if gradients is None or runs is not None:
             return None
         return gradients(resolved(values), order, resolved(y_bar), resolved(x))
 
     def sampled_product(self, u: Tensor, v: Tensor) -> Tensor:
         """u vᴴ at each entry, in the shape that `product` takes values in."""
-        canonical, u, v = self.by_rows, resolved(u), resolved(v)
+        orientation, u, v = self.by_rows, resolved(u), resolved(v)
         if u.ndim == 1 or u.shape[-1] < _MANY_COLUMNS:
-            return canonical.kernels.sampled_product(self.rows, self.cols, u, v)
-        in_order = canonical.kernels.sampled_rows(canonical.product_layout, u, v)
-        return in_order if canonical.places is None else canonical.take(in_order, canonical.places)
+            return orientation.kernels.sampled_product(self.rows, self.cols, u, v)
+        in_order = orientation.kernels.sampled_rows(orientation.product_layout, u, v)
+        return in_order if orientation.places is None else orientation.take(in_order, orientation.places)
 
     def sampled_sparse_product(self, u: "Structure", u_values: Tensor, v: "Structure", v_values: Tensor) -> Tensor:
         """u vᴴ at each entry, for sparse u and v with (systems, entries) values."""

@@ -51,10 +51,11 @@ struct RowSums {
   friend RowSums operator+(RowSums a, RowSums b) { return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.a_ii + b.a_ii}; }
 };
 
-// A negative `asymmetry_allowed` skips the test for symmetry. It is in epsilons of each row's 1-norm.
+// A negative `asymmetry_allowed` skips the test for symmetry. It is in epsilons of each row's 1-norm. With `inverts` at 1,
+// `diagonal` gets the inverses of its entries, and at 2 those of their moduli.
 TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ starts, const Index* __restrict__ cols,
                  const Value* __restrict__ values, Value* __restrict__ packed, Value* __restrict__ diagonal,
-                 int64 asymmetry_allowed, double* found) {
+                 int64 asymmetry_allowed, int64 inverts, double* found) {
   Team team(launch);
   A.select(launch);
   const int64 system = launch.system();
@@ -73,7 +74,8 @@ TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ st
     filled += is_filled, broken += !isfinite(norm), exponents += is_filled ? exponent_of(norm) : 0;
     positive += real_part(a_ii) > 0, negative += real_part(a_ii) < 0, zero += a_ii == Value(0);
     asymmetric += asymmetry_allowed >= 0 && asymmetry > asymmetry_allowed * EPSILON * norm;
-    diagonal[system * A.n + row] = a_ii == Value(0) ? Value(is_filled ? norm : 1) : a_ii;
+    const Value nonzero = a_ii == Value(0) ? Value(is_filled ? norm : 1) : a_ii;
+    diagonal[system * A.n + row] = inverts ? Value(1) / (inverts == 2 ? Value(modulus(nonzero)) : nonzero) : nonzero;
   };
 
 #if BALANCED

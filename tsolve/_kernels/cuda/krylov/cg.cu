@@ -52,7 +52,7 @@ TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps M, do
         });
     const double curvature = team.sum(curvatures);
     const Real length = c.rho / curvature;
-    task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, INDEFINITE);
+    task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, NOT_POSITIVE_DEFINITE);
     task.stop_if(!isfinite(length), BREAKDOWN);
     alpha = spread(length), owed = task.running();
     if (!owed) break;

@@ -83,7 +83,7 @@ TEAM_KERNEL cg(LaunchDescriptor launch, Matrix A, Arrays<Real> all, Sweeps, doub
     if (step < 0) task.begin_at(sums.at[SQUARES]);
     else task.count_step(sums.at[SQUARES]);
 
-    task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, INDEFINITE);
+    task.stop_if(curvature == 0 || curvature * c.last_curvature < 0, NOT_POSITIVE_DEFINITE);
     task.stop_if(!isfinite(length), BREAKDOWN);
     if (!task.running()) break;
     c = {length, (rho + length * (length * sums.at[T_WITH_AP] - 2 * sums.at[Z_WITH_AP])) * over_rho, curvature};

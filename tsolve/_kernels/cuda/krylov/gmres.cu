@@ -152,7 +152,7 @@ TEAM_KERNEL gmres(LaunchDescriptor launch, Matrix A, Arrays<Value> all, Sweeps M
           r[i] = r_i, x[i] = own.second, next_squares += real_dot(r_i, r_i);
         });
     next_squares = team.sum(next_squares);
-    task.stop_if(!(0 < next_squares && next_squares < STAGNATION * STAGNATION * squares), STALLED);
+    task.stop_if(!(0 < next_squares && next_squares < STAGNATION * STAGNATION * squares), STAGNATED);
     squares = next_squares;
   }
   task.suspend(team, squares);

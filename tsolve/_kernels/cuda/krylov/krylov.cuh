@@ -73,10 +73,10 @@ struct Task {
     x = {in_register(all.solutions + first * n), n, count};
     stored_state = states + first * STATE_WIDTH;
     for (int k = threadIdx.x; k < COLUMN_BLOCK * STATE_WIDTH; k += blockDim.x) {
-      states_of_block()[k] = k < count * STATE_WIDTH ? stored_state[k] : k % STATE_WIDTH == STOP ? SPENT : 0;
+      states_of_block()[k] = k < count * STATE_WIDTH ? stored_state[k] : k % STATE_WIDTH == STATUS ? ITERATION_LIMIT : 0;
     }
     __syncthreads();
-    iterations = state()[ITERATIONS], stop = state()[STOP];
+    iterations = state()[ITERATIONS], stop = state()[STATUS];
     if (is_new()) team.for_each(n, [&](Index i) { x.put(i, {}, (1 << count) - 1); });
     else team.restore_vectors();
   }
@@ -123,9 +123,9 @@ struct Task {
     const double first = state()[FIRST_SQUARES];
     ++iterations;
     if (threadIdx.x < COLUMN_BLOCK) state()[ESTIMATE] = squares;
-    stop_if(squares <= state()[TOLERANCE] * first, MET);
+    stop_if(squares <= state()[TOLERANCE] * first, CONVERGED);
     stop_if(!(EPSILON * EPSILON * squares < first), BREAKDOWN);
-    stop_if(iterations >= state()[BUDGET], SPENT);
+    stop_if(iterations >= state()[BUDGET], ITERATION_LIMIT);
   }
 
   // Every block read the stored state before the loop's first barrier, so it is safe to overwrite.
@@ -133,16 +133,16 @@ struct Task {
   void suspend(const LoopTeam& team, const Scalars& scalars) const {
     if (stop == RUNNING) team.save_vectors();
     __syncthreads();  // The compiler reads the estimate in every thread, before it knows which will need it.
-    if (team.thread() >= COLUMN_BLOCK || state()[STOP] != RUNNING) return;
+    if (team.thread() >= COLUMN_BLOCK || state()[STATUS] != RUNNING) return;
     double* stored = stored_state + own_column() * STATE_WIDTH;
-    stored[ITERATIONS] = iterations, stored[STOP] = stop;
+    stored[ITERATIONS] = iterations, stored[STATUS] = stop;
     stored[FIRST_SQUARES] = state()[FIRST_SQUARES];
     stored[ESTIMATE] = state()[ESTIMATE] / state()[FIRST_SQUARES];
     *reinterpret_cast<Scalars*>(stored + CARRIED) = scalars;
   }
 
  private:
-  // The block's copy of the states, which are stored in the host's memory.
+  // The block's copy of the states.
   static double* states_of_block() {
     __shared__ double states[COLUMN_BLOCK * STATE_WIDTH];
     return states;

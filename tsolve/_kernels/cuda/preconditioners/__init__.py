@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ... import portable
 from ...indexing import Csr
 from ...interface import Sweeps
 from ...sweeps import Substitution, Sweep, tabulate
-from ..runtime.compiler import Program
-from ..runtime.launcher import FlatLaunch, Word, in_use, kernel, lane_bits
+from ..runtime.compiler import MAX_THREADS, Program
+from ..runtime.graphs import is_capturing
+from ..runtime.launcher import WARP, FlatLaunch, Word, in_use, kernel, lane_bits
 from ..runtime.teams import launch_teams
 from ..triangular.schedule import Schedule
 
@@ -18,6 +20,9 @@ _WORK_FOR_A_WARP = 1024
 
 # The entries of a row of A that one lane looks up, for one entry of A B.
 _LOOKUPS_PER_LANE = 16
+
+# A block inverts a larger matrix more slowly than the libraries, which use the whole device.
+_LARGEST_FOR_ONE_BLOCK = 256
 
 
 def _program(like: Tensor) -> Program:
@@ -64,3 +69,14 @@ def factor_incompletely(csr: Csr, diagonal: Tensor, lower: Schedule, values: Ten
     launch_teams(_program(values), "factor_incompletely", values, len(values), 1, lower.rows_under_way, *arguments)
     in_use(*csr, diagonal, order)
     return factors
+
+
+def invert(matrices: Tensor) -> Tensor:
+    """For some sizes of a batch torch calls MAGMA, which waits for the device. For one matrix it never does."""
+    n, device = matrices.shape[-1], matrices.device
+    if (count := matrices.shape[:-2].numel()) == 1 or (n > _LARGEST_FOR_ONE_BLOCK and not is_capturing(device)):
+        return portable.invert(matrices)
+    inverses = matrices.clone(memory_format=torch.contiguous_format)
+    swaps, threads = inverses.new_empty(count, n, dtype=torch.int32), min(MAX_THREADS, WARP * -(-n * n // 128))
+    kernel(_program(inverses), "invert", device).launch(count, threads, n, inverses, swaps)
+    return inverses

@@ -72,3 +72,48 @@ TEAM_KERNEL factor_incompletely(LaunchDescriptor launch, Sparse a, const int* __
     if (lane() == 0) arrive(finished + row);
   }
 }
+
+// Gauss-Jordan elimination in place with partial pivoting, by one block for each n x n matrix.
+extern "C" __global__ void __launch_bounds__(THREADS) invert(int64 n, Value* matrices, int* all_swaps) {
+  Value* a = matrices + blockIdx.x * n * n;
+  int* swaps = all_swaps + blockIdx.x * n;
+  for (int k = 0; k < n; ++k) {
+    if (threadIdx.x < WARP) {
+      double largest = -1;
+      int best = k;
+      for (int i = k + lane(); i < n; i += WARP) {
+        if (const double size = modulus(a[i * n + k]); size > largest) largest = size, best = i;
+      }
+      for (int distance = WARP / 2; distance; distance /= 2) {
+        const double size = __shfl_down_sync(ALL_LANES, largest, distance);
+        const int row = __shfl_down_sync(ALL_LANES, best, distance);
+        if (size > largest) largest = size, best = row;
+      }
+      if (lane() == 0) swaps[k] = best;
+    }
+    __syncthreads();
+    const int chosen = swaps[k];
+    const Value pivot = a[chosen * n + k];
+    __syncthreads();
+    for (int j = threadIdx.x; j < n; j += blockDim.x) {
+      const Value entry = a[chosen * n + j];
+      a[chosen * n + j] = a[k * n + j];
+      a[k * n + j] = (j == k ? Value(1) : entry) / pivot;
+    }
+    __syncthreads();
+    for (int i = threadIdx.x / WARP; i < n; i += blockDim.x / WARP) {
+      if (i == k) continue;
+      const Value multiplier = a[i * n + k];
+      __syncwarp();
+      for (int j = lane(); j < n; j += WARP) a[i * n + j] = (j == k ? Value(0) : a[i * n + j]) - multiplier * a[k * n + j];
+    }
+    __syncthreads();
+  }
+  // The swaps of A's rows are swaps of the inverse's columns, in reverse order.
+  for (int i = threadIdx.x; i < n; i += blockDim.x) {
+    for (int k = n - 1; k >= 0; --k) {
+      const Value entry = a[i * n + k];
+      a[i * n + k] = a[i * n + swaps[k]], a[i * n + swaps[k]] = entry;
+    }
+  }
+}

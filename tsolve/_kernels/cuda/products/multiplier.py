@@ -212,7 +212,7 @@ class Multiplier:
         arrays, known = (*self._rows.arrays, self._rows.piece_tiles, *further), set()
 
         def note_stream(stream: int | None, order: Tensor | None) -> None:
-            if (stream, order is None) not in known:
+            if (stream, order is None) not in known or (stream and torch.cuda.is_current_stream_capturing()):
                 in_use(*arrays, *([] if order is None else [order]))
                 known.add((stream, order is None))
 

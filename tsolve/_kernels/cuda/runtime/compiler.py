@@ -38,11 +38,12 @@ MAX_RESIDENT_BLOCKS, COPIES_OF_SUMS = 256, 4
 # Entries that a lane waits on together in substitution.
 ENTRIES_AT_ONCE = 4
 
-_STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STOP", "ESTIMATE", "FIRST_SQUARES", "CARRIED", "STATE_WIDTH"
+_STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STATUS", "ESTIMATE", "FIRST_SQUARES", "CARRIED", "STATE_WIDTH"
+_OF_REFINEMENT = "RESIDUAL", "FLOOR_IN_EPSILONS", "DEEPEST_AIM_IN_EPSILONS", "PATIENCE"
 _OF_LOOPS = "STAGNATION", "ABSENT", "GIVEN", "RESULT"
 _CONSTANTS = (
-    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS)}
-    | {stop.name: int(stop) for stop in interface.Stop}
+    {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS, *_OF_REFINEMENT)}
+    | {status.name: int(status) for status in interface.Status}
     | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
     | {"SINGLE_BLOCK_THREADS": SINGLE_BLOCK_THREADS}
     | {"MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS, "COPIES_OF_SUMS": COPIES_OF_SUMS}

@@ -1,18 +1,13 @@
 """Load kernels and launch them on torch's current stream.
 
-A small solve is three launches, and their cost on the host is most of its time. So the few driver calls are made
-through ctypes, and a kernel leaves its scalar results directly in pinned host memory, with no copy to wait for.
+A small solve is a few launches, and their cost on the host is most of its time. So the driver is called through ctypes.
 """
 
-import ctypes
 import functools
 import math
-import sys
-import threading
 from array import array
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_void_p
+from collections.abc import Hashable
+from ctypes import byref, c_int, c_void_p
 from typing import TypeVar
 
 import torch
@@ -20,8 +15,9 @@ from torch import Tensor
 
 from ...._torch.internals import outside_transforms
 from ...._torch.shortcuts import current_device, current_stream
-from ...interface import Reals
 from .compiler import FLAT_THREADS, Program, machine_code
+from .driver import check, context_of, library
+from .graphs import keep_for_replay, outside_capture
 
 WARP = 32
 
@@ -37,69 +33,10 @@ Argument = Word | tuple[Word, ...]
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    driver.cuMemsetD32Async.argtypes = [c_void_p, ctypes.c_uint, ctypes.c_size_t, c_void_p]
-    driver.cuStreamSynchronize.argtypes = [c_void_p]
-    driver.cuOccupancyMaxActiveBlocksPerMultiprocessor.argtypes = [c_void_p, c_void_p, c_int, ctypes.c_size_t]
-    return driver
-
-
-def _check(result: int) -> None:
-    if result:
-        _driver().cuGetErrorName(result, byref(name := c_char_p()))
-        raise RuntimeError(f"the CUDA driver reported {name.value.decode() if name.value else result}")
-
-
-class _Context:
-    """A device's primary context, which is torch's. A new thread has no current one, and any may have another."""
-
-    def __init__(self, device: int) -> None:
-        self._handle, ordinal = c_void_p(), c_int()
-        _check(_driver().cuDeviceGet(byref(ordinal), device))
-        _check(_driver().cuDevicePrimaryCtxRetain(byref(self._handle), ordinal))
-
-    def adopt(self) -> None:
-        """Make it current in a thread that has no context, and leave it so, as torch's first kernel there would."""
-        _check(_driver().cuCtxGetCurrent(byref(current := c_void_p())))
-        if not current:
-            _check(_driver().cuCtxSetCurrent(self._handle))
-
-    def __enter__(self) -> ctypes.CDLL:
-        driver = _driver()
-        _check(driver.cuCtxPushCurrent_v2(self._handle))
-        return driver
-
-    def __exit__(self, *_: object) -> None:
-        _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
-
-
-_context_of = functools.cache(_Context)
-
-
-class _Pinned(threading.local):
-    """Blocks of host memory that kernels can address. One is in use only while its own thread waits for a kernel."""
-
-    def __init__(self) -> None:
-        self.spare: list[tuple[Reals, int]] = []
-
-    def take(self, size: int) -> tuple[Reals, int]:
-        """At least that many doubles, and their address."""
-        if self.spare and (block := self.spare.pop())[0].size >= size:
-            return block
-        with outside_transforms():
-            memory = torch.empty(max(512, size), dtype=torch.float64, device="cpu", pin_memory=True)
-            return memory.numpy(), memory.data_ptr()
-
-
-_pinned = _Pinned()
-
-
-@functools.cache
 def _module(program: Program, device: int) -> c_void_p:
     code, module = machine_code(program, torch.cuda.get_device_capability(device)), c_void_p()
-    with _context_of(device) as driver:
-        _check(driver.cuModuleLoadData(byref(module), code))
+    with context_of(device) as driver, outside_capture(torch.device("cuda", device)):
+        check(driver.cuModuleLoadData(byref(module), code))
     return module
 
 
@@ -119,22 +56,22 @@ class Kernel:
     """A compiled function that is loaded on one device. `kernel` caches it for the life of the process."""
 
     def __init__(self, program: Program, name: str, device: int) -> None:
-        self._device, self._context, self._function = device, _context_of(device), c_void_p()
-        self._launch, self._launch_cooperatively = _driver().cuLaunchKernel, _driver().cuLaunchCooperativeKernel
+        self._device, self._context, self._function = device, context_of(device), c_void_p()
+        self._launch, self._launch_cooperatively = library().cuLaunchKernel, library().cuLaunchCooperativeKernel
         module, per_unit = _module(program, device), c_int()
         with self._context as driver:
-            _check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
+            check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
             occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            _check(occupancy(byref(per_unit), self._function, program.threads, 0))
+            check(occupancy(byref(per_unit), self._function, program.threads, 0))
         self.resident_blocks = per_unit.value * multiprocessors(torch.device("cuda", device))
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
     def allow_all_shared_memory(self) -> None:
         """A launch gets no more than 48 KB without asking."""
         with self._context as driver:
-            _check(driver.cuFuncGetAttribute(byref(own := c_int()), _STATIC_SHARED_BYTES, self._function))
+            check(driver.cuFuncGetAttribute(byref(own := c_int()), _STATIC_SHARED_BYTES, self._function))
             rest = shared_bytes(torch.device("cuda", self._device)) - own.value
-            _check(driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, rest))
+            check(driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, rest))
 
     def start(self, blocks: int, threads: int, addresses: int, cooperative: bool = False, shared: int = 0) -> int:
         """Launch on an array of the arguments' addresses, and return the stream. ctypes converts fastest when it is
@@ -148,7 +85,7 @@ class Kernel:
                 return stream
             self._context.adopt()
         with self._context:
-            _check(launch(*settings))
+            check(launch(*settings))
         return stream
 
     def launch(
@@ -162,24 +99,7 @@ class Kernel:
         """Set every four bytes to `word`, on the stream. This takes the host less time than a torch operation."""
         stream = current_stream(self._device)
         with self._context as driver:
-            _check(driver.cuMemsetD32Async(tensor.data_ptr(), word, tensor.nbytes // 4, stream))
-
-    def wait(self) -> None:
-        with self._context as driver:
-            _check(driver.cuStreamSynchronize(current_stream(self._device)))
-
-    @contextmanager
-    def sharing(self, table: Reals) -> Iterator[int]:
-        """An address at which kernels may read and write the table. Leaving waits for them."""
-        block = doubles, address = _pinned.take(table.size)
-        pinned = doubles[: table.size].reshape(table.shape)
-        pinned[...] = table
-        try:
-            yield address
-        finally:  # Even after Ctrl-C, the kernels must be done with the pinned memory.
-            self.wait()
-        table[...] = pinned
-        _pinned.spare.append(block)
+            check(driver.cuMemsetD32Async(tensor.data_ptr(), word, tensor.nbytes // 4, stream))
 
 
 class Plans(dict[Hashable, T]):
@@ -246,6 +166,8 @@ def in_use(*tensors: Tensor) -> None:
     The allocator remembers a stream until the memory is freed, so each tensor is recorded once for each stream.
     """
     stream = current_stream(tensors[0].get_device())
+    if stream:  # The default stream cannot be captured.
+        keep_for_replay(tensors)
     for tensor in tensors:
         if stream not in (known := vars(tensor).setdefault("_tsolve_streams", set())):
             with outside_transforms():

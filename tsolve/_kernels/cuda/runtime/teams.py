@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface import Mask, Meanwhile, Reals
+from ...interface import Mask
 from ...profile import Profile
+from . import transfers
 from .compiler import MAX_SUM_BYTES, MAX_THREADS, Program
+from .graphs import is_capturing
 from .launcher import WARP, Argument, Kernel, Plans, cache_bytes, in_use, kernel, multiprocessors
 
 # Up to this much work, one block passes over the rows in less time than several take to synchronise.
@@ -108,26 +110,11 @@ class Storage:
         *arguments: Argument,
         jacobi: bool = False,
         sweeps: bool = False,
-        table: Reals | None = None,
-        meanwhile: Meanwhile = None,
         finished: Mask | None = None,
     ) -> None:
-        """Launch name(descriptor, matrix, *arguments) with one team for each column block. If there is a `table`, it is
-        passed last for the kernel to read and write, and this waits for the kernel. A wave whose tasks are all
+        """Launch name(descriptor, matrix, *arguments) with one team for each column block. A wave whose tasks are all
         `finished` is skipped."""
         teams = self.teams(source, name, dtype, systems, columns, jacobi=jacobi, sweeps=sweeps)
-        if table is None:
-            self._start(teams, systems, columns, arguments, finished)
-            in_use(*self.arrays)
-            return
-        with teams.kernel.sharing(table) as address:
-            self._start(teams, systems, columns, (*arguments, address), finished)
-            if meanwhile is not None:
-                meanwhile()
-
-    def _start(
-        self, teams: Teams, systems: int, columns: int, arguments: tuple[Argument, ...], finished: Mask | None
-    ) -> None:
         function, width, blocks, threads, buffer_bytes, struct, shared, _, at_once = teams
         per_system, like = -(-columns // width), self.csr.cols
         tasks = systems * per_system
@@ -137,13 +124,14 @@ class Storage:
         scratch = like.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         firsts = [i for i in range(0, tasks, at_once) if finished is None or not finished[i : i + at_once].all()]
         for wave, first in enumerate(firsts):
-            if wave and wave % _WAVES_IN_THE_QUEUE == 0:
-                function.wait()
+            if wave and wave % _WAVES_IN_THE_QUEUE == 0 and not is_capturing(self._device):
+                transfers.wait(self._device.index)
             if buffers is not None:
                 function.fill(buffers, 0)
             descriptor = tasks, per_system, blocks, buffers, buffer_bytes, scratch, first
             grid = min(at_once, tasks - first) * blocks
             function.launch(grid, threads, descriptor, struct, *arguments, cooperative=blocks > 1, shared=shared)
+        in_use(*self.arrays)
 
     def _teams_for_loop(self, program: Program, systems: int, columns: int) -> Teams:
         program = self._tuned_for_iterating(program, systems, columns)

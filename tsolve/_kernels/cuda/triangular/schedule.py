@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from ...._torch.untracked import untracked
 from ...indexing import as_systems, cut_ranges
 from ...interface import UNIT_PIVOT, Triangle
 from ..runtime.compiler import ENTRIES_AT_ONCE, MAX_THREADS, Program
-from ..runtime.launcher import WARP, Argument, Kernel, Plans, kernel, lane_bits
+from ..runtime.launcher import WARP, Argument, Kernel, Plans, in_use, kernel, lane_bits
 from .single_block import SingleBlockSolver
 
 # A row with more dependencies than this, and than this many times the mean, is summed in pieces.
@@ -98,18 +97,18 @@ class Schedule:
         step_bits = max(self._part_bits, self._fewest_lane_bits)
         return *self._struct, step_bits, self._part_bits, self.rows_under_way << step_bits
 
-    def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+    def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if self._single_block is not None and self._single_block.suits(b):
             return self._single_block.substitute(values, b)
         teams = self._teams.get((b.dtype, b.shape)) or self._form_teams(b, values.shape[-1])
-        x, failed = torch.empty_like(b), np.zeros(1)
+        x, status = torch.empty_like(b), b.new_zeros(1, 1, 1, dtype=torch.float64)
         helpers = b.new_empty(b.numel() // self._n * self.helpers) if self.helpers else None
         for unsolved in (x,) if helpers is None else (x, helpers):
             teams.kernel.fill(unsolved, 0xFFFFFFFF)
-        with teams.kernel.sharing(failed) as address:
-            arguments = *teams.arguments, values, b, x, helpers, address
-            teams.kernel.launch(teams.blocks, teams.threads, *arguments, cooperative=teams.cooperative)
-        return x, not failed[0]
+        arguments = *teams.arguments, values, b, x, helpers, status
+        teams.kernel.launch(teams.blocks, teams.threads, *arguments, cooperative=teams.cooperative)
+        in_use(*self.arrays)
+        return x, status
 
     def _form_teams(self, b: Tensor, entries: int) -> _Teams:
         systems, _, columns = as_systems(b.shape)

@@ -44,9 +44,10 @@ struct Given {
   const Value *values, *b;
 };
 
-FLAT_KERNEL gather(Flat flat, Plan plan, Gathered gathered, Given given) {
+FLAT_KERNEL gather(Flat flat, Plan plan, Gathered gathered, double* status, Given given) {
   const int64 n = plan.n, lanes = n * GROUP, at = flat.thread(), system = flat.system(), position = at / GROUP;
   if (at >= lanes) return;
+  if (at == 0 && system == 0) *status = CONVERGED;
   const Value* values = given.values + system * given.entries;
   Each<Value, PACK> packs[HELD / PACK];
 #pragma unroll
@@ -72,7 +73,7 @@ struct Load {
 };
 
 extern "C" __global__ void __launch_bounds__(SINGLE_BLOCK_THREADS, 1)
-    solve(Plan plan, Gathered gathered, Value* x, double* failed) {
+    solve(Plan plan, Gathered gathered, Value* x, double* status) {
   alignas(16) extern __shared__ char memory[];
   Value* ring = reinterpret_cast<Value*>(memory);
   if (threadIdx.x == 0) ring[plan.ring] = Value(0);
@@ -118,5 +119,5 @@ extern "C" __global__ void __launch_bounds__(SINGLE_BLOCK_THREADS, 1)
     is_sound &= is_finite(result) && is_finite(mine.pivot);
     now = next, next = after_next;
   }
-  if (!is_sound) *failed = 1;
+  if (!is_sound) *status = NON_FINITE;
 }

@@ -1,12 +1,11 @@
 """The host's side of single_block.cu: cut the levels into segments, and decide whether one block is faster."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...indexing import as_systems
 from ..runtime.compiler import SINGLE_BLOCK_THREADS, Program
-from ..runtime.launcher import WARP, FlatLaunch, Kernel, Plans, kernel, lane_bits, multiprocessors, shared_bytes
+from ..runtime.launcher import WARP, FlatLaunch, Kernel, Plans, in_use, kernel, lane_bits, multiprocessors, shared_bytes
 
 _CHUNK = 4
 
@@ -78,16 +77,17 @@ class SingleBlockSolver:
         rounds = -(-b.numel() // self._n // multiprocessors(self._device))
         return rounds < self._advantage and (self._ring + 1) * b.element_size() <= shared_bytes(self._device)
 
-    def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, bool]:
+    def substitute(self, values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         gather, solve = self._kernels.get(b.dtype) or self._load(b.dtype)
         (systems, n, columns), lanes = as_systems(b.shape), self._n * self._group
         length = lanes * self._held + _CHUNK * -(-n * (1 + columns) // _CHUNK)
-        gathered, x, failed = (columns, length, b.new_empty(systems * length)), torch.empty_like(b), np.zeros(1)
-        FlatLaunch(gather, systems, lanes, self._plan, gathered)(values.shape[-1], values.data_ptr(), b.data_ptr())
-        shared = (self._ring + 1) * b.element_size()
-        with solve.sharing(failed) as address:
-            solve.launch(systems * columns, SINGLE_BLOCK_THREADS, self._plan, gathered, x, address, shared=shared)
-        return x, not failed[0]
+        gathered, x = (columns, length, b.new_empty(systems * length)), torch.empty_like(b)
+        status, shared = b.new_empty(1, 1, 1, dtype=torch.float64), (self._ring + 1) * b.element_size()
+        given = values.shape[-1], values.data_ptr(), b.data_ptr()
+        FlatLaunch(gather, systems, lanes, self._plan, gathered, status)(*given)
+        solve.launch(systems * columns, SINGLE_BLOCK_THREADS, self._plan, gathered, x, status, shared=shared)
+        in_use(*self._arrays)
+        return x, status
 
     def _load(self, dtype: torch.dtype) -> tuple[Kernel, Kernel]:
         program = Program("single_block", dtype, self._arrays[1].dtype, group=self._group, held=self._held)

@@ -2,12 +2,14 @@
 #include "triangular.cuh"
 
 TEAM_KERNEL substitute(LaunchDescriptor launch, Schedule plan, Shape shape, const Value* __restrict__ values,
-                       const Value* __restrict__ b, Value* x, Value* helpers, double* failed) {
+                       const Value* __restrict__ b, Value* x, Value* helpers, double* status) {
   const Team team(launch);
   const int64 system = launch.system(), first = system * plan.n * shape.columns, across = 1 << shape.across_bits;
   const int64 column = launch.task_of_system() * across + (lane() & (across - 1));
   values += system * shape.entries, helpers += system * plan.helpers * shape.columns;
-  if (!solve_steps(plan, shape, team.thread(), team.threads(), column, values, b + first, x + first, helpers)) *failed = 1;
+  if (!solve_steps(plan, shape, team.thread(), team.threads(), column, values, b + first, x + first, helpers)) {
+    *status = NON_FINITE;
+  }
 }
 
 // Each row's distance from the end of the longest chain that it is in, by Kahn's algorithm from the last rows back.

@@ -18,7 +18,7 @@ from ...._kernels.portable import widen
 from ...._kernels.probes import probe
 from ...._sparse.indices import symbolic
 from ...._sparse.indices.structure import Structure
-from ..swept import (
+from ..completion import (
     Completion,
     completed,
     diagonal_of,

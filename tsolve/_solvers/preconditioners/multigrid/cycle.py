@@ -14,7 +14,7 @@ from ...._kernels.indexing import Csr
 from ...._kernels.interface import GIVEN, RESULT
 from ...._kernels.sweeps import Sweep, Update
 from ...._torch.untracked import untracked
-from ..swept import on_adjoint
+from ..completion import on_adjoint
 from .levels import Level
 
 # The polynomial is smallest from this share of the spectrum's top up. A coarse level's top is well under the bound.
@@ -42,11 +42,12 @@ def v_cycle(levels: list[Level], degree: int, *, adjoint: bool) -> tuple[list[Sw
         n = level.structure.shape[0]
         if level.inverse is not None:
             values = (level.inverse.mH if adjoint else level.inverse).resolve_conj().flatten(1).contiguous()
-            down.append(Update(n, result, source=b, csr=_full_pattern(n, values.device), values=values, factor=-1.0))
+            level.structure.by_rows.kernels.in_use(*(full := _full_pattern(n, values.device)))
+            down.append(Update(n, result, source=b, csr=full, values=values, factor=-1.0))
             break
-        canonical = level.structure.by_cols if adjoint else level.structure.by_rows
+        orientation = level.structure.by_cols if adjoint else level.structure.by_rows
         values = on_adjoint(level.structure, level.values) if adjoint else level.values
-        residual = functools.partial(Update, n, side=b, csr=canonical.sorting.csr, values=values)
+        residual = functools.partial(Update, n, side=b, csr=orientation.sorting.csr, values=values)
 
         # A step reads all of x, so x goes back and forth between two vectors, and ends in the result.
         lengths, x, other, used = _step_lengths(degree, _COARSE_TOP if depth else 1), used, result, used + _padded(n)

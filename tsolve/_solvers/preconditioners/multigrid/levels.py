@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._kernels import kernels_for
 from ...._kernels.portable import widen
+from ...._kernels.readback import Reader
 from ...._sparse.indices.structure import Structure
-from ..swept import Completion, l1_diagonal, on_adjoint, reciprocal_or_zero
+from ..completion import Completion, l1_diagonal, on_adjoint, reciprocal_or_zero
 from .coarsening import Coarsening, coarsen, filtered_values
 
 # A level with at most this many unknowns is solved by its dense inverse.
@@ -15,6 +17,8 @@ _FEW_UNKNOWNS = 200
 
 # Its singular values from this share of the largest are inverted, whatever the rounding errors.
 _NEVER_NOISE = 1e-3
+
+_PROJECTOR_POWER = 8
 
 
 class Transfer(NamedTuple):
@@ -53,7 +57,7 @@ def _descend(fine: Completion, values: Tensor, way: Coarsening) -> tuple[Level, 
     return Level(A, values, weights.to(values.dtype), transfer), coarse
 
 
-def _last(pattern: Completion, values: Tensor, finest: int) -> Level:
+def _last(pattern: Completion, values: Tensor, finest: int, reader: Reader) -> Level:
     """`finest` is the number of unknowns on the first level, whose rounding errors gather here."""
     A, n, diagonal = pattern.structure, pattern.structure.shape[0], l1_diagonal(pattern, values)
     level = Level(A, values, reciprocal_or_zero(diagonal).to(values.dtype))
@@ -65,33 +69,38 @@ def _last(pattern: Completion, values: Tensor, finest: int) -> Level:
     roots = widen(diagonal).where(diagonal > 0, 1).rsqrt()
     scales = roots[:, :, None] * roots[:, None, :]
     eps = torch.finfo(values.dtype).eps
-    inverse = _bounded_inverse(dense * scales, min(max(eps**0.75, eps * finest / n), _NEVER_NOISE))
+    inverse = _bounded_inverse(dense * scales, min(max(eps**0.75, eps * finest / n), _NEVER_NOISE), reader)
     return level._replace(inverse=(inverse * scales).to(values.dtype))
 
 
-def _bounded_inverse(dense: Tensor, least: float) -> Tensor:
-    """Of matrices whose norms are about 1. On singular vectors whose values are under `least` it is the identity.
+def _bounded_inverse(dense: Tensor, least: float, reader: Reader) -> Tensor:
+    """Of matrices whose norms are about 1. On eigenvectors whose values are well under `least` it is the identity.
 
-    Inverting those would blow up whatever noise b has in the null space, and could give them either sign.
+    Inverting those would blow up whatever noise b has in the null space, and could give them either sign. A power of
+    least (A + least I)⁻¹ is nearly the projector on them, so it is added to A.
     """
-    inverse = torch.linalg.inv_ex(dense).inverse
-    if (is_suspect := ~(torch.linalg.matrix_norm(inverse) * least < 1)).any():
-        U, sizes, Vh = torch.linalg.svd(dense[is_suspect].nan_to_num(0, 0, 0))
-        sizes = sizes[:, :, None]
-        inverse[is_suspect] = Vh.mH @ Vh.where(sizes < least, U.mH / sizes)
-    return inverse
+    invert = kernels_for(dense.device).invert
+    inverse = invert(dense)
+    is_suspect = ~(torch.linalg.matrix_norm(inverse) * least < 1)
+    if not reader.holds(_bounded_inverse, is_suspect.any()):
+        return inverse
+    shifted = dense + least * torch.eye(dense.shape[-1], dtype=dense.dtype, device=dense.device)
+    projector = torch.linalg.matrix_power(least * invert(shifted), _PROJECTOR_POWER)
+    return invert(dense + projector).nan_to_num_(0, 0, 0).where(is_suspect[:, None, None], inverse)
 
 
-def refresh(fine: Completion, values: Tensor, ways: list[Coarsening]) -> list[Level]:
+def refresh(fine: Completion, values: Tensor, ways: list[Coarsening], reader: Reader) -> list[Level]:
     levels, finest = [], fine.structure.shape[0]
     for way in ways:
         level, values = _descend(fine, values, way)
         levels.append(level)
         fine = way.coarse
-    return [*levels, _last(fine, values, finest)]
+    return [*levels, _last(fine, values, finest, reader)]
 
 
-def build(fine: Completion, values: Tensor, nullspace: Tensor, block: int) -> tuple[list[Level], list[Coarsening]]:
+def build(
+    fine: Completion, values: Tensor, nullspace: Tensor, block: int, reader: Reader
+) -> tuple[list[Level], list[Coarsening]]:
     levels, ways, finest = [], [], len(nullspace)
     while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, nullspace, block)) is not None:
         way, nullspace = found
@@ -99,4 +108,4 @@ def build(fine: Completion, values: Tensor, nullspace: Tensor, block: int) -> tu
         levels.append(level)
         ways.append(way)
         fine, block = way.coarse, nullspace.shape[1]
-    return [*levels, _last(fine, values, finest)], ways
+    return [*levels, _last(fine, values, finest, reader)], ways

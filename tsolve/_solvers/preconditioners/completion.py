@@ -1,61 +1,12 @@
-"""What the built-in preconditioners other than Jacobi share: each is set up once, and applied as a list of sweeps."""
+"""Patterns with a whole diagonal, and the scalings that incomplete factors and multigrid take from it."""
 
-from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._kernels import kernels_for
-from ..._kernels.interface import Sweeps
-from ..._kernels.sweeps import Sweep
 from ..._sparse.indices.positions import distinct_entries
 from ..._sparse.indices.structure import Structure
-
-
-class Entries(NamedTuple):
-    """A batch of square matrices, with finite (copies, entries) values in the order of the structure's CSR."""
-
-    structure: Structure
-    values: Tensor
-
-
-class SetUp(ABC):
-    """An approximate inverse M of A. The same numbers serve Aᴴ, as Mᴴ."""
-
-    name: str
-
-    def __init__(self, A: Entries) -> None:
-        self.members, self.kernels = A.structure.members, kernels_for(A.values.device)
-        self._arranged: dict[bool, Sweeps] = {}
-
-    @abstractmethod
-    def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
-        """The sweeps of M or Mᴴ, and the length of their scratch space."""
-
-    def arranged(self, *, adjoint: bool) -> Sweeps:
-        if (arranged := self._arranged.get(adjoint)) is None:
-            arranged = self._arranged[adjoint] = self.kernels.arrange_sweeps(*self.sweeps(adjoint=adjoint))
-        return arranged
-
-
-class Swept:
-    """M or Mᴴ as a linear map. A batch with different patterns has one M, which is block diagonal."""
-
-    def __init__(self, set_up: SetUp, *, adjoint: bool) -> None:
-        self.set_up, self._adjoint, self.is_by_system = set_up, adjoint, set_up.members == 1
-
-    @property
-    def sweeps(self) -> Sweeps:
-        return self.set_up.arranged(adjoint=self._adjoint)
-
-    def __call__(self, r: Tensor) -> Tensor:
-        kernels, members = self.set_up.kernels, self.set_up.members
-        if self.is_by_system:
-            return kernels.apply_sweeps(self.sweeps, r.contiguous())
-        # A member that has failed must not spread its NaN to the others.
-        joined = r.where(r.isfinite(), 0).unflatten(0, (-1, members)).transpose(1, 2).flatten(2).contiguous()
-        return kernels.apply_sweeps(self.sweeps, joined).unflatten(2, (members, -1)).transpose(1, 2).reshape(r.shape)
 
 
 def narrow_structure(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structure:

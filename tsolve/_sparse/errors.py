@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .info import Info
-
 
 class SolveError(torch.linalg.LinAlgError):  # type: ignore[name-defined]
     """A solve did not reach its tolerance. The message names the cause and what to try.
@@ -16,7 +14,7 @@ class SolveError(torch.linalg.LinAlgError):  # type: ignore[name-defined]
         info: what `solve_ex` would have returned with it.
     """
 
-    def __init__(self, message: str, x: Tensor | None = None, info: Info | None = None) -> None:
+    def __init__(self, message: str, x: Tensor | None = None, info: Any = None) -> None:
         super().__init__(message)
         self.x, self.info = x, info
 

@@ -17,14 +17,15 @@ step. The host then takes those steps on the α and β alone, and one matrix pro
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Counts, Mask, Reals
-from ..protocol import LinearMap
+from ..._kernels.interface import Counts, Mask, Reals, Status
+from ..._operators.functions import LinearMap
+from ..protocol import LinearSolver, Problem, Result, table_of
 
 _STEPS_AT_A_TIME = 8
 
@@ -125,7 +126,7 @@ def _to_host(scalars: list[Tensor]) -> Reals:
     return torch.stack(scalars).squeeze(-1).unflatten(0, (-1, 2)).cpu().numpy()
 
 
-def lsmr(
+def _lsmr(
     A: LinearMap, AH: LinearMap, b: Tensor, budget: Counts, known: Spectrum, rule_near: Callable[[Tensor], StoppingRule]
 ) -> tuple[Tensor, Counts, Spectrum]:
     """x, the steps that each task took, and `known` widened by what they found. All is in double precision.
@@ -154,3 +155,27 @@ def lsmr(
         basis[:_FIRST_V] = torch.einsum("ijsc,jscn->iscn", torch.from_numpy(weights).to(basis), basis)
         should_stop = rule_near(basis[_X])
     return basis[_X].clone(), steps, scalars.progress.spectrum
+
+
+class RunsSoFar(Protocol):
+    """What the runs of LSMR on one right-hand side hand on to each other."""
+
+    spectrum: Spectrum
+
+    def rule_near(self, x: Tensor) -> StoppingRule: ...
+
+
+class LSMR(LinearSolver):
+    """For min ‖b − Mx‖, or with Mᴴ in place of M."""
+
+    name, is_iterative = "lsmr", True
+
+    def __init__(self, *, adjoint: bool) -> None:
+        self._adjoint = adjoint
+
+    def solve(self, state: RunsSoFar, problem: Problem) -> Result:
+        products = (problem.A, problem.A.adjoint_product)[:: -1 if self._adjoint else 1]
+        x, steps, state.spectrum = _lsmr(
+            products[0], products[1], problem.b, problem.budgets, state.spectrum, state.rule_near
+        )
+        return Result(x, table_of(np.where(steps < problem.budget, Status.CONVERGED, Status.ITERATION_LIMIT), steps))

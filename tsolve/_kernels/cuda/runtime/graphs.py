@@ -1,0 +1,69 @@
+"""What a launch needs while torch captures a CUDA graph.
+
+A graph holds the addresses of a pattern's arrays, which the user never sees and so cannot keep alive. They are kept
+here until the driver reports that the graph is gone.
+"""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_uint64, c_void_p
+
+import torch
+
+from ...._torch.shortcuts import current_device, current_stream
+from .driver import check, context_of
+
+_RELAXED_MODE, _NO_DESTRUCTOR_SYNC, _MOVE_OWNERSHIP = 2, 1, 1
+
+# The driver calls a destructor on a thread of its own, where running Python could deadlock. So the destructor is the
+# function of Python's C interface that releases a lock, and a lock that is free marks a graph that is gone.
+_new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, c_void_p)
+
+_graphs: dict[int, tuple[int, list[object]]] = {}
+"""By the number of its capture, each graph's lock and the objects that it uses."""
+_graphs_lock = threading.Lock()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return current_stream(device.index) != 0 and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_replay(owner: object) -> None:
+    """What earlier graphs used is released at the next capture after their end."""
+    if not torch.cuda.is_current_stream_capturing():
+        return
+    device, number, graph = current_device(), c_uint64(), c_void_p()
+    with _graphs_lock, context_of(device) as driver:
+        stream = c_void_p(current_stream(device))
+        check(driver.cuStreamGetCaptureInfo_v2(stream, byref(c_int()), byref(number), byref(graph), None, None))
+        if number.value not in _graphs:
+            for gone in [known for known, (lock, _) in _graphs.items() if _acquire(lock, 0)]:
+                del _graphs[gone]
+            _acquire(lock := _new_lock(), 0)
+            check(
+                driver.cuUserObjectCreate(byref(user := c_void_p()), c_void_p(lock), _release, 1, _NO_DESTRUCTOR_SYNC)
+            )
+            check(driver.cuGraphRetainUserObject(graph, user, 1, _MOVE_OWNERSHIP))
+            _graphs[number.value] = lock, []
+        _graphs[number.value][1].append(owner)
+
+
+@contextmanager
+def outside_capture(device: torch.device) -> Iterator[None]:
+    """Work in this block runs at once, even during a capture. So it must not depend on any that is being recorded."""
+    if not is_capturing(device):
+        yield
+        return
+    with context_of(device.index) as driver:
+        check(driver.cuThreadExchangeStreamCaptureMode(byref(mode := c_int(_RELAXED_MODE))))
+        try:
+            # torch hands out its streams in rotation. A user's capture is unlikely to be on one of high priority.
+            with torch.cuda.stream(stream := torch.cuda.Stream(device, priority=-1)):
+                yield
+                stream.synchronize()
+        finally:
+            check(driver.cuThreadExchangeStreamCaptureMode(byref(mode)))

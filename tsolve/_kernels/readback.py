@@ -1,0 +1,87 @@
+"""Bring results from a device to the host with a single wait.
+
+Set-up makes some decisions from the values, such as whether A is symmetric. To wait for each would leave a GPU idle. In
+a training loop they seldom change, so a pattern remembers them, and the next solve assumes the same. The numbers
+behind each assumption are read together with the solve's result. If one was wrong, the solve is repeated without
+assumptions, so no result depends on earlier calls.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.capture import NOT_WARMED_UP, refuse_capture
+from . import kernels_for
+from .interface import Reals
+
+# A pattern remembers this many outcomes of a decision, and the last few must agree before one is assumed.
+_REMEMBERED, _TO_AGREE = 6, 3
+
+
+class WrongAssumption(Exception):
+    """All that was computed through this Reader must be discarded."""
+
+
+class Reader:
+    """All reads of one set-up and its solves. It lives as long as that set-up."""
+
+    def __init__(self, device: torch.device, memory: dict[Any, Any], *, may_assume: bool) -> None:
+        """`memory` lives as long as the pattern."""
+        self._device, self._kernels, self._memory = device, kernels_for(device), memory
+        self._may_assume, self.is_capturing = may_assume, self._kernels.is_capturing(device)
+        self._assumed: list[tuple[Hashable, Tensor, Callable[[Reals], int], int]] = []
+
+    def read(self, *tables: Tensor) -> list[Reals]:
+        """Contiguous float64 tensors, as arrays that the caller must not change."""
+        if self.is_capturing:
+            refuse_capture(self._device, "the host would have to read a result of the device")
+        if not self._assumed:
+            return self._kernels.read(*tables)
+        arrays = self._kernels.read(*tables, *[table for _, table, _, _ in self._assumed])
+        for (key, _, rule, assumed), array in zip(self._assumed, arrays[len(tables) :], strict=True):
+            self.remember(key, outcome := rule(array))
+            if outcome != assumed:
+                raise WrongAssumption
+        self._assumed = []
+        return arrays[: len(tables)]
+
+    def confirm(self, obstacle: str) -> None:
+        """Call this before work that cannot be discarded or captured. `obstacle` tells the user why not."""
+        if self.is_capturing:
+            refuse_capture(self._device, obstacle)
+        if self._assumed:
+            self.read()
+
+    def decide(self, key: Hashable, table: Tensor, rule: Callable[[Reals], int]) -> int:
+        """rule(table), or else what that has been lately.
+
+        A captured graph cannot check an assumption. So each bit of an outcome should ask for work that is valid on any
+        values, and the graph gets every bit that was set lately.
+        """
+        if not self._kernels.IS_ASYNCHRONOUS:
+            return rule(table.numpy())
+        recent = self.recall(key)
+        if self.is_capturing:
+            if not recent:
+                refuse_capture(self._device, NOT_WARMED_UP)
+            return functools.reduce(operator.or_, recent)
+        if self._may_assume and len(set(recent[-_TO_AGREE:])) == 1:
+            self._assumed.append((key, table, rule, recent[-1]))
+            return recent[-1]
+        self.remember(key, outcome := rule(self.read(table)[0]))
+        return outcome
+
+    def holds(self, key: Hashable, condition: Tensor) -> bool:
+        """The same for a condition of one element."""
+        return bool(self.decide(key, condition.double(), lambda flag: int(flag.item())))
+
+    def remember(self, key: Hashable, outcome: Any) -> None:
+        self._memory[Reader, key] = *self.recall(key)[1 - _REMEMBERED :], outcome
+
+    def recall(self, key: Hashable) -> tuple[Any, ...]:
+        """The latest outcomes, oldest first."""
+        return self._memory.get((Reader, key), ())

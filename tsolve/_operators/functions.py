@@ -1,0 +1,97 @@
+"""Linear functions of the user's, which are written for one vector: check, map, transpose and scale them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import MODERATE_EXPONENT
+from .._kernels.probes import probe
+from .._torch.internals import is_transforming
+
+LinearMap = Callable[[Tensor], Tensor]
+"""Acts on each vector of a (systems, columns, n) tensor."""
+
+VectorMap = Callable[[Tensor], Tensor]
+"""Acts on one vector."""
+
+
+def rounding_allowance(dtype: torch.dtype) -> float:
+    """How far two evaluations of a user's function may differ, relatively, and still count as the same."""
+    return torch.finfo(dtype).eps ** 0.6
+
+
+def checked(result: Any, shape: Sequence[int], like: Tensor, source: str) -> Tensor:
+    """What a function of the user's returned, if it is what was asked for."""
+    if not isinstance(result, Tensor):
+        raise TypeError(f"{source} must return a tensor, got {type(result).__name__}")
+    if result.shape != tuple(shape):
+        raise ValueError(f"{source} must return shape {tuple(shape)}, got {tuple(result.shape)}")
+    if result.dtype != like.dtype:
+        raise TypeError(f"{source} returned {result.dtype} for {like.dtype} input; give both the same dtype")
+    if result.device != like.device:
+        raise ValueError(f"{source} returned a tensor on {result.device} for input on {like.device}")
+    return result
+
+
+def on_each_task(function: VectorMap, source: str) -> LinearMap:
+    """The function gets a copy of each vector, so it may work in place."""
+
+    def apply(vectors: Tensor) -> Tensor:
+        result = torch.empty_like(vectors, memory_format=torch.contiguous_format)
+        for vector, row in zip(vectors.flatten(0, 1), result.flatten(0, 1), strict=True):
+            row.copy_(checked(function(vector.clone()), vector.shape, vector, source).detach())
+        return result
+
+    return apply
+
+
+def transpose_of(function: VectorMap, like: Tensor) -> VectorMap | None:
+    """The conjugate transpose of a linear function on vectors like `like`, or None if autograd cannot see
+    through it."""
+    with torch.inference_mode(False), torch.enable_grad():
+        origin = torch.zeros(like.shape[-1], dtype=like.dtype, device=like.device, requires_grad=True)
+        try:
+            image = function(origin.clone())
+        except RuntimeError as error:
+            if "requires grad" not in str(error):  # What .numpy() and out= say.
+                raise
+            return None
+    if not isinstance(image, Tensor) or not image.requires_grad:
+        return None
+
+    def apply(y: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.autograd.grad(image, origin, y, retain_graph=True)[0]
+
+    return apply
+
+
+def normalised(apply: LinearMap, like: Tensor) -> tuple[LinearMap, float]:
+    """The map times a power of two that brings its gain near 1, and that power. NaN if it is not finite."""
+    gain = float(apply(probe(like, 0)[None, None]).abs().median()) or 1.0
+    exponent = math.frexp(gain)[1]
+    if abs(exponent) <= MODERATE_EXPONENT:
+        return apply, 1.0 if math.isfinite(gain) else math.nan
+    # Half before and half after, so that neither the function's input nor its output leaves the range.
+    half = 2.0 ** -(exponent // 2)
+    return lambda vectors: half * apply(half * vectors), half * half
+
+
+def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], cotangent: Any) -> tuple[Tensor, ...]:
+    """Plain autograd where it can be used, since torch.func rejects sparse tensors and older Functions in a matvec."""
+    if is_transforming():
+        return torch.func.vjp(function, *inputs)[1](cotangent)
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh nodes, so that only the direct dependence counts, and not that of x on the same params.
+        variables = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in inputs]
+        outputs = function(*variables)
+    pairs = [(outputs, cotangent)] if isinstance(outputs, Tensor) else zip(outputs, cotangent, strict=True)
+    live = [pair for pair in pairs if pair[0].requires_grad]
+    if not live:
+        return tuple(map(torch.zeros_like, inputs))
+    outputs, cotangents = zip(*live, strict=True)
+    return torch.autograd.grad(outputs, variables, cotangents, create_graph=higher_order, materialize_grads=True)

@@ -1,0 +1,122 @@
+"""The public Solver."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._operators.matrix_free import LinearOperator
+from .._operators.sharded.matrix import ShardedMatrix
+from .._solvers.info import Info
+from .._solvers.options import Options
+from .._solvers.preconditioners.nested import InnerSolver
+from .._solvers.request import IGNORE, RAISE, REPORT, Context, Request, solver_for
+from .._sparse.backends import NATIVE
+from .._sparse.matrix import SparseMatrix
+from .._sparse.operands import Fold, folded_values
+from .._torch.handles import handle_for, resolve
+from .logdet import logdet_in, with_entries
+from .solve import Matrix, MethodOption, PreconditionerOption, checked, context_for, solve_in, with_info
+
+
+class Solver(InnerSolver):
+    """Solves with one matrix many times, and keeps its factors or its preconditioner in between.
+
+    The options are those of `solve`, but for `x0`, which goes with each b. If A's values change in place, the next
+    solve notices and starts afresh. A Solver can also be the `preconditioner` of another solve.
+    """
+
+    def __init__(
+        self,
+        A: Any,
+        *,
+        method: MethodOption = "auto",
+        preconditioner: PreconditionerOption = "auto",
+        rtol: float | None = None,
+        atol: float = 0.0,
+        max_iterations: int | None = None,
+        backend: str = "torch",
+        history: bool = False,
+        progress: bool = False,
+    ) -> None:
+        # The source is converted anew for each solve, since a conversion copies values that may change.
+        self._source = A
+        self._options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+        self._adopt(checked(A, self._options))
+
+    def _adopt(self, A: Matrix) -> None:
+        """A compiled graph can take the context only as a handle."""
+        context = context_for(A, solver_for, self._options, reusable=True)
+        self._matrix, self._context = (
+            A,
+            handle_for(context) if isinstance(context, Context) and not torch.compiler.is_compiling() else context,
+        )
+
+    def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
+        """As `tsolve.solve`."""
+        return solve_in(*self._current(), b, x0, RAISE)[0]
+
+    def solve_ex(self, b: Tensor, x0: Tensor | None = None) -> tuple[Tensor, Info]:
+        """As `tsolve.solve_ex`."""
+        return with_info(*solve_in(*self._current(), b, x0, REPORT))
+
+    def logdet(self) -> Tensor:
+        """As `tsolve.logdet`. One factorisation serves it, the direct solves and the derivatives of both."""
+        if self._options.backend != NATIVE:
+            raise ValueError(f"backend={self._options.backend!r} has no logdet: use tsolve.logdet(A)")
+        A, context = self._current()
+        return logdet_in(with_entries(A), context)
+
+    def _current(self) -> tuple[Matrix, Context | Tensor]:
+        if isinstance(self._source, (SparseMatrix, ShardedMatrix, LinearOperator)):
+            return self._source, self._context
+        A, known = checked(self._source, self._options), self._matrix
+        assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
+        if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
+            self._adopt(A)
+        return A, self._context
+
+    def _check_preconditions(self, A: Matrix) -> None:
+        own = self._matrix
+        if own.shape[-2:] != A.shape[-2:] or own.shape[:-2] not in ((), A.shape[:-2]):
+            raise ValueError(
+                f"the preconditioner solves with shape {tuple(own.shape)}, but A has shape {tuple(A.shape)}"
+            )
+        rows = [matrix.own_rows if isinstance(matrix, ShardedMatrix) else None for matrix in (own, A)]
+        if rows[0] != rows[1]:
+            raise ValueError("the preconditioner's matrix and A must be sharded alike, or neither")
+
+    def _precondition(self, r: Tensor, *, adjoint: bool) -> Tensor:
+        A, context = self._current()
+        if isinstance(A, LinearOperator):
+            dtype, params, copies = A._working_dtype(r), A.params, 1
+        elif A.device != r.device:
+            raise ValueError(f"the preconditioner is on {A.device} but A is on {r.device}")
+        else:
+            dtype = torch.promote_types(A.dtype, torch.complex64) if r.is_complex() else A.dtype
+            params, copies = (folded_values(A.values.detach().to(dtype)),), math.prod(A.values.shape[:-1])
+        if dtype.is_complex and not r.is_complex():
+            raise TypeError(f"the preconditioner is {dtype} but the system is real")
+        # Where r has more systems than this matrix, those are further columns for it.
+        systems, (total, columns, n) = math.prod(A.shape[:-2]), r.shape
+        shape = systems, n, total // systems, columns
+        b = (
+            r.unflatten(0, (-1, systems))
+            .permute(1, 3, 0, 2)
+            .to(dtype)
+            .reshape(copies, systems // copies * n, shape[2] * columns)
+        )
+        request = Request(context if isinstance(context, Context) else resolve(context), Fold((), (), 1), IGNORE)
+        x, _ = request.solve("preconditioner", adjoint, False, b, None, params)
+        return x.view(shape).permute(2, 0, 3, 1).reshape(r.shape).to(r.dtype).contiguous()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new Solver for the same matrix and options. The factors do not travel."""
+        return Solver, (self._source,), dict(vars(self._options))
+
+    def __setstate__(self, options: dict[str, Any]) -> None:
+        Solver.__init__(self, self._source, **options)
+
+    def __repr__(self) -> str:
+        return f"Solver({self._matrix!r}, method={self._options.method!r})"

@@ -1,0 +1,81 @@
+"""Go through the attempts of "auto" until every task is solved or has a diagnosis."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._kernels.interface import FIRST_FAILURE, RUNNING, Counts, Status
+from .._operators.protocol import SquareOperator, Symmetry
+from .diagnose import has_no_solution
+from .goal import Goal, Outcome
+from .protocol import Factorisation, LinearSolver, Result
+from .refine import Refined
+
+
+@dataclass
+class Plan:
+    """The attempts at solving with one set of values. It lives as long as their set-up."""
+
+    first: Refined
+    decide: Callable[[SquareOperator, bool], Sequence[Refined]] | None = None
+    """The further attempts, given whether the first only ran out of steps. This may take an analysis of the pattern, so
+    it waits until the first has failed."""
+    if_singular: Refined | None = None
+    """For what the factors call singular, after an iteration was cut short in their favour."""
+    symmetry: Symmetry | None = None
+    """That of the matrix, as far as the plan rests on it."""
+    rest: Sequence[Refined] | None = None
+    start: Counts | None = None
+    """For each system, the attempt that last worked. None while that is the first for all."""
+
+
+def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, LinearSolver]:
+    """The result, and the solver that ran last. Only the tasks that have failed go on to the next attempt."""
+    A, limit, best, status = goal.A, goal.options.max_iterations, goal.start, goal.screened
+    unsolved, iterations, tried = status == RUNNING, np.zeros(status.shape, np.int64), np.zeros(status.shape, bool)
+    start = np.zeros((len(status), 1), np.int64) if plan.start is None else plan.start
+    last, fallbacks = plan.first, list[str]()
+
+    def attempts() -> Iterator[Refined]:
+        yield plan.first
+        if unsolved.any() and plan.decide is not None:
+            if plan.rest is None:
+                plan.rest = plan.decide(A, bool((status[unsolved] == Status.ITERATION_LIMIT).all()))
+            yield from plan.rest
+
+    for position, attempt in enumerate(attempts()):
+        if not (wanted := unsolved & (start <= position)).any():
+            continue
+        if (given_up := status[wanted & tried]).size:
+            fallbacks.append(f"{last.inner.record_for(A).title}: {Status(given_up[0]).name.lower().replace('_', ' ')}")
+        last, result = attempt, attempt.attempt(goal, wanted, iterations, None if position else first_run)
+        solved = wanted & (result.status < FIRST_FAILURE)
+        if position and solved.any():
+            start[solved.any(1)], plan.start = position, start
+        improved = wanted & ~(tried & (best.r_norm <= result.best.r_norm))
+        best, status = result.best.where(solved | improved, best), np.where(wanted, result.status, status)
+        iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
+        if limit is not None and attempt.inner.is_iterative:  # The user's limit is on all the work together.
+            unsolved &= iterations < limit
+        if (singular := unsolved & (status == Status.SINGULAR)).any():
+            # Without a proof, that verdict is worth a second opinion if a factorisation is cheap.
+            unsolved &= ~(singular & (attempt.trial is None or has_no_solution(goal, result.best)))
+
+    singular = tried & (status == Status.SINGULAR)
+    if plan.if_singular is not None and isinstance(last.inner, Factorisation) and singular.any():
+        result = plan.if_singular.attempt(goal, singular, iterations)
+        if (solved := singular & (result.status < FIRST_FAILURE)).any():  # Otherwise the factors' verdict stands.
+            fallbacks.append(f"{last.name}: singular")
+            last, best, status = (
+                plan.if_singular,
+                result.best.where(solved, best),
+                np.where(solved, result.status, status),
+            )
+        iterations = iterations + result.iterations
+
+    outcome, record = Outcome(best, status, iterations), last.inner.record_for(A)
+    if position == 0 and unsolved.any():
+        outcome = last.with_second_opinions(goal, outcome)
+    record.fallbacks = tuple(fallbacks)
+    return last.finished(goal, outcome, record), last.inner
