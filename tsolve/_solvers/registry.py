@@ -4,6 +4,7 @@ from .direct.solver import Direct
 from .external.function import UserMethod
 from .krylov.bicgstab import BiCGSTAB
 from .krylov.cg import CG
+from .krylov.fgmres import FlexibleGMRES
 from .krylov.gmres import RestartedGMRES
 from .krylov.minres import MINRES
 from .preconditioners.block_jacobi import BlockInverses
@@ -19,6 +20,7 @@ METHODS: tuple[LinearSolver, ...] = (
     BiCGSTAB(),
     MINRES(),
     RestartedGMRES(),
+    FlexibleGMRES(),
     Direct(),
     UserMethod(),
 )
