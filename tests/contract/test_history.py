@@ -136,7 +136,7 @@ def test_in_a_notebook_the_bar_is_a_widget(monkeypatch, capsys):
         return bar
 
     monkeypatch.setattr("tqdm.auto.tqdm", widget)  # As tqdm does under a Jupyter kernel.
-    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    monkeypatch.setitem(sys.modules, "ipykernel", types.SimpleNamespace(version_info=(7, 0)))
     info = tsolve.solve_ex(A, random_like(A, 144), progress=True)[1]
     ((left, bar, right),) = (widget.children for widget in shown)
     assert (bar.value, bar.bar_style, capsys.readouterr().err) == (100, "success", "")
