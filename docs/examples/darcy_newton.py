@@ -43,7 +43,7 @@ def invert(truth: Tensor, wells: Tensor, sensors: Tensor, steps: int) -> tuple[T
     for step in range(steps + 1):
         loss, misfit = evaluate(z.requires_grad_())
         (gradient, hessian), z = derivatives(loss, z), z.detach()
-        misfits.append(misfit)
+        misfits.append(misfit.item())
         slopes.append(gradient.norm().item())
         left, error = slopes[-1] / slopes[0], (blurred(z) - truth).norm() / truth.norm()
         progress = f"gradient {left:.1e}   misfit {misfit:6.1%}   error in log k {error:6.1%}"

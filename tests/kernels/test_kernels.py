@@ -212,10 +212,10 @@ def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
     check_products(csr_of(matrix, device, index_dtype), 32_800, torch.float64, 1, device)
 
 
-def test_the_survey_counts_rows_that_are_not_finite(device):
+def test_the_statistics_count_rows_that_are_not_finite(device):
     values = torch.tensor([[1, torch.nan, 0, -torch.inf, -8]], device=device)
-    for _, _, survey in packed_both_ways(csr_of(sp.eye_array(5), device), values):
-        assert np.concatenate(survey).tolist() == [2, 1 + 4, 2, 0, 1, 2, 1]
+    for _, _, statistics in packed_both_ways(csr_of(sp.eye_array(5), device), values):
+        assert statistics.flatten().tolist() == [2, 1 + 4, 2, 0, 1, 2, 1]
 
 
 def both_loops(A, b, method, jacobi, **options):

@@ -230,6 +230,8 @@ def set_ups(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
 def test_it_saves_steps_serves_the_adjoint_and_leaves_the_gradient_alone(name, method, dtype, device, set_ups):
     A = diffusion(18, dtype, device, hermitian=method in HERMITIAN_ONLY or name == "ic0")
+    # The gallery shares its patterns, and one that expects other tests' values may set up twice.
+    A = tsolve.SparseMatrix(tsolve.Pattern(A.pattern.rows, A.pattern.cols, A.shape), A.values)
     leaves = A.values.requires_grad_(), random_like(A, 324, 2).requires_grad_()
     x, info = tsolve.solve_ex(A, leaves[1], method=method, preconditioner=BUILT_IN[name])
     expected = torch.linalg.solve(A.to_dense(), leaves[1])

@@ -114,9 +114,8 @@ class DeviceFactors:
     def __call__(self, b: Tensor, adjoint: bool) -> Tensor:
         way = -1 if adjoint else 1
         first_order, last_order = self._orders[::way]
-        kernels_for(b.device).in_use(
-            first_order, last_order
-        )  # The kernels may still read them after the factors are dropped.
+        # The kernels may still read them after the factors are dropped.
+        kernels_for(b.device).in_use(first_order, last_order)
         x = b.index_select(0, first_order)
         for pattern, values, is_adjoint in self._steps[::way]:
             x = pattern.solve(values, x, adjoint=is_adjoint != adjoint)

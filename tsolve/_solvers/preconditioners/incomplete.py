@@ -48,9 +48,8 @@ def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Ten
             break
         shift = (_SHIFT_GROWTH * shift).clamp(min=_FIRST_SHIFT).where(failed, shift)
         shifted = values.index_copy(1, diagonal.long(), given + shift * direction)
-    if (
-        reader.is_capturing
-    ):  # A replay cannot try a larger shift. It takes the limit of all shifts, which is the diagonal.
+    if reader.is_capturing:
+        # A replay cannot try a larger shift. It takes the limit of all shifts, which is the diagonal.
         return factors.where(is_sound[:, None], torch.zeros_like(values).index_copy_(1, diagonal.long(), direction))
     return factors
 
