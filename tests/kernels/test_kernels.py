@@ -164,7 +164,9 @@ def test_small_dense_inverses(count, n, dtype, device):
     matrices[-1, 0] *= count == 1
     inverses = kernels_for(device).invert(matrices)
     regular = count if count == 1 else count - 1
-    torch.testing.assert_close(inverses[:regular], matrices[:regular].inverse(), rtol=1e-2, atol=1e-4)
+    torch.testing.assert_close(
+        inverses[:regular], torch.stack([*map(torch.inverse, matrices[:regular])]), rtol=1e-2, atol=1e-4
+    )
     assert count == 1 or not inverses[-1].isfinite().all()
 
 

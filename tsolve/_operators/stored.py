@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,20 +72,16 @@ class StoredForm(Form):
 
 
 def traits_of(n: int, table: Reals) -> int:
-    filled, exponents, _, _, positive, negative, zero = table.tolist()
-    return (
-        UNSOUND_ROWS * (min(filled) < n)
-        | EXTREME_SCALE * (max(map(abs, exponents)) > MODERATE_EXPONENT * n)
-        | ZERO_DIAGONAL * any(zero)
-        | NEGATIVE_DIAGONAL * any(map(float.__gt__, negative, positive))
-    )
+    (filled, lowest, *_), (_, highest, *_, negative, zero) = table.min(1).tolist(), table.max(1).tolist()
+    traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
+    return traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * bool(negative and (table[5] > table[4]).any())
 
 
 def symmetry_of(n: int, table: Reals) -> int:
-    finite = [system for _, _, broken, *system in table.T.tolist() if not broken]
-    if any(asymmetric for asymmetric, _, _, _ in finite):
+    asymmetric, positive, negative = table[3:6].compress(table[2] == 0, 1)  # Of the finite systems.
+    if np.count_nonzero(asymmetric):
         return Symmetry.GENERAL
-    return Symmetry.DEFINITE if all(n in signs for _, *signs, _ in finite) else Symmetry.HERMITIAN
+    return Symmetry.HERMITIAN if np.count_nonzero(np.maximum(positive, negative) != n) else Symmetry.DEFINITE
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ def solve(
         x0: a first guess that broadcasts to the shape of x.
         backend: "torch", or whose solvers to use instead: "cupy", "scipy" or "jax". Each has its own methods.
         history: whether `info.history` gets the residual of every step. `solve` gives its info only with a SolveError.
-        progress: whether to show a bar of the residual on stderr, here and in the backward pass.
+        progress: whether to show a bar of the residual on stderr or in a notebook, in the backward pass too.
 
     Raises:
         SolveError: if the tolerance was not met, here or in the backward pass.

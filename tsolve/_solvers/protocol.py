@@ -25,7 +25,7 @@ from .._sparse.indices import derived
 from .._sparse.indices.structure import Structure
 from .._sparse.operands import is_single
 from .info import Record
-from .repeat import Repeat
+from .repeat import Quick, Repeat
 
 Task = tuple[int, int]
 """A system and one of its columns."""
@@ -160,6 +160,10 @@ class LinearSolver(ABC):
 
     serves_adjoint = False
     """Whether one state serves A and Aᴴ. Any other is made for each, and is dropped with the packed matrix."""
+
+    shortcut: Callable[[Any, Tensor, Tensor, bool], Quick | None] | None = None
+    """shortcut(form, values, b, adjoint) solves with the user's arrays as they are, which spares the host the views and
+    objects of a set-up. If it returns None, the call starts again with `solve`."""
 
     def analyse(self, structure: Structure) -> Any:
         """What follows from the pattern and from `analysis_settings` alone. It must not refer to the structure."""

@@ -113,12 +113,10 @@ class Refined(LinearSolver):
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
-            record, small = inner.record_for(A), None if is_fixed else inner.as_small_solve(state, posed)
-            repeat = (
-                None
-                if small is None or A.has_zero_diagonal or steps.max() > small.steps
-                else Repeat(small, rtol, record)
-            )
+            record, small = inner.record_for(A), inner.as_small_solve(state, posed)
+            if small is None or A.has_zero_diagonal or steps.max() > small.steps:
+                return Result(residual.x, report, record=record), None
+            repeat = Repeat(small, rtol, budget if is_fixed else None, record)
             return Result(residual.x, report, record=record, repeat=repeat), None
         if not _is_moderate(unit).all():
             return None, None

@@ -12,14 +12,16 @@ from typing import Any
 from torch import Tensor
 
 from .._kernels import plain
-from .._kernels.interface import ITERATIONS, RUNNING, STATUS, Execution, SmallSolve
+from .._kernels.interface import ITERATIONS, RUNNING, Execution, SmallSolve
 from .._operators.protocol import Symmetry
-from .._operators.stored import NEGATIVE_DIAGONAL, symmetry_of, traits_of
-from .._sparse.indices.structure import Structure
+from .._operators.stored import NEGATIVE_DIAGONAL, StoredForm, symmetry_of, traits_of
 from .info import Record
 
 MOST_WORK, MOST_TASKS = 32_768, 64
 """For each system, and in all. Beyond these, the host's time no longer matters."""
+
+Quick = tuple[Tensor, list[Any], tuple[Any, ...]]
+"""A success: x in the shape of b, each task's status, steps and residual, and the first fields of a Record."""
 
 
 class Repeat:
@@ -28,12 +30,12 @@ class Repeat:
     symmetry: Symmetry | None = None
     """That for which "auto" chose the method, or None if the user did."""
 
-    def __init__(self, solve: SmallSolve, rtol: float, record: Record) -> None:
-        self._solve, self._rtol, self.names = solve, rtol, (record.method, record.preconditioner)
-        self._executions: dict[bool, Execution | None] = {}
+    def __init__(self, solve: SmallSolve, rtol: float, fixed_budget: int | None, record: Record) -> None:
+        self._solve, self._rtol, self._fixed_budget = solve, rtol, fixed_budget
+        self._names, self._executions = (record.method, record.preconditioner), dict[bool, Execution | None]()
 
-    def run(self, structure: Structure, values: Tensor, b: Tensor, adjoint: bool) -> tuple[Tensor, list[Any]] | None:
-        """x in the shape of b, and each task's status, steps and residual. None if the usual way is needed."""
+    def run(self, form: StoredForm, values: Tensor, b: Tensor, adjoint: bool) -> Quick | None:
+        structure = form.structure
         orientation, symmetry = structure.by_cols if adjoint else structure.by_rows, None if adjoint else self.symmetry
         if adjoint not in self._executions:
             assert orientation.kernels.LOOPS is not None
@@ -41,13 +43,15 @@ class Repeat:
             self._executions[adjoint] = orientation.kernels.LOOPS.plan(orientation.layout, solve)
         if (execute := self._executions[adjoint]) is None:
             return None
-        x, (statistics, state, norms) = execute(orientation.gather(values), plain(b))
-        n, (_, b_norms, r_norms, _) = b.shape[-1], norms.tolist()
-        tasks = list(zip(state[:, STATUS].tolist(), state[:, ITERATIONS].tolist(), r_norms, b_norms, strict=True))
-        is_usual = not traits_of(n, statistics) & ~NEGATIVE_DIAGONAL and (
-            symmetry is None or symmetry_of(n, statistics) == symmetry
-        )
-        if is_usual and all(status != RUNNING and r <= self._rtol * b < math.inf for status, _, r, b in tasks):
-            return x, [(0, steps, r / (b or 1)) for _, steps, r, b in tasks]
+        tasks = plain(b if b.ndim == 1 else form.to_tasks(b, "forward"))
+        x, (statistics, state, norms) = execute(orientation.gather(values), tasks)
+        n, (_, b_norms, r_norms, _), rows = tasks.shape[-1], norms.tolist(), []
+        for (status, steps), r, size in zip(state[:, : ITERATIONS + 1].tolist(), r_norms, b_norms, strict=True):
+            is_met = r <= self._rtol * size
+            if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
+                rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
+        is_usual = len(rows) == len(state) and not traits_of(n, statistics) & ~NEGATIVE_DIAGONAL
+        if is_usual and (symmetry is None or symmetry_of(n, statistics) == symmetry):
+            return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), rows, self._names
         self._executions[adjoint] = None
         return None

@@ -31,7 +31,7 @@ from .krylov.method import Krylov
 from .options import Options
 from .protocol import LinearSolver, Problem, Result
 from .refine import Refined
-from .repeat import Repeat
+from .repeat import Quick, Repeat
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class Request:
         self.context, self.form, self.fold, self._on_failure = context, context.form, fold, on_failure
         self.record = Record()
         self._fingerprint: Any = None
-        self._repeat: tuple[Repeat | None, torch.Size | None] = None, None
+        self._shortcut: Any = None
         self._captured: tuple[Setup, Tensor] | None = None
         # A warning names the user's line, even if it comes from the backward pass and from another thread.
         frame: FrameType = sys._getframe()
@@ -155,9 +155,15 @@ class Request:
         `adjoint` says whether the matrix is Aᴴ, which it is not in the adjoint solve of a second derivative.
         """
         form, device = self.form, b.device
-        if x0 is None and (found := self._repeated(role, adjoint, b, params)) is not None:
-            return found
-        key = self._repeat_key(b) if role == "forward" and x0 is None else None
+        key = None
+        if role == "forward" and x0 is None:
+            # A derivative takes a shortcut only if the forward solve did, since it must have the same method.
+            repeat = form.memory.get(Repeat, {}).get(key := self._repeat_key(b))
+            self._shortcut, self._shape = self.context.solver.shortcut or (repeat and repeat.run), b.shape
+        if self._shortcut and b.shape == self._shape and b.numel() and not kernels_for(device).is_capturing(device):
+            if (found := self._shortcut(form, params[0], b, adjoint)) is not None:
+                return found[0], self._quick_report(found, role, adjoint, b) if self._on_failure == REPORT else None
+            self._shortcut = None
         params = params if b.ndim == 3 else (params[0][None],)
         tasks, guess = form.to_tasks(b, role), None if x0 is None else form.to_tasks(x0, role)
         problem = Problem(None, tasks, guess, role, self.fold.columns is None, varies_params)
@@ -184,36 +190,15 @@ class Request:
 
     def _repeat_key(self, b: Tensor) -> Hashable:
         context, options = self.context, self.context.options
-        if (
-            context.reusable
-            or type(self.form) is not StoredForm
-            or not {type(options.method), type(options.preconditioner)} <= _PLAIN
-        ):
+        is_named = type(options.method) is str and type(options.preconditioner) in _PLAIN
+        if context.reusable or context.solver.shortcut or type(self.form) is not StoredForm or not is_named:
             return None
         return type(context.solver), b.shape, b.dtype, torch.get_num_threads(), *vars(options).values()
 
-    @np.errstate(all="ignore")
-    def _repeated(
-        self, role: str, adjoint: bool, b: Tensor, params: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor | None] | None:
-        """A derivative is repeated only if the forward solve was, since it must have the same method."""
-        form: Any = self.form
-        if role == "forward":
-            self._repeat = form.memory.get(Repeat, {}).get(self._repeat_key(b)), b.shape
-        repeat, shape = self._repeat
-        if repeat is None or b.shape != shape or kernels_for(b.device).is_capturing(b.device):
-            return None
-        if (
-            found := repeat.run(form.structure, params[0], b if b.ndim == 1 else form.to_tasks(b, role), adjoint)
-        ) is None:
-            self._repeat = None, None
-            return None
-        (x, rows), report = found, None
-        if self._on_failure == REPORT:
-            tasks = x.view(1, 1, -1) if b.ndim == 1 else x
-            table = torch.tensor(rows, dtype=torch.float64, device="cpu").view(*tasks.shape[:2], 3)
-            report = self._report(Result(tasks, table, record=Record(*repeat.names)), role, adjoint, b)
-        return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), report
+    def _quick_report(self, found: Quick, role: str, adjoint: bool, b: Tensor) -> Tensor | None:
+        (x, rows, names), columns = found, 1 if b.ndim == 1 else b.shape[-1]
+        table = torch.tensor(rows, dtype=torch.float64, device="cpu").view(-1, columns, 3)
+        return self._report(Result(x, table, record=Record(*names)), role, adjoint, b)
 
     def release(self) -> None:
         self._captured = None
@@ -280,7 +265,7 @@ class Request:
         """Also fills in the Record."""
         if self._on_failure != REPORT:
             return None
-        report, fold, members = self._report_of(result), self.fold.fitted(*result.x.shape[:2]), self.form.members
+        report, fold, members = self._report_of(result), self.fold.fitted(*result.status.shape[:2]), self.form.members
         if role == "forward":
             vars(self.record).update(vars(self._record_of(result, fold)))
         elif role == "adjoint" and adjoint:

@@ -9,12 +9,13 @@ from torch import Tensor
 from .._kernels import plain
 from .._kernels.interface import Reals, Status
 from .._operators.protocol import Form
-from .._operators.stored import StoredOperator
+from .._operators.stored import StoredForm, StoredOperator
 from .._sparse.indices.structure import Structure
 from .info import Record
 from .messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
 from .options import Options
 from .protocol import LinearSolver, Problem, Result, Task
+from .repeat import Quick
 
 
 class Substitution(LinearSolver):
@@ -25,6 +26,12 @@ class Substitution(LinearSolver):
     def __init__(self, form: Form, options: Options, upper: bool, unit: bool) -> None:
         """`upper` is said of A, so Aᴴ has the other triangle."""
         self._upper, self._unit = upper, unit
+
+    def shortcut(self, form: StoredForm, values: Tensor, b: Tensor, adjoint: bool) -> Quick | None:
+        rows = form.structure.by_cols if adjoint else form.structure.by_rows
+        schedule = rows.schedule(upper=self._upper != adjoint, unit=self._unit)
+        x, status = rows.kernels.substitute(schedule, rows.distinct(values.conj() if adjoint else values)[0], plain(b))
+        return None if rows.kernels.read(status)[0].item() else (x, [], ())
 
     def state_for(self, A: StoredOperator) -> Any:
         # Each orientation of a pattern keeps its own schedules, since incomplete factors use them too.

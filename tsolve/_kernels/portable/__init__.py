@@ -55,6 +55,9 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def invert(matrices: Tensor) -> Tensor:
+    # After torch.set_num_threads, MKL's LU of a batch returns wrong pivots from about 150 rows on.
+    if matrices.is_cpu and matrices.ndim > 2 and matrices.shape[-1] > 128:
+        return torch.stack([invert(matrix) for matrix in matrices])
     inverses, failed = torch.linalg.inv_ex(matrices)
     return inverses.masked_fill_((failed != 0)[..., None, None], torch.nan)
 

@@ -20,6 +20,8 @@ from ..triangular import Substitution
 
 
 class LibrarySubstitution(Substitution):
+    shortcut = None  # type: ignore[assignment]
+
     def __init__(self, form: Form, options: Options, upper: bool, unit: bool) -> None:
         super().__init__(form, options, upper, unit)
         self._library = library_named(options.backend)

@@ -35,6 +35,8 @@ from .stalls import FIRST_CHECK, StallWatch
 # The kernels count the steps of a launch in 32 bits.
 _MOST_STEPS = 2**31 - 1
 
+_WENT_ON = "whether a run took several launches"
+
 
 class Krylov(LinearSolver):
     """A method and its preconditioner, whose state is the method's too. A subclass gives the `recurrence`."""
@@ -132,11 +134,8 @@ class Krylov(LinearSolver):
 
         state, running, most = _first_state(problem), r.shape[0] * r.shape[1], budget
         if not isinstance(budget, int):
-            state[budget == 0, STATUS], running, most = (
-                Status.ITERATION_LIMIT,
-                int(np.count_nonzero(budget)),
-                budget.max(),
-            )
+            state[budget == 0, STATUS] = Status.ITERATION_LIMIT
+            running, most = int(np.count_nonzero(budget)), budget.max()
         table = A.kernels.upload(state.copy() if problem.listener else state, r.device)
         loop = loops.prepare(recurrence, A.packed, *compiled, r, table)
         passes = 1 + recurrence.restart // 4 + (0 if sweeps is None else sweeps.work // A.packed.layout.work)
@@ -149,7 +148,8 @@ class Krylov(LinearSolver):
 
         loop.advance(steps := min(steps_for(running), FIRST_CHECK), None)
         conclude = partial(_carry_on, problem, loop, table, steps_for, steps, state)
-        if steps >= min(most, FIRST_CHECK):  # That launch is likely to be the last, so the caller need not wait for it.
+        # If that launch is likely to be the last, the caller need not wait for it.
+        if steps >= most or (steps == FIRST_CHECK and A.reader.recall(_WENT_ON)[-1:] != (True,)):
             return Result(loop.x, table, conclude)
         (state,) = A.reader.read(table)
         return conclude(state) or Result(loop.x, torch.from_numpy(state))
@@ -177,6 +177,7 @@ def _carry_on(
             _tell(problem.listener, before, state, loop.projections)
             before = state.copy()
         if not np.count_nonzero(running := state[..., STATUS] == RUNNING):
+            problem.A.reader.remember(_WENT_ON, watch is not None)
             return None if watch is None else Result(loop.x, torch.from_numpy(state))
         watch = watch or StallWatch(problem.is_hopeless)
         if taken >= watch.next_check:
