@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._sparse.algebra import Stored
 from .._sparse.indices import notations
 from .._sparse.pattern import Pattern, handle_from
+from .._torch.autograd import has_tangent
 from .._torch.handles import resolve
 from .._torch.internals import coo_indices, is_wrapped
 from . import writing
@@ -31,12 +31,7 @@ def read(A: Tensor) -> Stored:
 
 def _from_dense(A: Tensor) -> Stored:
     # A zero has a derivative like any other element, and under a transform the values cannot be looked at.
-    if (
-        torch.compiler.is_compiling()
-        or A.requires_grad
-        or is_wrapped(A)
-        or forward_ad.unpack_dual(A).tangent is not None
-    ):
+    if torch.compiler.is_compiling() or A.requires_grad or is_wrapped(A) or has_tangent(A):
         everywhere = torch.arange(A.shape[-2] * A.shape[-1], device=A.device)
         rows, cols = everywhere // max(A.shape[-1], 1), everywhere % max(A.shape[-1], 1)
         return Stored(Pattern._recognised(rows, cols, A.shape[-2:]), floating(A.flatten(-2)))

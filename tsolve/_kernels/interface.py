@@ -208,7 +208,7 @@ class SmallSolve(NamedTuple):
     jacobi: bool
     by_modulus: bool
     """Whether Jacobi divides by the diagonal's modulus."""
-    test_symmetry: bool
+    test_symmetry: bool = False
 
 
 Execution = Callable[[Tensor, Tensor], tuple[Tensor, list[Reals]]]

@@ -76,9 +76,8 @@ class AugmentedForm(Form):
 
     def bind(self, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool) -> "DampedOperator":
         reader.confirm("lstsq runs LSMR's recurrence for the scalars on the host")
-        return DampedOperator(
-            self.inner.structure if self.has_entries else self.inner, self.layout, params, like, reader
-        )
+        inner = self.inner.structure if self.has_entries else self.inner
+        return DampedOperator(inner, self.layout, params, like, reader)
 
     def to_tasks(self, b: Tensor, role: str) -> Tensor:
         layout, systems = self.layout, len(b) * self.layout.members

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,16 +71,18 @@ class StoredForm(Form):
 
 
 def traits_of(n: int, table: Reals) -> int:
-    (filled, lowest, *_), (_, highest, *_, negative, zero) = table.min(1).tolist(), table.max(1).tolist()
+    # For one system, NumPy's reductions would take as long as a launch.
+    least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
+    (filled, lowest, *_), (_, highest, *_, negative, zero) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
-    return traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * bool(negative and (table[5] > table[4]).any())
+    return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
 
 def symmetry_of(n: int, table: Reals) -> int:
-    asymmetric, positive, negative = table[3:6].compress(table[2] == 0, 1)  # Of the finite systems.
-    if np.count_nonzero(asymmetric):
+    finite = [system for _, _, broken, *system in table.T.tolist() if not broken]
+    if any(asymmetric for asymmetric, _, _, _ in finite):
         return Symmetry.GENERAL
-    return Symmetry.HERMITIAN if np.count_nonzero(np.maximum(positive, negative) != n) else Symmetry.DEFINITE
+    return Symmetry.DEFINITE if all(n in signs for _, *signs, _ in finite) else Symmetry.HERMITIAN
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:
@@ -211,6 +212,5 @@ class StoredOperator(SquareOperator):
         return non_finite_entry(structure.rows, structure.cols, values)
 
     def non_finite(self, system: int) -> str:
-        return (
-            self.ranks.first(self.non_finite_entry(system)) or "A is non-finite: the sum of a row's entries overflows"
-        )
+        entry = self.ranks.first(self.non_finite_entry(system))
+        return entry or "A is non-finite: the sum of a row's entries overflows"

@@ -109,9 +109,8 @@ def _sum_of_each_member(structure: Any, members: int, terms: Tensor) -> Tensor:
     if members == 1:
         return terms.sum(1, keepdim=True)
     ones = torch.ones(terms.shape[0], structure.shape[0], 1, dtype=terms.dtype, device=terms.device)
-    return (
-        product(structure, terms, ones).reshape(terms.shape[0], members, structure.shape[0] // max(1, members)).sum(2)
-    )
+    of_rows = product(structure, terms, ones)
+    return of_rows.reshape(terms.shape[0], members, structure.shape[0] // max(1, members)).sum(2)
 
 
 def _at_each_entry(structure: Any, members: int, weights: Tensor) -> Tensor:
@@ -128,9 +127,8 @@ class _Mapped(autograd.Primitive):
 
     @classmethod
     def vmap(cls, info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return autograd.as_more_systems(
-            functools.partial(cls.apply, *inputs[:-1]), [(inputs[-1], dims[-1])], info.batch_size
-        )
+        apply = functools.partial(cls.apply, *inputs[:-1])
+        return autograd.as_more_systems(apply, [(inputs[-1], dims[-1])], info.batch_size)
 
 
 class _LogDet(_Mapped):
@@ -178,6 +176,5 @@ class _Derivative(_Mapped):
         if not ctx.is_traced:
             _refuse_second_derivative()
         # A backward graph is traced whether or not it will run, so the error waits until it does.
-        return None, record(
-            later(_refuse_second_derivative, derivative_bar), like(derivative_bar, *derivative_bar.shape)
-        )[0]
+        refusal = later(_refuse_second_derivative, derivative_bar)
+        return None, record(refusal, like(derivative_bar, *derivative_bar.shape))[0]

@@ -77,11 +77,9 @@ def _lstsq(A: Any, b: Tensor, damp: float | Tensor, options: Options, on_failure
         stand_in, _ = tracing.request(A, context, fold, on_failure, members, side, params, layout)
         solution, _ = traced(differentiable_solve, stand_in, side, None, params)
     else:
-        whole = _may_be_differentiated(params)
-        request = Request(
-            Context(AugmentedForm(form_of(A), layout), AugmentedSolver, options, False, True, whole), fold, on_failure
-        )
-        solution, _ = differentiable_solve(request, side, None, params)
+        augmented, whole = AugmentedForm(form_of(A), layout), _may_be_differentiated(params)
+        eager = Context(augmented, AugmentedSolver, options, False, True, whole)
+        solution, _ = differentiable_solve(Request(eager, fold, on_failure), side, None, params)
     # A copy, since the rules keep the whole solution, and x is only a small part of it.
     x = (solution[:, :long] if layout.is_wide else solution[:, long + damped :]).clone()
     return fold.unfold(unstacked(x, fold.tasks[0], layout.width))

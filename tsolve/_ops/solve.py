@@ -6,6 +6,7 @@ depend on the iterations. Triangular solves and least squares use the same rules
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -156,9 +157,9 @@ def _without_tensors(option: Any) -> str:
 
 
 def shape_of(A: SparseMatrix | LinearOperator) -> tuple[int, ...]:
-    return (
-        A._shape if isinstance(A, LinearOperator) else (*A._values.shape[:-1], *A._pattern._batch, *A._pattern._shape)
-    )
+    if isinstance(A, LinearOperator):
+        return A._shape
+    return *A._values.shape[:-1], *A._pattern._batch, *A._pattern._shape
 
 
 def form_of(A: Matrix) -> Form:
@@ -234,10 +235,8 @@ def solve_in(A: Matrix, context: Context | Tensor, b: Tensor, x0: Tensor | None,
         if isinstance(A, SparseMatrix):
             params, members = (folded_values(params[0]),), math.prod(A._pattern._batch)
             if A._pattern._batch:
-                b, x0 = (
-                    stacked(b, params[0].shape[0], members),
-                    None if x0 is None else stacked(x0, params[0].shape[0], members),
-                )
+                b = stacked(b, params[0].shape[0], members)
+                x0 = None if x0 is None else stacked(x0, params[0].shape[0], members)
 
     record: Record | Tensor | None
     if is_traced:
@@ -248,10 +247,8 @@ def solve_in(A: Matrix, context: Context | Tensor, b: Tensor, x0: Tensor | None,
         request = Request(context if isinstance(context, Context) else resolve(context), fold, on_failure)
         (x, report), record = differentiable_solve(request, b, x0, params), request.record
     if members != 1:
-        x, report = (
-            unstacked(x, fold.tasks[0], shape[-1]),
-            None if report is None else unstacked(report, fold.tasks[0], 3),
-        )
+        x = unstacked(x, fold.tasks[0], shape[-1])
+        report = None if report is None else unstacked(report, fold.tasks[0], 3)
     return fold.unfold(x) if is_folded else x, report, fold, record
 
 
@@ -329,11 +326,7 @@ class _Solve(autograd.Primitive):
         if settings[0].form.has_entries:
             return autograd.as_more_systems(apply, operands, size)
         # A matvec takes one set of params at a time.
-        xs, reports = zip(
-            *(apply(*(t if dim is None else t.select(dim, i) for t, dim in operands)) for i in range(size)), strict=True
-        )
-        return (
-            ((torch.stack(xs), None), (0, None))
-            if reports[0] is None
-            else ((torch.stack(xs), torch.stack(reports)), (0, 0))
-        )
+        slices = [[t if dim is None else t.select(dim, i) for t, dim in operands] for i in range(size)]
+        xs, reports = zip(*itertools.starmap(apply, slices), strict=True)
+        report, report_dim = (None, None) if reports[0] is None else (torch.stack(reports), 0)
+        return (torch.stack(xs), report), (0, report_dim)

@@ -48,10 +48,8 @@ class Solver(InnerSolver):
     def _adopt(self, A: Matrix) -> None:
         """A compiled graph can take the context only as a handle."""
         context = context_for(A, solver_for, self._options, reusable=True)
-        self._matrix, self._context = (
-            A,
-            handle_for(context) if isinstance(context, Context) and not torch.compiler.is_compiling() else context,
-        )
+        is_real = isinstance(context, Context) and not torch.compiler.is_compiling()
+        self._matrix, self._context = A, handle_for(context) if is_real else context
 
     def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
         """As `tsolve.solve`."""
@@ -80,9 +78,8 @@ class Solver(InnerSolver):
     def _check_preconditions(self, A: Matrix) -> None:
         own = self._matrix
         if own.shape[-2:] != A.shape[-2:] or own.shape[:-2] not in ((), A.shape[:-2]):
-            raise ValueError(
-                f"the preconditioner solves with shape {tuple(own.shape)}, but A has shape {tuple(A.shape)}"
-            )
+            shapes = f"shape {tuple(own.shape)}, but A has shape {tuple(A.shape)}"
+            raise ValueError(f"the preconditioner solves with {shapes}")
         rows = [matrix.own_rows if isinstance(matrix, ShardedMatrix) else None for matrix in (own, A)]
         if rows[0] != rows[1]:
             raise ValueError("the preconditioner's matrix and A must be sharded alike, or neither")
@@ -101,12 +98,8 @@ class Solver(InnerSolver):
         # Where r has more systems than this matrix, those are further columns for it.
         systems, (total, columns, n) = math.prod(A.shape[:-2]), r.shape
         shape = systems, n, total // systems, columns
-        b = (
-            r.unflatten(0, (-1, systems))
-            .permute(1, 3, 0, 2)
-            .to(dtype)
-            .reshape(copies, systems // copies * n, shape[2] * columns)
-        )
+        b = r.unflatten(0, (-1, systems)).permute(1, 3, 0, 2).to(dtype)
+        b = b.reshape(copies, systems // copies * n, shape[2] * columns)
         request = Request(context if isinstance(context, Context) else resolve(context), Fold((), (), 1), IGNORE)
         x, _ = request.solve("preconditioner", adjoint, False, b, None, params)
         return x.view(shape).permute(2, 0, 3, 1).reshape(r.shape).to(r.dtype).contiguous()

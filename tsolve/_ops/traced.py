@@ -30,11 +30,9 @@ def prefers_eager(A: Any, options: Options) -> bool:
 
 
 def later_form(A: SparseMatrix | LinearOperator) -> Expression:
-    return (
-        A._later_form()
-        if isinstance(A, LinearOperator)
-        else later(StoredForm, A.pattern._later, A.pattern._index_dtype)
-    )
+    if isinstance(A, LinearOperator):
+        return A._later_form()
+    return later(StoredForm, A.pattern._later, A.pattern._index_dtype)
 
 
 def context(

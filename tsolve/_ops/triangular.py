@@ -41,10 +41,8 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
     A = square_matrix(A)
     # With the other entries at zero, the derivative rules of a solve on the whole pattern are those of the triangle.
     values = _zero_outside(A.pattern, A.values, upper, unitriangular)
-    A, solver = (
-        A if values is A.values else A.with_values(values),
-        Substitution if backend == NATIVE else LibrarySubstitution,
-    )
+    A = A if values is A.values else A.with_values(values)
+    solver = Substitution if backend == NATIVE else LibrarySubstitution
     return solve_in(A, context_for(A, solver, Options(backend=backend), upper, unitriangular), b, None, RAISE)[0]
 
 

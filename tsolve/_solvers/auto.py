@@ -67,14 +67,8 @@ class Auto(LinearSolver):
     def solve(self, state: list[Plan], problem: Problem) -> Result:
         A, options, factorisation = problem.A, self._options, self._factorisation
         A.prepare(test_symmetry=not state and not A.reader.is_capturing)
-        key = (
-            Auto,
-            problem.b.dtype,
-            problem.b.shape,
-            options.backend,
-            options.preconditioner is None,
-            options.has_preconditioner,
-        )
+        preconditioning = options.preconditioner is None, options.has_preconditioner
+        key = Auto, problem.b.dtype, problem.b.shape, options.backend, preconditioning
         if A.reader.is_capturing:
             return Refined(self._settled(problem, A.reader.recall(key)), options).captured(problem)
 
@@ -97,19 +91,15 @@ class Auto(LinearSolver):
         # A repeated solve is not remembered, and asks no preconditioner for advice.
         is_settled = all(solver.name == last.name for solver in A.reader.recall(key))
         result.repeat.symmetry = plan.symmetry
-        return (
-            result
-            if is_settled and A.n < min(each.advises_from for each in registry.PRECONDITIONERS)
-            else result._replace(repeat=None)
-        )
+        is_small = A.n < min(each.advises_from for each in registry.PRECONDITIONERS)
+        return result if is_settled and is_small else result._replace(repeat=None)
 
     def _has_factors(self, A: SquareOperator, state: list[Plan]) -> bool:
         """From a log-determinant."""
         factorisation, is_untried = self._factorisation, not state or state[0].start is None
         assert factorisation is not None
-        return (
-            is_untried and not self._options.asks_to_iterate and factorisation.is_factored(factorisation.state_for(A))
-        )
+        is_allowed = is_untried and not self._options.asks_to_iterate
+        return is_allowed and factorisation.is_factored(factorisation.state_for(A))
 
     def _settled(self, problem: Problem, recent: Sequence[LinearSolver]) -> LinearSolver:
         """What a captured graph runs. Recent solves on the pattern may have had different matrices, so it is the most

@@ -67,11 +67,9 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
         result = plan.if_singular.attempt(goal, singular, iterations)
         if (solved := singular & (result.status < FIRST_FAILURE)).any():  # Otherwise the factors' verdict stands.
             fallbacks.append(f"{last.name}: singular")
-            last, best, status = (
-                plan.if_singular,
-                result.best.where(solved, best),
-                np.where(solved, result.status, status),
-            )
+            last = plan.if_singular
+            best = result.best.where(solved, best)
+            status = np.where(solved, result.status, status)
         iterations = iterations + result.iterations
 
     outcome, record = Outcome(best, status, iterations), last.inner.record_for(A)

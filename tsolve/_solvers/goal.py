@@ -76,9 +76,8 @@ class Goal:
         options, first, bar = self.options, self.start.relative_residual, None
         if options.progress and self.A.ranks.rank == 0:
             target = self.start._replace(r_norm=self.target).relative_residual
-            bar = ProgressBar(
-                self.problem.role, first, target, options.max_iterations if self.is_fixed_budget else None
-            )
+            budget = options.max_iterations if self.is_fixed_budget else None
+            bar = ProgressBar(self.problem.role, first, target, budget)
         return History(first, bar, every_step=bool(options.history))
 
     def measure(self, x: Tensor | None, correction: Tensor | None = None) -> Iterate:
@@ -97,9 +96,7 @@ class Goal:
             return guess
         is_kept |= self.A.ranks.total((~self.x0.isfinite()).sum(-1)) > 0  # So that the fault is reported.
         zero, rows = self.A.residual(self.b, None), is_kept[..., None]
-        return Residual(
-            guess.x.where(rows, zero.x), guess.r.where(rows, zero.r), guess.norms.where(is_kept, zero.norms)
-        )
+        return Residual(*map(torch.where, (rows, rows, is_kept), guess, zero))
 
     @cached_property
     def start(self) -> Iterate:

@@ -72,9 +72,8 @@ def _with_article(option: str, choice: Any) -> str:
 
 def is_users_own(choice: Any) -> bool:
     """Whether it is a function or a Solver, which a compiled graph can only refer to, and not plain data."""
-    return callable(choice) or not (
-        choice is None or isinstance(choice, str) or hasattr(choice, "__dataclass_fields__")
-    )
+    is_data = choice is None or isinstance(choice, str) or hasattr(choice, "__dataclass_fields__")
+    return callable(choice) or not is_data
 
 
 def _later(choice: Any) -> Any:
@@ -207,9 +206,8 @@ class Options:
     @property
     def has_preconditioner(self) -> bool:
         """Whether the user asked for one."""
-        return not (
-            self.preconditioner is None or (isinstance(self.preconditioner, str) and self.preconditioner == "auto")
-        )
+        choice = self.preconditioner
+        return choice != "auto" if isinstance(choice, str) else choice is not None
 
     @property
     def asks_to_iterate(self) -> bool:

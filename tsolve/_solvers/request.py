@@ -170,9 +170,8 @@ class Request:
         if form.is_empty(tasks):
             history = torch.zeros(len(tasks), 1, tasks.shape[1], dtype=torch.float64)
             record = Record("none", history=history if self.context.options.history else None)
-            result = Result(
-                torch.zeros_like(tasks), torch.zeros(*tasks.shape[:2], 3, dtype=torch.float64), record=record
-            )
+            status = torch.zeros(*tasks.shape[:2], 3, dtype=torch.float64)
+            result = Result(torch.zeros_like(tasks), status, record=record)
         elif may_autocast():
             with torch.autocast(device.type, enabled=False):
                 result = self._execute(problem, adjoint, params)

@@ -1,6 +1,7 @@
 """When refinement stops: the test on the true residual, on the host and in a captured graph."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,9 +45,8 @@ class ResidualTest:
             return None
         goal, best, eps = self._goal, self._best, torch.finfo(self._best.x.dtype).eps
         # A restart aims below the target, since the last run believed that it was there and was not.
-        target = np.maximum(
-            goal.target * (0.5 if self.rounds else 1), DEEPEST_AIM_IN_EPSILONS * eps * best.product_norm
-        )
+        deepest = DEEPEST_AIM_IN_EPSILONS * eps * best.product_norm
+        target = np.maximum(goal.target * (0.5 if self.rounds else 1), deepest)
         if goal.history is not None:
             goal.history.begin_run(best.relative_residual, self._active)
         return goal.problem._replace(
@@ -64,9 +64,7 @@ class ResidualTest:
 
     def judge(self, run: Result) -> None:
         goal, active, best = self._goal, self._active, self._best
-        correction, table, residual, norms = read_result(
-            run, goal.A, lambda step: goal.A.residual(goal.b, self._x, step)
-        )
+        correction, table, residual, norms = read_result(run, goal.A, partial(goal.A.residual, goal.b, self._x))
         trial, steps = Iterate(residual.x, residual.r, *norms), table[..., ITERATIONS].astype(np.int64) * active
         self._iterations, self.rounds = self._iterations + steps, self.rounds + 1
         if goal.history is not None:

@@ -59,10 +59,8 @@ class Substitution(LinearSolver):
         A, b = problem.A, plain(problem.b)
         structure, ones = A.structure, A.values.new_ones(len(A.values), A.structure.shape[1], 1)
         diagonal = ones if self._unit else structure.product(A.values.where(structure.rows == structure.cols, 0), ones)
-        diagonal, broken = (
-            diagonal.view(len(b), -1),
-            structure.product((~A.values.isfinite()).float(), ones.real.float()),
-        )
+        diagonal = diagonal.view(len(b), -1)
+        broken = structure.product((~A.values.isfinite()).float(), ones.real.float())
         codes = torch.where(x.isfinite().all(2) & diagonal.isfinite().all(1, keepdim=True), 0, int(Status.OUT_OF_RANGE))
         codes.masked_fill_((diagonal == 0).any(1, keepdim=True), Status.SINGULAR)
         codes.masked_fill_((broken.view(len(b), -1) > 0).any(1, keepdim=True) | ~b.isfinite().all(2), Status.NON_FINITE)

@@ -11,11 +11,9 @@ outside_transforms = torch._C._DisableFuncTorch
 """A context in which the transforms of torch.func, such as grad and vmap, see no operation."""
 
 is_transforming = torch._C._are_functorch_transforms_active
-is_wrapped, is_vmapped, unwrapped = (
-    _functorch.is_functorch_wrapped_tensor,
-    _functorch.is_batchedtensor,
-    _functorch.get_unwrapped,
-)
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+is_vmapped = _functorch.is_batchedtensor
+unwrapped = _functorch.get_unwrapped
 
 
 def bare(tensor: Tensor) -> Tensor:

@@ -43,11 +43,9 @@ def lstsq_with(A: Any, B: Tensor, forward: Method, adjoint: Method) -> Tensor:
 
 def _augmented(tall: "tsolve.SparseMatrix", gamma: float) -> "tsolve.SparseMatrix":
     (height, width), values = tall.shape, tall.values
-    diagonal, rows, cols = (
-        torch.arange(height, device=tall.device),
-        tall.pattern.rows,
-        tall.pattern.cols.long() + height,
-    )
+    diagonal = torch.arange(height, device=tall.device)
+    rows = tall.pattern.rows
+    cols = tall.pattern.cols.long() + height
     return tsolve.SparseMatrix.from_coo(
         torch.cat((diagonal, rows, cols)),
         torch.cat((diagonal, cols, rows)),

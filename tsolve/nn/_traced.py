@@ -28,9 +28,8 @@ class _TracedWeight(StandIn):
         return record(later(_product, self, self._mask, "forward", values, x, bias), y)[0]
 
     def input_gradient(self, values: Tensor, y: Tensor) -> Tensor:
-        return record(
-            later(_product, self, self._mask, "input_gradient", values, y), like(y, y.shape[0], self._inputs)
-        )[0]
+        x = like(y, y.shape[0], self._inputs)
+        return record(later(_product, self, self._mask, "input_gradient", values, y), x)[0]
 
     def weight_gradient(self, y: Tensor, x: Tensor) -> Tensor:
         return record(later(_weight_gradient, self, self._mask, y, x), like(y, self._entries))[0]

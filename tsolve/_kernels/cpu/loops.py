@@ -1,5 +1,6 @@
 """The host's side of the Krylov loops."""
 
+import functools
 import math
 
 import numpy as np
@@ -61,11 +62,8 @@ def prepare(
         sweep_table = None if sweeps is None else sweeps.table.numpy()
         work = layout.work if sweeps is None else max(layout.work, sweeps.work // 4)
         arrays = values, inverses, sweep_table, rhs, own, x, np.empty((tasks, vectors, layout.n), given.dtype), scratch
-        return Loop(
-            torch.from_numpy(result),
-            lambda steps, _: run(tasks, work, layout.rows, *arrays, state.reshape(tasks, -1), steps),
-            projections,
-        )
+        launch = functools.partial(run, tasks, work, layout.rows, *arrays, state.reshape(tasks, -1))
+        return Loop(torch.from_numpy(result), lambda steps, _: launch(steps), projections)
 
     numbers = tasks * (3 + vectors) * layout.n
     numbers += tasks // given.shape[1] * (values.shape[1] + layout.n) if interleaving.of_systems else 0
@@ -99,20 +97,16 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(solve.dtype).eps if solve.test_symmetry else -1.0
 
     def execute(values: Tensor, b: Tensor) -> tuple[Tensor, list[Reals]]:
-        a, rhs, state = (
-            values.numpy().reshape(-1, layout.entries),
-            b.numpy().reshape(tasks, n),
-            solve.state.reshape(tasks, -1).copy(),
-        )
-        diagonal, found, norms = (
-            np.empty((systems, n), a.dtype),
-            np.empty((len(Statistics._fields), systems)),
-            np.empty((4, tasks)),
-        )
+        a = values.numpy().reshape(-1, layout.entries)
+        rhs = b.numpy().reshape(tasks, n)
+        state = solve.state.reshape(tasks, -1).copy()
+        diagonal = np.empty((systems, n), a.dtype)
+        found = np.empty((len(Statistics._fields), systems))
+        norms = np.empty((4, tasks))
         statistics(systems, *pattern, a, allowed, diagonal, found)
-        inverses = (
-            1 / (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else np.empty((systems, 0), a.dtype)
-        )
+        diagonal = (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else diagonal[:, :0]
+        with np.errstate(all="ignore"):
+            inverses = 1 / diagonal
         iterate, x, r = np.zeros(rhs.shape, a.dtype), np.empty_like(rhs), np.empty_like(rhs)
         work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), a.dtype)
         run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)

@@ -53,10 +53,8 @@ def arrange(profile: Profile) -> Storage:
 def pack(layout: Storage, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
     systems, allowed = values.shape[0] * layout.members, ASYMMETRY_IN_EPSILONS if test_symmetry else -1
     packed = values.new_empty(systems, layout.slots) if isinstance(layout, SlicedEll) else None
-    diagonal, found = (
-        values.new_empty(systems, layout.n),
-        values.new_empty(len(Statistics._fields), systems, dtype=torch.float64),
-    )
+    diagonal = values.new_empty(systems, layout.n)
+    found = values.new_empty(len(Statistics._fields), systems, dtype=torch.float64)
     layout.launch("packing", "pack", values.dtype, systems, 1, *layout.csr, values, packed, diagonal, allowed, 0, found)
     return Packed(layout, values if packed is None else packed, diagonal), found
 
@@ -74,10 +72,8 @@ def magnitudes(matrix: Packed, x: Tensor) -> Tensor:
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
     (systems, columns, _), r = b.shape, torch.empty_like(b)
     moved = x if x is not None and correction is None else torch.empty_like(b)
-    norms, arrays = (
-        b.new_empty(4, systems, columns, dtype=torch.float64),
-        (matrix.values, matrix.scale, b, x, correction, moved, r),
-    )
+    norms = b.new_empty(4, systems, columns, dtype=torch.float64)
+    arrays = matrix.values, matrix.scale, b, x, correction, moved, r
     matrix.layout.launch("matrix", "residual", b.dtype, systems, columns, *arrays, norms)
     return Residual(moved, r, norms)
 

@@ -148,9 +148,8 @@ def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packe
     diagonal = _sum_segments(torch.where(on_diagonal, values, 0), csr.starts).view(-1, n)
     norms = _sum_segments(widen(values).abs(), csr.starts).view(-1, n)
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
-    diagonal, table = row_statistics(
-        diagonal, norms, _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else None
-    )
+    is_asymmetric = _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else None
+    diagonal, table = row_statistics(diagonal, norms, is_asymmetric)
     return Packed(layout, values, diagonal), table
 
 

@@ -110,11 +110,9 @@ class Cholesky:
         require_memory(
             self.nbytes, "the selected inverse of A", "It is as large as the factor, and only derivatives need it"
         )
-        inverse, work, places = (
-            np.zeros(len(self._values), self._values.dtype),
-            self._work_arrays(),
-            self._layout.places,
-        )
+        inverse = np.zeros(len(self._values), self._values.dtype)
+        work = self._work_arrays()
+        places = self._layout.places
         with self._threads():
             for stage in reversed(self._stages):
                 stop_if(cancelled)

@@ -41,11 +41,9 @@ def log_determinants(solver: Factorisation, A: StoredOperator, failure: Failure)
 def transposed_inverse(solver: Factorisation, A: StoredOperator, failure: Failure) -> Tensor:
     """A⁻ᵀ at the entries, in the order given."""
     triangles, factors = _factored(solver, A, failure)
-    result, orientation, bounds = (
-        triangles.transposed_inverse(),
-        A.structure.by_rows,
-        entry_bounds(A.structure).tolist(),
-    )
+    result = triangles.transposed_inverse()
+    orientation = A.structure.by_rows
+    bounds = entry_bounds(A.structure).tolist()
     if factors:
         result = result.cpu()
         interruptibly(functools.partial(_invert, factors, bounds, result.numpy()))

@@ -40,10 +40,8 @@ class Triangles:
         structure.by_rows.kernels.in_use(*entries)
         distinct = structure.by_rows.gather(values)
         is_nonzero = distinct != 0
-        self._has_upper, self._has_lower = (
-            any_entry(structure, is_nonzero & entries.above),
-            any_entry(structure, is_nonzero & entries.below),
-        )
+        self._has_upper = any_entry(structure, is_nonzero & entries.above)
+        self._has_lower = any_entry(structure, is_nonzero & entries.below)
         self.is_triangular = ~(self._has_upper & self._has_lower)
         self.is_finite = ~any_entry(structure, ~distinct.isfinite())
 
@@ -77,10 +75,8 @@ class Triangles:
         rows, cols = self._entries.rows[across], structure.by_rows.sorting.csr.cols[across] % n
         is_wanted, (columns, ranks) = systems[copies][:, rows // n], cols.unique(return_inverse=True)
         transposed = structure.by_cols
-        schedule, values = (
-            transposed.schedule(upper=upper, unit=False),
-            transposed.distinct(widen(self._values[copies]))[0],
-        )
+        schedule = transposed.schedule(upper=upper, unit=False)
+        values = transposed.distinct(widen(self._values[copies]))[0]
         row_in_member = torch.arange(structure.shape[0], device=cols.device)[:, None] % n
         width = max(1, min(_BLOCK_COLUMNS, _BLOCK_ELEMENTS // (len(copies) * structure.shape[0])))
         for number, block in enumerate(columns.split(width)):

@@ -26,10 +26,8 @@ class LibraryDirect(Direct):
         return CsrPatterns.of(structure.by_rows, structure.shape[1], device, split=True)
 
     def setup(self, symbolic: CsrPatterns, A: StoredOperator) -> Factors:
-        matrices, device = (
-            symbolic.with_values(widen(A.given.by_rows.gather(A.given_values))),
-            self._library.workplace(A.values.device),
-        )
+        matrices = symbolic.with_values(widen(A.given.by_rows.gather(A.given_values)))
+        device = self._library.workplace(A.values.device)
         return Factors(matrices, self._library.backend.factor, device, admit_singular=self.admits_singular)
 
     def time(self, A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:

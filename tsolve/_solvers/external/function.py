@@ -20,16 +20,13 @@ class UserMethod(LinearSolver):
 
     def solve(self, state: None, problem: Problem) -> Result:
         A, b, wanted = problem.A, problem.b, problem.budgets > 0
-        b_unit = torch.from_numpy(np.ones(wanted.shape) if problem.unit is None else problem.unit)[..., None].to(
-            b.device
-        )
+        unit = np.ones(wanted.shape) if problem.unit is None else problem.unit
+        b_unit = torch.from_numpy(unit[..., None]).to(b.device)
         x_unit, x = b_unit if A.scale is None else b_unit / A.scale[:, None, None], torch.zeros_like(b)
         for system in np.flatnonzero(wanted.any(1)).tolist():
             at = system, np.flatnonzero(wanted[system]).tolist()
             r = (widen(b[at]) / b_unit[at]).to(b.dtype)
             sides = list(r) if problem.is_vector else [r.mT.contiguous()]
-            xs = [
-                checked(self.options(A.as_given(system), side), side.shape, side, "method").detach() for side in sides
-            ]
+            xs = [checked(self.options(A.as_given(system), y), y.shape, y, "method").detach() for y in sides]
             x[at] = (widen(torch.stack(xs) if problem.is_vector else xs[0].mT) * x_unit[at]).to(b.dtype)
         return Result(x, table_of(np.zeros(wanted.shape), wanted))

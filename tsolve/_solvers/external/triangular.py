@@ -44,25 +44,19 @@ class LibrarySubstitution(Substitution):
         pivots = orientation.take(values, diagonal)
         if has_zeros := not pivots.all():
             values = values.index_copy(1, diagonal.long(), pivots.where(pivots != 0, 1))
-        return (
-            CsrPatterns.of(triangle, triangle.height, self._device, split=False).with_values(values),
-            pivots,
-            has_zeros,
-        )
+        patterns = CsrPatterns.of(triangle, triangle.height, self._device, split=False)
+        return patterns.with_values(values), pivots, has_zeros
 
     def _substitute(self, state: Any, A: StoredOperator, b: Tensor) -> tuple[Tensor, Tensor]:
         """x is NaN in a row that cannot be solved."""
         (matrices, pivots, has_zeros), library, upper = state, self._library, self._upper != A.is_adjoint
-        loaded = (library.backend.load(matrices[at]) for at in range(len(b)))
-        results = (
-            library.backend.substitute(T, side.to(self._device), upper=upper) for T, side in zip(loaded, b, strict=True)
-        )
+        load, substitute = library.backend.load, library.backend.substitute
+        results = (substitute(load(matrices[at]), side.to(self._device), upper=upper) for at, side in enumerate(b))
         x = torch.stack([library.checked(result, b.shape[1:], b) for result in results])
         is_finite = not has_zeros and cmath.isfinite((x.sum() + pivots.sum()).item())
         if not is_finite:
-            is_finite = bool(
-                x.masked_fill_((~pivots.isfinite() | (pivots == 0)).unsqueeze(2), torch.nan).isfinite().all()
-            )
+            x.masked_fill_((~pivots.isfinite() | (pivots == 0)).unsqueeze(2), torch.nan)
+            is_finite = bool(x.isfinite().all())
         return x, torch.full((1, 1, 1), 0 if is_finite else Status.NON_FINITE, dtype=torch.float64, device="cpu")
 
 

@@ -96,9 +96,7 @@ class Krylov(LinearSolver):
         A = problem.A
         if self.is_compiled(A):
             return self._run_compiled(self.preconditioner.compiled(state, A), problem)
-        A.reader.confirm(
-            f"{self.name} has no compiled loop for this matrix and preconditioner, so the host runs each step"
-        )
+        A.reader.confirm(f"{self.name} has no compiled loop for this matrix and preconditioner, so the host runs it")
         monitor = Monitor(problem, self._shadow(problem))
         return monitor.result(self.recurrence(A, self.preconditioner.as_map(state, A), monitor.first_residual, monitor))
 
@@ -106,17 +104,11 @@ class Krylov(LinearSolver):
         (inverse_diagonal, sweeps), A, b = self.preconditioner.compiled(state, problem.A), problem.A, problem.b
         tasks, steps = b.shape[0] * b.shape[1], min(FIRST_CHECK, int(problem.budget))
         is_small = A.packed.layout.work <= MOST_WORK and tasks <= MOST_TASKS and not b.is_complex()
-        if (
-            not is_small
-            or sweeps
-            or self.cycle_length(problem)
-            or A.kernels.LOOPS.steps_per_launch(A.packed, tasks) < steps
-        ):
+        is_one_launch = A.kernels.LOOPS.steps_per_launch(A.packed, tasks) >= steps
+        if not (is_small and is_one_launch) or sweeps or self.cycle_length(problem):
             return None
         jacobi = inverse_diagonal is not None, self.preconditioner.for_hermitian
-        return SmallSolve(
-            Recurrence(str(self.loop)), b.dtype, _first_state(problem), steps, *jacobi, test_symmetry=False
-        )
+        return SmallSolve(Recurrence(str(self.loop)), b.dtype, _first_state(problem), steps, *jacobi)
 
     def _shadow(self, problem: Problem) -> Tensor:
         """A breakdown means that the shadow vector was orthogonal to something, so a restart takes another."""

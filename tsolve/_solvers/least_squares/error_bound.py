@@ -92,10 +92,8 @@ class ErrorBound:
         x_norm, r_norm, drift, normal = _norms(self.x[..., : self._wanted], self.r, self.r - s, self._AH(s))
 
         # Before its first step LSMR knows no singular value, and only Aᴴb = 0 shows that x = 0 is right.
-        sigma, size = (
-            np.where(self.iterations > 0, self.spectrum.smallest, 0),
-            _size(x_norm, self._b_norm, self.spectrum),
-        )
+        sigma = np.where(self.iterations > 0, self.spectrum.smallest, 0)
+        size = _size(x_norm, self._b_norm, self.spectrum)
         if_consistent = _ratio(r_norm, sigma * size)
         bound = np.minimum(if_consistent, _ratio(drift + _ratio(normal, sigma), sigma * size))
         self.status = np.where(active, self._verdict(r_norm, normal, size, bound), self.status)

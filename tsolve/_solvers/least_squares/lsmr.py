@@ -175,7 +175,6 @@ class LSMR(LinearSolver):
 
     def solve(self, state: RunsSoFar, problem: Problem) -> Result:
         products = (problem.A, problem.A.adjoint_product)[:: -1 if self._adjoint else 1]
-        x, steps, state.spectrum = _lsmr(
-            products[0], products[1], problem.b, problem.budgets, state.spectrum, state.rule_near
-        )
+        stopping = problem.budgets, state.spectrum, state.rule_near
+        x, steps, state.spectrum = _lsmr(products[0], products[1], problem.b, *stopping)
         return Result(x, table_of(np.where(steps < problem.budget, Status.CONVERGED, Status.ITERATION_LIMIT), steps))

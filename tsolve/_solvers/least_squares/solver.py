@@ -75,9 +75,8 @@ class AugmentedSolver(LinearSolver):
     def solve(self, state: set[bool], problem: Problem) -> Result:
         M, b, options = problem.A, plain(problem.b), self._options
         unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
-        is_finite = (
-            b.isfinite().all(-1, keepdim=True) & M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
-        )
+        is_finite = M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
+        is_finite = is_finite & b.isfinite().all(-1, keepdim=True)
         f, g = torch.where(is_finite, widen(b) * unit, 0).split(M.shape, -1)
         fits = [_pseudoinverse(M, f, options, adjoint=False), _pseudoinverse(M, g, options, adjoint=True)]
         upper, lower = fits[0].r + fits[1].x, fits[0].x

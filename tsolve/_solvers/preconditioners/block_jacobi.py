@@ -55,9 +55,8 @@ def _blocks_of(structure: Structure, size: int) -> _Blocks:
 
     own, step = ((index % n - within)[:, None] + torch.arange(size, device=cols.device) < n).nonzero().unbind(1)
     csr = narrow_structure(own, own - within[own] + step, structure.shape).by_rows.sorting.csr
-    return _Blocks(
-        structure.shape[0] // n * per_system, size, sources, targets, csr, (block * size + within)[own] * size + step
-    )
+    places = (block * size + within)[own] * size + step
+    return _Blocks(structure.shape[0] // n * per_system, size, sources, targets, csr, places)
 
 
 class _Inverses(SweepState):

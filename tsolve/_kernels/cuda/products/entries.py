@@ -38,10 +38,8 @@ def sampled_product(rows: Tensor, cols: Tensor, u: Tensor, v: Tensor) -> Tensor:
     (systems, height, columns), entries = as_systems(u.shape), rows.shape[0]
     width, result = column_block_for(u.dtype, columns), u.new_empty(*u.shape[:-2], entries)
     function = kernel(Program("entries", u.dtype, rows.dtype, column_block=width), "sample", u.device)
-    factors, lanes = (
-        (height, as_systems(v.shape)[1], columns, aligned(u, width), aligned(v, width)),
-        lane_bits(columns / width / 2),
-    )
+    factors = height, as_systems(v.shape)[1], columns, aligned(u, width), aligned(v, width)
+    lanes = lane_bits(columns / width / 2)
     FlatLaunch(function, systems, entries << lanes, (entries, rows, cols), factors, lanes)(result.data_ptr())
     in_use(rows, cols)
     return result

@@ -44,9 +44,8 @@ def keep_for_replay(owner: object) -> None:
             for gone in [known for known, (lock, _) in _graphs.items() if _acquire(lock, 0)]:
                 del _graphs[gone]
             _acquire(lock := _new_lock(), 0)
-            check(
-                driver.cuUserObjectCreate(byref(user := c_void_p()), c_void_p(lock), _release, 1, _NO_DESTRUCTOR_SYNC)
-            )
+            user = c_void_p()
+            check(driver.cuUserObjectCreate(byref(user), c_void_p(lock), _release, 1, _NO_DESTRUCTOR_SYNC))
             check(driver.cuGraphRetainUserObject(graph, user, 1, _MOVE_OWNERSHIP))
             _graphs[number.value] = lock, []
         _graphs[number.value][1].append(owner)

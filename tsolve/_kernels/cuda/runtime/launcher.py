@@ -4,9 +4,10 @@ A small solve is a few launches, and their cost on the host is most of its time.
 """
 
 import functools
+import itertools
 import math
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import TypeVar
 
@@ -132,6 +133,23 @@ class FlatLaunch:
         base = table.buffer_info()[0]
         table[self._last] = base + 8 * self._last + 8
         return self._kernel.start(self._blocks, FLAT_THREADS, base)
+
+
+class LaunchSequence:
+    """Launches whose arguments keep their layout, so that one flat tuple of integers can give them all."""
+
+    def __init__(self, *launches: tuple[Kernel, int, int, Sequence[int]]) -> None:
+        """Each is a kernel, its blocks and threads, and the number of fields in each of its arguments."""
+        sizes = [8 * fields for *_, widths in launches for fields in widths]
+        self._offsets = [*itertools.accumulate(sizes[:-1], initial=0)]
+        firsts = itertools.accumulate((8 * len(widths) for *_, widths in launches), initial=0)
+        self._launches = [(*launch[:3], first) for launch, first in zip(launches, firsts, strict=False)]
+
+    def __call__(self, *fields: int) -> None:
+        base = (_words := array("q", fields)).buffer_info()[0]
+        addresses = (_table := array("q", [base + offset for offset in self._offsets])).buffer_info()[0]
+        for function, blocks, threads, first in self._launches:
+            function.start(blocks, threads, addresses + first)
 
 
 @functools.cache

@@ -46,19 +46,14 @@ def read(*tables: Tensor) -> list[Reals]:
     parts = list(zip(tables, sizes, itertools.accumulate(sizes, initial=0), strict=False))
     try:
         with context_of(device) as driver:
+            copy, stream = driver.cuMemcpyDtoHAsync_v2, current_stream(device)
             for table, size, start in parts:
                 if size:
-                    check(
-                        driver.cuMemcpyDtoHAsync_v2(
-                            address + 8 * start, table.data_ptr(), 8 * size, current_stream(device)
-                        )
-                    )
+                    check(copy(address + 8 * start, table.data_ptr(), 8 * size, stream))
     finally:  # Even after Ctrl-C, the copies must be done before the pinned memory is used again.
         wait(device)
     doubles = doubles.copy()
-    return [
-        doubles[start : start + size].reshape(table.shape) if size else table.numpy() for table, size, start in parts
-    ]
+    return [doubles[at : at + size].reshape(table.shape) if size else table.numpy() for table, size, at in parts]
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

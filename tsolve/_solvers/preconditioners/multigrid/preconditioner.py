@@ -80,14 +80,12 @@ def _fields_that_diffuse(A: StoredOperator, workload: Workload, method: Any) -> 
         return reader.holds(name, ranks.total(rows.count_nonzero()) >= share * workload.systems * A.n)
 
     is_large = workload.rows >= _LEAST_ROWS and (workload.on_cpu or workload.work >= _LEAST_WORK_ON_A_GPU)
-    if not ranks.anywhere(is_large) or ranks.anywhere(
-        structure.n < structure.shape[0] or structure.rows.dtype != torch.int32
-    ):
+    is_unsuited = structure.n < structure.shape[0] or structure.rows.dtype != torch.int32
+    if not ranks.anywhere(is_large) or ranks.anywhere(is_unsuited):
         return 0
     ones, sizes = torch.ones_like(A.like[:, None]), A.packed.diagonal[:, None].abs()
-    if not holds_in_most("sums to zero", A(ones).abs() < 0.05 * sizes, 0.6) or ranks.anywhere(
-        not _has_room(A, workload)
-    ):
+    diffuses = holds_in_most("sums to zero", A(ones).abs() < 0.05 * sizes, 0.6)
+    if not diffuses or ranks.anywhere(not _has_room(A, workload)):
         return 0
     if method.requires == Symmetry.GENERAL and reader.holds("is convective", _skew_share(A) > _MOST_SKEW):
         return 0
