@@ -53,8 +53,15 @@ __all__ = [
 ]
 
 # Stored files and tracebacks then name the public place, which stays when private modules move.
-for _public in (AMG, GMRES, BlockJacobi, LinearOperator, Pattern, PrecisionWarning, SolveError, Solver, SparseMatrix):
-    _public.__module__ = __name__
+for _public in map(globals().get, __all__):
+    if callable(_public):
+        _public.__module__ = __name__
+
+# Earlier releases stored the public functions under the names of these private modules.
+for _name in ("_constructors", "_convert", "_dirichlet", "_lstsq", "_products", "_solve", "_triangular"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+for _name in ("_compat", "_compat.krylov", "_compat.libraries"):
+    _sys.modules[f"{__name__}.{_name}"] = compat
 
 # Release 0.1 stored an Info under this module name, so that name must always lead to the class.
 _info.Info.__module__ = "tsolve._driver.info"

@@ -171,6 +171,18 @@ def test_incomplete_factors_that_need_a_shift_which_the_warm_up_did_not():
     assert_like_dense(replay(), A, b, 1e-6)
 
 
+def test_a_nonsymmetric_matrix_is_not_forgotten_among_many_symmetric_ones():
+    A = diffusion(12)
+    B, b = A.with_values(diffusion(12, drift=1.0).values), random_like(A, 144)
+
+    def step():
+        return tsolve.solve(B, b, rtol=1e-9), [tsolve.solve(A, b, max_iterations=1000 + k) for k in range(9)]
+
+    for _ in range(5):
+        step()
+    assert_near(captured(step)()[0], dense_solve(B, b))
+
+
 def test_two_kinds_of_matrix_on_one_pattern():
     A = diffusion(12)
     B, b = A.with_values(diffusion(12, drift=1.0).values), random_like(A, 144)

@@ -1,5 +1,6 @@
 """Files that a release wrote must open whole in every later one. Never write these fixtures again: add new ones."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,27 @@ def test_a_solver_and_an_info_from_0_1():
     )
     x, again = solver.solve_ex(torch.ones(2))
     assert x.tolist() == pytest.approx([3 / 8, 1 / 4]) and (again.method, again.preconditioner) == ("gmres", None)
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        *{
+            "_constructors": "block_diag diags eye",
+            "_convert": "as_sparse",
+            "_dirichlet": "dirichlet",
+            "_lstsq": "lstsq",
+            "_products": "matmul sampled_matmul",
+            "_solve": "logdet solve solve_ex",
+            "_triangular": "solve_triangular",
+            "_compat.krylov": "bicgstab linear_cg minres",
+            "_compat.libraries": "sparse_solve_c4t sparse_solve_j4t",
+        }.items()
+    ],
+)
+def test_a_public_function_that_an_earlier_release_stored(module, names):
+    public = tsolve.compat if "compat" in module else tsolve
+    for name in names.split():
+        function = pickle.loads(f"ctsolve.{module}\n{name}\n.".encode())
+        assert function is getattr(public, name)
+        assert pickle.dumps(function, 0).startswith(f"c{public.__name__}\n".encode())

@@ -161,3 +161,20 @@ def test_a_solver_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(error, match=message):
             tsolve.solve(A, b, preconditioner=tsolve.Solver(inner))
+
+
+def test_vmap_over_the_inner_values_is_refused():
+    A = drifting()
+    b, values = random_like(A, 196), A.values.expand(2, -1)
+    with pytest.raises(ValueError, match="vmap cannot map over the matrix of a preconditioner"):
+        torch.vmap(lambda w: tsolve.solve(A, b, preconditioner=tsolve.Solver(A.with_values(w))))(values)
+
+
+def test_a_subclass_that_can_be_called_is_a_callable():
+    class Coarse(tsolve.Solver):
+        def __call__(self, r):
+            return r / 4
+
+    A = drifting()
+    info = assert_like_dense(A, random_like(A, 196), 1e-6, preconditioner=Coarse(suited_to("auto", 6)))
+    assert info.preconditioner == "callable"

@@ -130,7 +130,11 @@ def test_what_a_pattern_assumes_from_earlier_solves_changes_no_bit(preconditione
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(81,), (81, 3), (2, 81, 1)])
-@pytest.mark.parametrize("options", [{}, {"method": "minres"}, {"method": "bicgstab", "preconditioner": None}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"method": "minres"}, {"method": "bicgstab", "preconditioner": None}, {"rtol": 0, "max_iterations": 5}],
+    ids=str,
+)
 def test_a_repeated_small_solve_has_the_bits_of_the_first(options, shape, dtype, device, monkeypatch):
     source, hits, run = -sparse(poisson(9, shift=1.0), dtype, device), [], Repeat.run
     monkeypatch.setattr(Repeat, "run", lambda *arguments: hits.append(found := run(*arguments)) or found)
@@ -140,7 +144,7 @@ def test_a_repeated_small_solve_has_the_bits_of_the_first(options, shape, dtype,
     for _ in range(2):
         x, info = tsolve.solve_ex(tsolve.SparseMatrix(pattern, values), b, **options)
         gradients = torch.autograd.grad(x.square().sum(), (values, b))
-        results.append((x, *gradients, info.iterations, info.residual, info.adjoint.residual))
+        results.append((x, *gradients, info.status, info.iterations, info.residual, info.adjoint.residual))
     assert len(hits) == 2 and None not in hits and all(map(torch.equal, *results))
 
 
@@ -163,3 +167,20 @@ print(torch.allclose(ours, theirs, atol=1e-7), torch.allclose(layer(x), x @ laye
         subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(tsolve.__file__).parents[1])
         == "True True\n"
     )
+
+
+def test_a_local_subclass_of_an_option_compiles():
+    class Short(tsolve.GMRES):
+        pass
+
+    A, method = sparse(dominant(20, hermitian=False)), Short(restart=5)
+    solve = torch.compile(lambda b: tsolve.solve(A, b, method=method), fullgraph=True, backend="aot_eager")
+    assert_near(solve(b := random_like(A, 20)), torch.linalg.solve(A.to_dense(), b))
+
+
+def test_an_empty_solve_ignores_the_default_device():
+    A = sparse(poisson(3))
+    b = random_like(A, 9, 0)
+    with torch.device("meta"):
+        x, info = tsolve.solve_ex(A, b, history=True)
+    assert x.device == info.status.device == info.history.device == b.device

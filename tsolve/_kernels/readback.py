@@ -6,8 +6,6 @@ behind each assumption are read together with the solve's result. If one was wro
 assumptions, so no result depends on earlier calls.
 """
 
-import functools
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -43,7 +41,7 @@ class Reader:
             return self._kernels.read(*tables)
         arrays = self._kernels.read(*tables, *[table for _, table, _, _ in self._assumed])
         for (key, _, rule, assumed), array in zip(self._assumed, arrays[len(tables) :], strict=True):
-            self.remember(key, outcome := rule(array))
+            self._note(key, outcome := rule(array))
             if outcome != assumed:
                 raise WrongAssumption
         self._assumed = []
@@ -60,7 +58,7 @@ class Reader:
         """rule(table), or else what that has been lately.
 
         A captured graph cannot check an assumption. So each bit of an outcome should ask for work that is valid on any
-        values, and the graph gets every bit that was set lately.
+        values, and the graph gets every bit that was ever set on this pattern.
         """
         if not self._kernels.IS_ASYNCHRONOUS:
             return rule(table.numpy())
@@ -68,16 +66,20 @@ class Reader:
         if self.is_capturing:
             if not recent:
                 refuse_capture(self._device, NOT_WARMED_UP)
-            return functools.reduce(operator.or_, recent)
+            return self._memory[Reader, key, "bits"]
         if self._may_assume and len(set(recent[-_TO_AGREE:])) == 1:
             self._assumed.append((key, table, rule, recent[-1]))
             return recent[-1]
-        self.remember(key, outcome := rule(self.read(table)[0]))
+        self._note(key, outcome := rule(self.read(table)[0]))
         return outcome
 
     def holds(self, key: Hashable, condition: Tensor) -> bool:
         """The same for a condition of one element."""
         return bool(self.decide(key, condition.double(), lambda flag: int(flag.item())))
+
+    def _note(self, key: Hashable, outcome: int) -> None:
+        self._memory[Reader, key, "bits"] = self._memory.get((Reader, key, "bits"), 0) | outcome
+        self.remember(key, outcome)
 
     def remember(self, key: Hashable, outcome: Any) -> None:
         self._memory[Reader, key] = *self.recall(key)[1 - _REMEMBERED :], outcome

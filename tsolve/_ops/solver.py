@@ -16,6 +16,7 @@ from .._sparse.backends import NATIVE
 from .._sparse.matrix import SparseMatrix
 from .._sparse.operands import Fold, folded_values
 from .._torch.handles import handle_for, resolve
+from .._torch.internals import is_mapped
 from .logdet import logdet_in, with_entries
 from .solve import Matrix, MethodOption, PreconditionerOption, checked, context_for, solve_in, with_info
 
@@ -83,6 +84,9 @@ class Solver(InnerSolver):
         rows = [matrix.own_rows if isinstance(matrix, ShardedMatrix) else None for matrix in (own, A)]
         if rows[0] != rows[1]:
             raise ValueError("the preconditioner's matrix and A must be sharded alike, or neither")
+        params = own.params if isinstance(own, LinearOperator) else (own.values,)
+        if not torch.compiler.is_compiling() and any(map(is_mapped, params)):
+            raise ValueError("vmap cannot map over the matrix of a preconditioner: give the matrices a batch dimension")
 
     def _precondition(self, r: Tensor, *, adjoint: bool) -> Tensor:
         A, context = self._current()

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from .._kernels.interface import FIRST_FAILURE, STATUS
 from .._operators.protocol import SquareOperator, Symmetry
 from .._operators.ranks import ALONE
 from .._sparse.backends import NATIVE
@@ -70,7 +71,8 @@ class Auto(LinearSolver):
         preconditioning = options.preconditioner is None, options.has_preconditioner
         key = Auto, problem.b.dtype, problem.b.shape, options.backend, preconditioning
         if A.reader.is_capturing:
-            return Refined(self._settled(problem, A.reader.recall(key)), options).captured(problem)
+            known = *A.reader.recall((key, "most general"))[-1:], *A.reader.recall(key)
+            return Refined(self._settled(problem, known), options).captured(problem)
 
         if factorisation is not None and factorisation.state_key in A.shared_states and self._has_factors(A, state):
             plan = Plan(Refined(factorisation, options))
@@ -85,7 +87,12 @@ class Auto(LinearSolver):
             result, last = follow(plan, Goal(problem, options), first_run)
         # The pattern must not keep the user's own preconditioner alive.
         is_own = options.has_preconditioner and isinstance(last, Krylov)
-        A.reader.remember(key, options.offered.get(last.name) if is_own else last)
+        A.reader.remember(key, last := options.offered[last.name] if is_own else last)
+        # A training step may have more solves than a Reader remembers, so the most general method is kept apart.
+        widest = A.reader.recall((key, "most general"))[-1:]
+        is_wider = last.is_iterative and all(last.requires < other.requires for other in widest)
+        if is_wider and (result.status[..., STATUS] < FIRST_FAILURE).any():
+            A.reader.remember((key, "most general"), last)
         if result.repeat is None:
             return result
         # A repeated solve is not remembered, and asks no preconditioner for advice.
@@ -102,7 +109,7 @@ class Auto(LinearSolver):
         return is_allowed and factorisation.is_factored(factorisation.state_for(A))
 
     def _settled(self, problem: Problem, recent: Sequence[LinearSolver]) -> LinearSolver:
-        """What a captured graph runs. Recent solves on the pattern may have had different matrices, so it is the most
+        """What a captured graph runs. Earlier solves on the pattern may have had different matrices, so it is the most
         general of the solvers that they ended with."""
         if (library := self._options.library) is not None:
             library.refuse_capture(problem.b.device)

@@ -76,15 +76,16 @@ def is_users_own(choice: Any) -> bool:
     return callable(choice) or not is_data
 
 
-def _later(choice: Any) -> Any:
+def _later(choice: Any, solvers: Sequence[LinearSolver]) -> Any:
     from .._torch.dynamo import by_identity
 
     if is_users_own(choice):
         return by_identity(choice)
     if choice is None or isinstance(choice, str):
         return choice
-    fields = [getattr(choice, name) for name in type(choice).__dataclass_fields__]
-    return later(type(choice), *[now(constant, field) if isinstance(field, Tensor) else field for field in fields])
+    kind: Any = _checked("option", choice, solvers).option_type  # A subclass may have no name to be found by.
+    fields = [getattr(choice, name) for name in kind.__dataclass_fields__]
+    return later(kind, *[now(constant, field) if isinstance(field, Tensor) else field for field in fields])
 
 
 @functools.cache
@@ -164,7 +165,8 @@ class Options:
     def later(self) -> Expression:
         """These options, when a compiled graph runs."""
         rest = self.rtol, self.atol, self.max_iterations, self.backend, self.history, self.progress
-        return later(Options, _later(self.method), _later(self.preconditioner), *rest)
+        chosen = _later(self.method, registry.METHODS), _later(self.preconditioner, registry.PRECONDITIONERS)
+        return later(Options, *chosen, *rest)
 
     @property
     def library(self) -> Library | None:

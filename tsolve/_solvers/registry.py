@@ -31,8 +31,8 @@ PRECONDITIONERS: tuple[Preconditioner, ...] = (
     IncompleteLU(),
     Multigrid(),
     BlockInverses(),
-    NestedSolver(),
     UserPreconditioner(),
+    NestedSolver(),  # A subclass of Solver that can be called counts as a callable.
 )
 
 DEFAULT_PRECONDITIONER = Jacobi().configured(is_optional=True)

@@ -168,9 +168,9 @@ class Request:
         tasks, guess = form.to_tasks(b, role), None if x0 is None else form.to_tasks(x0, role)
         problem = Problem(None, tasks, guess, role, self.fold.columns is None, varies_params)
         if form.is_empty(tasks):
-            history = torch.zeros(len(tasks), 1, tasks.shape[1], dtype=torch.float64)
+            history = torch.zeros(len(tasks), 1, tasks.shape[1], dtype=torch.float64, device="cpu")
             record = Record("none", history=history if self.context.options.history else None)
-            status = torch.zeros(*tasks.shape[:2], 3, dtype=torch.float64)
+            status = torch.zeros(*tasks.shape[:2], 3, dtype=torch.float64, device="cpu")
             result = Result(torch.zeros_like(tasks), status, record=record)
         elif may_autocast():
             with torch.autocast(device.type, enabled=False):

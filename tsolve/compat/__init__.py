@@ -48,9 +48,11 @@ __all__ = [
     "sparse_triangular_solve",
 ]
 
-# Pickled settings then name the public place, which stays when private modules move.
+# Stored files then name the public place, which stays when private modules move.
 for _public in (BICGSTABSettings, CGInfo, LinearCGSettings, MINRESSettings):
     _public.__module__ = __name__
+for _function in (bicgstab, linear_cg, minres, sparse_solve_c4t, sparse_solve_j4t):
+    _function.__module__ = __name__
 
 _LAYOUTS = torch.sparse_coo, torch.sparse_csr
 _BUILT_IN = linear_cg, bicgstab, minres
