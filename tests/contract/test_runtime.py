@@ -146,6 +146,7 @@ def test_ctrl_c_stops_a_solve_that_would_not_end(endless, device):
             threading.Timer(0.5, os.kill, (os.getpid(), {int(signal.SIGINT)})).start()
             tsolve.solve(A, b, {endless})
         except KeyboardInterrupt:
+            exec("")  # If the signal came during an import's exec, CPython counts it as unhandled until the next exec.
             print("interrupted", bool(tsolve.solve_ex(A, b, method="cg", rtol=1e-2)[1].converged))
     """
     assert run_python(code) == "interrupted True"

@@ -266,6 +266,7 @@ def test_two_named_solvers_do_not_warn_of_a_call_that_the_next_makes_up_for(tol,
 @pytest.mark.usefixtures("library")
 def test_two_named_solvers_warn_once_if_all_their_calls_miss_the_tolerance(device):
     dense = dense_matrix(hermitian=True, device=device)
+    A = dense.to_sparse_csr()  # torch warns of the first CSR tensor in a process.
     with pytest.warns(RuntimeWarning, match="did not converge") as caught:
-        x = sparse_solve_c4t(dense.to_sparse_csr(), b := sides(dense), "cg", "minres", tol=1e-14, maxiter=2)
+        x = sparse_solve_c4t(A, b := sides(dense), "cg", "minres", tol=1e-14, maxiter=2)
     assert len(caught) == 1 and 1e-14 < residual(dense, x, b) < 1e-5
