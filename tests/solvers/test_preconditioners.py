@@ -103,7 +103,7 @@ def test_incomplete_factors_follow_a_scaling_of_the_unknowns(name, device):
     scales = torch.logspace(-8, 8, 64, dtype=A.dtype, device=device)[torch.randperm(64)]
     scaled = tsolve.diags(scales) @ A @ tsolve.diags(scales)
     found, expected = scales[:, None] * inverse_of(scaled, name) * scales, inverse_of(A, name)
-    assert_near(found / found[0, 0], expected / expected[0, 0], 1e-12)  # The driver scales A as a whole, too.
+    assert_near(found / found[0, 0], expected / expected[0, 0], 1e-12)  # Set-up scales A as a whole, too.
 
 
 def test_the_shifts_end_where_a_mirrored_row_overflows(device):

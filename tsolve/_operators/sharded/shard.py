@@ -1,4 +1,4 @@
-"""One rank's rows of a square pattern, as the derivative rules and the driver see them.
+"""One rank's rows of a square pattern, as the derivative rules and the solvers see them.
 
 The entries fall into two parts. The *block* is those in the rank's own columns: a square pattern like any other, which
 the tuned kernels multiply while the halo is under way. The *coupling* is the few others, from the rows on the block's
