@@ -60,6 +60,9 @@ class Statistics(NamedTuple):
     negative_diagonal: Reals
     zero_diagonal: Reals
     """The number of rows whose diagonal entry is such."""
+    spread: Reals
+    """The largest 1-norm of a row over the smallest modulus on the diagonal. Where that is zero, the row's smallest
+    nonzero entry stands in for it. Empty and broken rows do not count."""
 
 
 # Assembly in floating point leaves a symmetric matrix asymmetric by a few epsilons of each row's 1-norm.
@@ -78,18 +81,40 @@ class Packed(NamedTuple):
     """For each system, the power of two (in float64) by which `values` exceed the user's."""
 
 
+class Scaling(NamedTuple):
+    """Solvers work on R A C, where R and C are diagonal. Their entries are (systems, n) powers of two, in float64."""
+
+    rows: Tensor
+    columns: Tensor
+    depth: Tensor
+    """For each system, how far the units of its equations may differ from these, as a factor of at most 1. Zero says
+    that they are known to be right."""
+
+
+class Step(NamedTuple):
+    """The iterate x + C · correction / unit, where None is zero. `unit` is the R_UNIT of the residual of x."""
+
+    x: Tensor | None = None
+    correction: Tensor | None = None
+    unit: Tensor | None = None
+
+
 class Residual(NamedTuple):
     """An iterate and its true residual. All but `x` are multiplied by the task's unit."""
 
     x: Tensor
     r: Tensor
     norms: Tensor
-    """A (4, systems, columns) table with the rows below."""
+    """A (rows, systems, columns) table with the rows below."""
 
 
 # The unit is the power of two that brings the mean magnitude of b to between 1/2 and 1. The product's norm is ‖|A||x|‖,
 # of which rounding x alone leaves a fraction of an epsilon in the residual.
 UNIT, B_NORM, R_NORM, PRODUCT_NORM = range(4)
+
+# `equilibrated_residual` adds the same three norms with weighted rows. Its r is R (b − Ax) times R_UNIT, without the
+# rows that it has dropped. REMAINDER is the norm of that, in a unit that is the same for all iterates.
+WEIGHTED_B_NORM, WEIGHTED_R_NORM, WEIGHTED_PRODUCT_NORM, REMAINDER, R_UNIT, ALL_NORMS = range(4, 10)
 
 
 class Status(IntEnum):
@@ -299,6 +324,16 @@ class Kernels(Protocol):
         """Move x (None is zero) by correction · scale / unit, and form b − A x in double precision.
 
         Without a correction, the result may alias x.
+        """
+
+    def equilibrated_residual(self, matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+        """The same for a matrix whose large rows would hide its small ones. It has no `scale`.
+
+        Row i is weighted by 1 / (|A||x| + |b|)ᵢ, which no scaling of rows or columns changes (Skeel, 1980). To resolve
+        a solution that decays to nothing would take long, so the weight is at most Rᵢ / (depth · max |R b|).
+
+        Until the weighted residual is at its rounding floor, the rows that have reached theirs are dropped from r. No
+        correction could reduce them, and they would hide the others from the next run.
         """
 
     def schedule(self, triangle: Triangle) -> Any:

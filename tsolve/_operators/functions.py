@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.interface import MODERATE_EXPONENT
+from .._kernels.interface import MODERATE_EXPONENT, Scaling
 from .._kernels.probes import probe
 from .._torch.internals import is_transforming
 
@@ -67,6 +67,14 @@ def transpose_of(function: VectorMap, like: Tensor) -> VectorMap | None:
             return torch.autograd.grad(image, origin, y, retain_graph=True)[0]
 
     return apply
+
+
+def rescaled(inverse: LinearMap, scaling: Scaling | None) -> LinearMap:
+    """From an approximate inverse of A to one of R A C."""
+    if scaling is None:
+        return inverse
+    rows, columns = scaling.rows[:, None], scaling.columns[:, None]
+    return lambda r: (inverse((r / rows).to(r.dtype)) / columns).to(r.dtype)
 
 
 def normalised(apply: LinearMap, like: Tensor) -> tuple[LinearMap, float]:

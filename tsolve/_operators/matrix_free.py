@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import portable
 from .._kernels.interface import Mask, Residual
+from .._kernels.portable.residuals import residual_from, widen
 from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices.validation import check_shape
@@ -208,6 +208,7 @@ class MatrixFreeOperator(SquareOperator):
     ) -> None:
         self.reader, self.is_adjoint = reader, adjoint
         self.n, self._form, self._like = form.shape[0], form, like.new_empty(0, form.shape[0])
+        self._params = params
         self._unscaled = form.product(params, like, adjoint=adjoint)
         self._apply, scale = normalised(self._unscaled, like)
         self.has_sound_rows = bool(self(self._probe(0)).isfinite().all())
@@ -225,6 +226,9 @@ class MatrixFreeOperator(SquareOperator):
         """As declared. Nothing says that a Hermitian one is not definite."""
         return Symmetry.DEFINITE if self._form.hermitian else Symmetry.GENERAL
 
+    def adjoint(self) -> "MatrixFreeOperator":
+        return self._form.bind(self._params, self._like, self.reader, adjoint=not self.is_adjoint)
+
     def as_given(self, system: int) -> LinearOperator:
         apply = self._unscaled
         return LinearOperator(lambda x: apply(x[None, None])[0, 0], self._form.shape, (), self._form.hermitian)
@@ -240,9 +244,9 @@ class MatrixFreeOperator(SquareOperator):
             # |A| is out of reach, but random signs on x stop the cancellation in A x almost as well.
             scale = 1.0 if self.scale is None else self.scale
             ax, bound = self._unscaled(x), self._unscaled(x * self._probe(1))
-            return portable.widen(ax) * scale, portable.widen(bound) * scale
+            return widen(ax) * scale, widen(bound) * scale
 
-        return portable.residual_from(products, self.scale, b, x, correction)
+        return residual_from(products, self.scale, b, x, correction)
 
     @functools.cached_property
     def is_hermitian(self) -> Mask:
@@ -263,5 +267,5 @@ class MatrixFreeOperator(SquareOperator):
         size = self(self._probe(0)).abs()
         weight = (size / size.median()).nan_to_num(1, 1).clamp(min=1).rsqrt()
         u, v = weight * self._probe(2), weight * self._probe(3)
-        left, right = portable.widen(self(u).conj() * v), ratio * portable.widen(u.conj() * other(v))
+        left, right = widen(self(u).conj() * v), ratio * widen(u.conj() * other(v))
         return bool((left - right).sum().abs() <= rounding_allowance(u.dtype) * (left.norm() + right.norm()))

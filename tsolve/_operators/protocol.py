@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Mask, Residual
+from .._kernels.interface import Mask, Residual, Scaling
+from .._kernels.portable import widen
 from .._kernels.readback import Reader
 from .ranks import ALONE, Ranks
 
@@ -132,6 +133,28 @@ class Operator(ABC):
 
 class SquareOperator(Operator):
     """An operator whose solutions are judged by their residuals."""
+
+    is_uneven = False
+    """Whether its rows are known to differ so much in size that the plain residual can hide some of them."""
+
+    scaling: Scaling | None = None
+    """If this is R A C for the user's A, or for Aᴴ, that R and C."""
+
+    nullspace: Any = None
+    """Its NullSpace, once a solve has checked the one that the user gave."""
+
+    def equilibrated(self) -> "SquareOperator":
+        """The operator on which solvers should work. It is R A C if A or Aᴴ, whichever came first, is uneven."""
+        return self
+
+    @abstractmethod
+    def adjoint(self) -> "SquareOperator":
+        """The other one of A and Aᴴ, ready for products."""
+
+    def precise_residual(self, b: Tensor, x: Tensor) -> Tensor:
+        """b − A x for vectors in double precision, without `scale`, and with as little rounding error as can be had."""
+        product = widen(self(x.to(self.like.dtype)))
+        return b - (product if self.scale is None else product / self.scale[:, None, None])
 
     @property
     @abstractmethod

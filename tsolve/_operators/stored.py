@@ -2,12 +2,23 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .._kernels.interface import MAX_EXPONENT, MODERATE_EXPONENT, R_NORM, Mask, Packed, Reals, Residual, Statistics
+from .._kernels.interface import (
+    MAX_EXPONENT,
+    MODERATE_EXPONENT,
+    R_NORM,
+    Mask,
+    Packed,
+    Reals,
+    Residual,
+    Scaling,
+    Statistics,
+    Step,
+)
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
 from .._sparse.indices import members
@@ -16,11 +27,16 @@ from .._sparse.matrix import SparseMatrix
 from .._sparse.pattern import Pattern
 from .._sparse.products import adjoint_product, product, sampled_product
 from .._torch.autograd import is_final_backward
+from .equilibration import equilibration
+from .precise import precise_residual
 from .protocol import Form, SquareOperator, Symmetry
 from .ranks import ALONE
 
 # What set-up must know of the values, as the bits of one decision.
-UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL = 1, 2, 4, 8
+UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN = 1, 2, 4, 8, 16
+
+# Up to this spread of its rows a matrix counts as equilibrated already. That of a Laplacian is 2.
+_EVEN_SPREAD = 64
 
 
 class StoredForm(Form):
@@ -73,13 +89,14 @@ class StoredForm(Form):
 def traits_of(n: int, table: Reals) -> int:
     # For one system, NumPy's reductions would take as long as a launch.
     least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
-    (filled, lowest, *_), (_, highest, *_, negative, zero) = least, most
+    (filled, lowest, *_), (_, highest, *_, negative, zero, spread) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
+    traits |= UNEVEN * (spread > _EVEN_SPREAD)
     return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
 
 def symmetry_of(n: int, table: Reals) -> int:
-    finite = [system for _, _, broken, *system in table.T.tolist() if not broken]
+    finite = [system for _, _, broken, *system, _ in table.T.tolist() if not broken]
     if any(asymmetric for asymmetric, _, _, _ in finite):
         return Symmetry.GENERAL
     return Symmetry.DEFINITE if all(n in signs for _, *signs, _ in finite) else Symmetry.HERMITIAN
@@ -87,6 +104,10 @@ def symmetry_of(n: int, table: Reals) -> int:
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:
     return (widen(values) * scale).to(values.dtype)
+
+
+def _mirrored(scaling: Scaling) -> Scaling:
+    return scaling._replace(rows=scaling.columns, columns=scaling.rows)
 
 
 def non_finite_entry(rows: Tensor, cols: Tensor, values: Tensor) -> str | None:
@@ -100,6 +121,7 @@ class StoredOperator(SquareOperator):
     `prepare` packs those into the device's storage, and scales each system to a moderate size."""
 
     packed: Packed
+    unscaled: Packed
 
     def __init__(
         self, given: Structure, values: Tensor, reader: Reader, *, adjoint: bool, index_dtype: torch.dtype = torch.int64
@@ -108,6 +130,9 @@ class StoredOperator(SquareOperator):
         self.given, self.given_values, self._index_dtype = given, values, index_dtype
         self.structure, self.values = (given.transposed(), values.conj()) if adjoint else (given, values)
         self.n, self.kernels, self._is_prepared = given.n, given.by_rows.kernels, False
+        self.whole: Any = given
+        """What `given_values` belong to. It has the products of a Structure."""
+        self._equilibrated: Self | None = None
         if reader.is_capturing:
             self.kernels.keep_for_replay(given)
 
@@ -123,11 +148,47 @@ class StoredOperator(SquareOperator):
         if self._is_prepared:
             return
         packed, table = self._pack(test_symmetry=test_symmetry)
-        traits = self.reader.decide("traits", table, partial(traits_of, self.n))
+        traits = self.reader.decide(("traits", self.scaling is None), table, partial(traits_of, self.n))
         self.has_sound_rows, self.has_zero_diagonal = not traits & UNSOUND_ROWS, bool(traits & ZERO_DIAGONAL)
-        self.packed = self._scaled(packed, table) if traits & (UNSOUND_ROWS | EXTREME_SCALE) else packed
+        self.packed = self.unscaled = packed
+        if self.scaling is None:
+            self.is_uneven = bool(traits & UNEVEN)
+            if traits & (UNSOUND_ROWS | EXTREME_SCALE):
+                self.packed = self._scaled(packed, table)
         self.scale, self._traits, self.statistics_table = self.packed.scale, traits, table
         self._tested_symmetry, self._is_prepared = test_symmetry, True
+
+    def _relative(self, values: Tensor, scaling: Scaling | None, *, adjoint: bool) -> Self:
+        """Another operator on the same pattern. `scaling` is that of A, even for an adjoint."""
+        other = type(self)(self.whole, values, self.reader, adjoint=adjoint)
+        other.states, other.shared_states = {}, self.shared_states
+        other.scaling = scaling and (_mirrored(scaling) if adjoint else scaling)
+        other.prepare(test_symmetry=self._tested_symmetry and adjoint == self.is_adjoint)
+        return other
+
+    def adjoint(self) -> Self:
+        scaling = self.scaling and (_mirrored(self.scaling) if self.is_adjoint else self.scaling)
+        return self._relative(self.given_values, scaling, adjoint=not self.is_adjoint)
+
+    def equilibrated(self) -> Self:
+        if Scaling not in self.shared_states:  # A and Aᴴ share their factors, so they must be scaled alike.
+            self.shared_states.setdefault(Scaling, equilibration(self) if self.is_uneven else None)
+        if (found := self.shared_states[Scaling]) is None:
+            return self
+        self._equilibrated = self._equilibrated or self._relative(*found, adjoint=self.is_adjoint)
+        return self._equilibrated
+
+    def own_scaling(self) -> Scaling:
+        """For solvers that work on this operator as it is."""
+        ones, spread = torch.ones_like(self.like, dtype=torch.float64), self.statistics_table[-1]
+        columns = ones if self.scale is None else ones * self.scale[:, None]
+        return Scaling(ones, columns, (spread > _EVEN_SPREAD) / spread.clip(min=1))
+
+    def product_with(self, values: Tensor, x: Tensor, *, adjoint: bool) -> Tensor:
+        """The product of another matrix, or of its adjoint, whose values are in the order of `given_values`."""
+        whole, values = (self.whole.transposed(), values.conj()) if adjoint else (self.whole, values)
+        stacked = members.stacked(x.mT, len(values), self.given.members)
+        return members.unstacked(whole.product(values, stacked), len(x), x.shape[2]).mT
 
     def _unscaled(self) -> Tensor:
         return self.structure.by_rows.gather(self.values)
@@ -169,13 +230,19 @@ class StoredOperator(SquareOperator):
 
     def adjoint_product(self, x: Tensor) -> Tensor:
         """With the user's values, which are not scaled."""
-        return self.structure.transposed().product(self.values.conj(), x.mT).mT
+        return self.product_with(self.given_values, x, adjoint=not self.is_adjoint)
 
     def magnitudes(self, x: Tensor) -> Tensor:
         return self.kernels.magnitudes(self.packed, x.contiguous())
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
         return self._minding_overflow(self.kernels.residual(self.packed, b, x, correction))
+
+    def equilibrated_residual(self, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+        return self._minding_overflow(self.kernels.equilibrated_residual(self.unscaled, scaling, b, step))
+
+    def precise_residual(self, b: Tensor, x: Tensor) -> Tensor:
+        return precise_residual(self, b, x)
 
     def _minding_overflow(self, result: Residual) -> Residual:
         if self.has_zero_diagonal:  # An empty column would hide an overflow in x from the product.
@@ -197,7 +264,7 @@ class StoredOperator(SquareOperator):
     def sign_normalised(self) -> Tensor:
         """`row_major`, with each system negated whose diagonal is mostly negative, so that a preconditioner is positive
         definite wherever A is definite. A system that is not finite becomes zero, and so disturbs no other."""
-        values, (_, _, broken, _, positive, negative, _) = self.row_major(), self.statistics_table
+        values, (_, _, broken, _, positive, negative, *_) = self.row_major(), self.statistics_table
         if self._traits & NEGATIVE_DIAGONAL:
             values = values * members.at_entries(self.structure, (1 - 2 * (negative > positive)).to(values.dtype))
         return values if self.has_sound_rows else values.where(members.at_entries(self.structure, broken == 0), 0)

@@ -21,6 +21,7 @@ from .._operators.sharded.operator import ShardedForm
 from .._operators.stored import StoredForm
 from .._solvers.info import Info, Record
 from .._solvers.krylov.gmres import GMRES
+from .._solvers.nullspace import check_nullspace
 from .._solvers.options import Options, is_users_own
 from .._solvers.preconditioners.block_jacobi import BlockJacobi
 from .._solvers.preconditioners.multigrid.preconditioner import AMG
@@ -50,6 +51,7 @@ from . import traced as tracing
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
 PreconditionerOption = str | AMG | BlockJacobi | InnerSolver | Callable[[Tensor], Tensor] | None
+NullSpaceOption = str | Tensor | tuple[str | Tensor, str | Tensor] | None
 Matrix = SparseMatrix | ShardedMatrix | LinearOperator
 
 Solved = tuple[Tensor, Any, Fold, Any]
@@ -69,8 +71,11 @@ def solve(
     backend: str = "torch",
     history: bool = False,
     progress: bool = False,
+    nullspace: NullSpaceOption = None,
 ) -> Tensor:
     """The x with ‖b − Ax‖ ≤ max(rtol ‖b‖, atol) in every column, differentiable in A and b to any order.
+
+    If the rows of A differ much in size, x must also pass that test with each row in its own units.
 
     Args:
         A: a square matrix or a batch of them, as anything that `as_sparse` takes, a LinearOperator or a
@@ -87,14 +92,17 @@ def solve(
         backend: "torch", or whose solvers to use instead: "cupy", "scipy" or "jax". Each has its own methods.
         history: whether `info.history` gets the residual of every step. `solve` gives its info only with a SolveError.
         progress: whether to show a bar of the residual on stderr or in a notebook, in the backward pass too.
+        nullspace: that of a singular A, which makes the result A⁺b. It is "constant", vectors of shape (n,) or (n, m),
+            or a pair (right, left) of those if A is not Hermitian.
 
     Raises:
         SolveError: if the tolerance was not met, here or in the backward pass.
 
     Warns:
-        PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance.
+        PrecisionWarning: if x is as accurate as its dtype allows, but that is short of the tolerance. It says to how
+            many digits.
     """
-    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress, nullspace)
     A = checked(A, options)
     return solve_in(A, context_for(A, solver_for, options), b, x0, RAISE)[0]
 
@@ -112,12 +120,13 @@ def solve_ex(
     backend: str = "torch",
     history: bool = False,
     progress: bool = False,
+    nullspace: NullSpaceOption = None,
 ) -> tuple[Tensor, Info]:
     """As `solve`, but returns (x, info) and leaves a numerical failure for the caller to find in `info`.
 
     A failure in the backward pass gives a RuntimeWarning, and is recorded in `info.adjoint`.
     """
-    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+    options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress, nullspace)
     A = checked(A, options)
     return with_info(*solve_in(A, context_for(A, solver_for, options), b, x0, REPORT))
 
@@ -135,6 +144,8 @@ def checked(A: Any, options: Options) -> Matrix:
     check_square(shape := shape_of(A))
     for solver, option in objects:
         solver.check_fit(option, A, shape[-1])
+    if options.nullspace is not None:
+        check_nullspace(options.nullspace, shape[-1])
     return A
 
 
@@ -143,6 +154,8 @@ def _checked_together(A: ShardedMatrix, options: Options) -> Matrix:
     with A._shard.ranks.together() as terms:
         check_dense("A", A.values)
         terms.update({"the call": "a solve"}, **vars(options))
+        if options.nullspace is not None:
+            terms["nullspace"] = check_nullspace(options.nullspace, A._shard.height)
         for solver, option in options.check(is_sharded=True):
             solver.check_fit(option, A, A._shard.height)
             terms["preconditioner" if option is options.preconditioner else "method"] = _without_tensors(option)

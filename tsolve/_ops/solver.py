@@ -18,7 +18,16 @@ from .._sparse.operands import Fold, folded_values
 from .._torch.handles import handle_for, resolve
 from .._torch.internals import is_mapped
 from .logdet import logdet_in, with_entries
-from .solve import Matrix, MethodOption, PreconditionerOption, checked, context_for, solve_in, with_info
+from .solve import (
+    Matrix,
+    MethodOption,
+    NullSpaceOption,
+    PreconditionerOption,
+    checked,
+    context_for,
+    solve_in,
+    with_info,
+)
 
 
 class Solver(InnerSolver):
@@ -40,10 +49,12 @@ class Solver(InnerSolver):
         backend: str = "torch",
         history: bool = False,
         progress: bool = False,
+        nullspace: NullSpaceOption = None,
     ) -> None:
         # The source is converted anew for each solve, since a conversion copies values that may change.
         self._source = A
-        self._options = Options(method, preconditioner, rtol, atol, max_iterations, backend, history, progress)
+        limits = rtol, atol, max_iterations
+        self._options = Options(method, preconditioner, *limits, backend, history, progress, nullspace)
         self._adopt(checked(A, self._options))
 
     def _adopt(self, A: Matrix) -> None:
@@ -64,6 +75,8 @@ class Solver(InnerSolver):
         """As `tsolve.logdet`. One factorisation serves it, the direct solves and the derivatives of both."""
         if self._options.backend != NATIVE:
             raise ValueError(f"backend={self._options.backend!r} has no logdet: use tsolve.logdet(A)")
+        if self._options.nullspace is not None:
+            raise ValueError("a Solver with a nullspace has a singular matrix, and so no logdet")
         A, context = self._current()
         return logdet_in(with_entries(A), context)
 

@@ -74,11 +74,12 @@ class Auto(LinearSolver):
             known = *A.reader.recall((key, "most general"))[-1:], *A.reader.recall(key)
             return Refined(self._settled(problem, known), options).captured(problem)
 
-        if factorisation is not None and factorisation.state_key in A.shared_states and self._has_factors(A, state):
+        scaled = options.working_operator(A)
+        if factorisation and factorisation.state_key in A.shared_states and self._has_factors(scaled, state):
             plan = Plan(Refined(factorisation, options))
         else:
             if not state:
-                state.append(self._plan(problem, symmetry := A.symmetry()))
+                state.append(self._plan(problem, symmetry := scaled.symmetry()))
                 state[0].symmetry = symmetry
             plan = state[0]
         result, first_run = plan.first.at_once(problem) if plan.start is None else (None, None)

@@ -1,7 +1,8 @@
-"""Prove the cause of a failure. Nothing here runs for a solve that succeeds quickly."""
+"""Prove the cause of a failure, on the equilibrated matrix. Nothing here runs for a solve that succeeds quickly."""
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._kernels.interface import RUNNING, Counts, Mask, Status
 from .._operators.protocol import Symmetry
@@ -12,28 +13,45 @@ from .protocol import LinearSolver
 _NULL_IN_EPSILONS = 4
 
 
+def _normalised(goal: Goal, vectors: Tensor) -> Tensor:
+    return (vectors / goal.A.ranks.largest(vectors)[..., None]).to(goal.b.dtype)
+
+
 def has_no_solution(goal: Goal, reached: Iterate) -> Mask:
-    """Look for a null vector with a component in b. The constant vector is that of every Laplacian without
-    a Dirichlet row, and a least-squares residual tends to one for any Hermitian matrix."""
+    """Look for a null vector of Aᴴ with a component in b. The constant vector is that of every Laplacian without
+    a Dirichlet row, and a least-squares residual tends to one for any matrix."""
     found, noise = np.zeros(goal.target.shape, bool), _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps
-    A, ranks, scaled_b = goal.A, goal.A.ranks, goal.A.residual(goal.b, None).r
-    for candidate in (torch.ones_like(goal.b), reached.r / ranks.largest(reached.r)[..., None]):
+    A, ranks, b = goal.scaled, goal.A.ranks, _normalised(goal, goal.scaled_side())
+    adjoint = A if A.entries is None or A.is_hermitian.all() else A.adjoint()
+    constant = torch.ones_like(b) if A.scaling is None else A.scaling.rows[:, None].reciprocal().expand_as(b)
+    least = np.maximum(goal.target / reached.plain.b, noise)
+    for candidate in (_normalised(goal, constant), _normalised(goal, reached.r)):
         # Row by row, or large rows would hide small ones that the vector does not satisfy.
-        is_null = ~ranks.any_row(~(A(candidate).abs() <= noise * A.magnitudes(candidate)))
-        overlap, squares = ranks.total(torch.stack([dot(candidate, scaled_b), dot(candidate, candidate)])).abs()
-        component = (overlap / squares.sqrt()).squeeze(-1).cpu().numpy()
-        found |= is_null & (component > np.maximum(goal.target, noise * reached.b_norm))
+        is_null = ~ranks.any_row(~(adjoint(candidate).abs() <= noise * adjoint.magnitudes(candidate)))
+        overlap, *squares = ranks.total(torch.stack([dot(candidate, b), dot(candidate, candidate), dot(b, b)])).abs()
+        cosine = (overlap / (squares[0] * squares[1]).sqrt()).squeeze(-1).cpu().numpy()
+        found |= is_null & (cosine > least)
     return found
+
+
+def is_null_vector(goal: Goal, reached: Iterate) -> Mask:
+    """Whether x has grown until xᴴ A x is no more than rounding the entries could make it. A x must be small too, since
+    terms of both signs cancel on an indefinite matrix."""
+    A, x = goal.scaled, _normalised(goal, goal.scaled_solution(reached.x))
+    image, bound, eps = A(x), A.magnitudes(x), reached.plain.eps
+    sums = A.ranks.total(torch.stack([dot(x, image), dot(x.abs(), bound), dot(image, image), dot(bound, bound)]))
+    energy, most_energy, squares, most_squares = sums.abs().squeeze(-1).cpu().numpy()
+    return (energy <= eps * most_energy) & (squares <= eps * most_squares)
 
 
 def proven_cause(goal: Goal, solver: LinearSolver, reached: Iterate) -> Counts:
     """For each task, what is certain to keep the solver from converging, or RUNNING if nothing is known."""
     cause = np.full(goal.target.shape, RUNNING)
     if solver.requires >= Symmetry.HERMITIAN:
-        cause[~goal.A.is_hermitian] = Status.NOT_SYMMETRIC
+        cause[~goal.scaled.is_hermitian] = Status.NOT_SYMMETRIC
     cause[has_no_solution(goal, reached)] = Status.SINGULAR
     return cause
 
 
 def is_hopeless(goal: Goal, solver: LinearSolver, reached: Iterate) -> Mask:
-    return reached.is_at_floor | (proven_cause(goal, solver, reached) != RUNNING)
+    return goal.is_at_floor(reached) | (proven_cause(goal, solver, reached) != RUNNING)

@@ -1,4 +1,9 @@
-"""Put a failure into words: the cause, how far the solve got, and what to try."""
+"""Put a failure or a loss of precision into words: the cause, how far the solve got, and what to try."""
+
+import math
+
+import numpy as np
+import torch
 
 from .._kernels.interface import Status
 from .._operators.protocol import Symmetry
@@ -24,11 +29,20 @@ def _singular(goal: Goal, task: Task) -> tuple[str, str]:
     if (rows := goal.unreachable_rows()) is not None and (row := goal.A.ranks.first_row(rows[task])) is not None:
         line, side = f"{'column' if goal.A.is_adjoint else 'row'} {row}", RIGHT_HAND_SIDES[goal.problem.role]
         cause = f"A is singular: {line} is empty or all zeros, and {side} is not zero there"
-        return cause, "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
-    remedy = f"{REMEDY_FOR_SINGULAR}. If A is only ill-conditioned, scale its rows and columns to like sizes"
-    if is_single(goal.b.dtype):
-        remedy += ", or solve in double precision"
-    return "A is singular to working precision", remedy
+        remedy = "Check the assembly, or put a 1 on the diagonal for an unknown that is not used"
+        return cause, f"{remedy}, or name that unknown in nullspace="
+    cause = "A is singular to working precision"
+    precision = ". If A is only ill-conditioned, solve in double precision" if is_single(goal.b.dtype) else ""
+    if goal.nullspace is not None:
+        remedy = "Add the missing vectors to nullspace=: each floating part has its own"
+        return f"{cause} even outside the null space that was given", remedy + precision
+    naming = "name it with nullspace='constant' or nullspace=vectors"
+    if goal.problem.role == "adjoint":
+        cause += ", so x is not unique, and the loss depends on its free constant or on another null vector"
+        remedy = f"If the null space is intended, {naming}, which makes x unique"
+    else:
+        remedy = f"If it is meant to have a null space, as with pure Neumann conditions or a floating body, {naming}"
+    return cause, f"{remedy}. Otherwise {REMEDY_FOR_SINGULAR.lower()}{precision}"
 
 
 def _cause_and_remedy(status: Status, goal: Goal, solver: LinearSolver) -> tuple[str, str]:
@@ -76,5 +90,30 @@ def explanation(goal: Goal, solver: LinearSolver, outcome: Outcome, record: Reco
     cause, remedy = _singular(goal, task) if status == Status.SINGULAR else _cause_and_remedy(status, goal, solver)
     earlier = f" Tried before that: {'; '.join(record.fallbacks)}." if record.fallbacks else ""
     title = record.title if backend == NATIVE else f"{record.title}, on backend={backend!r}"
-    reached = f"{outcome.best.relative_residual[task]:.2e} after {outcome.iterations[task]} iterations"
+    reached = f"{outcome.best.plain.relative[task]:.2e} after {outcome.iterations[task]} iterations"
     return f"{cause}. The relative residual is {reached} ({title}).{earlier} {remedy}"
+
+
+def _digits(error: float, dtype: torch.dtype) -> str:
+    """The last digit that the dtype holds comes and goes, and Python would show each new wording again."""
+    count = max(1, math.floor(-math.log10(max(error, 10 * torch.finfo(dtype).resolution)) + 0.01))
+    return "1 digit" if count == 1 else f"{count} digits"
+
+
+def floor_warning(goal: Goal, outcome: Outcome) -> str | None:
+    """It describes the worst of the tasks at the rounding floor, if there are any."""
+    if not (is_at_floor := outcome.status == Status.ROUNDING_FLOOR).any():
+        return None
+    best, dtype = outcome.best, goal.b.dtype
+    remedy = "Raise rtol, or solve in double precision" if is_single(dtype) else "Raise rtol to accept that"
+    if (errors := best.error[is_at_floor & ~np.isnan(best.error)]).size:
+        finding = f"A is ill-conditioned, so the result is correct to about {_digits(errors.max(), dtype)}"
+        remedy = "Solve in double precision" if is_single(dtype) else "For more, use a better conditioned formulation"
+    else:
+        digits = _digits(best.weighted.relative[is_at_floor].max(), dtype)
+        finding = f"The result is as accurate as that dtype allows, and satisfies the equations to about {digits}"
+        if (best.weighted.r <= goal.weighted_target(best))[is_at_floor].all():
+            finding += ", each in its own units. Rounding in the largest rows is all that solve_ex's residual shows"
+            remedy = "To avoid this warning, scale the rows of A and b to like sizes"
+    reached = f"this solve, or the one for its derivative, reached the rounding floor of {dtype} before its tolerance"
+    return f"{reached}. {finding}. {remedy}."

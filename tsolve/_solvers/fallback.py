@@ -48,12 +48,14 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
         if not (wanted := unsolved & (start <= position)).any():
             continue
         if (given_up := status[wanted & tried]).size:
-            fallbacks.append(f"{last.inner.record_for(A).title}: {Status(given_up[0]).name.lower().replace('_', ' ')}")
+            fallbacks.append(
+                f"{last.inner.record_for(goal.scaled).title}: {Status(given_up[0]).name.lower().replace('_', ' ')}"
+            )
         last, result = attempt, attempt.attempt(goal, wanted, iterations, None if position else first_run)
         solved = wanted & (result.status < FIRST_FAILURE)
         if position and solved.any():
             start[solved.any(1)], plan.start = position, start
-        improved = wanted & ~(tried & (best.r_norm <= result.best.r_norm))
+        improved = wanted & ~(tried & (best.remainder <= result.best.remainder))
         best, status = result.best.where(solved | improved, best), np.where(wanted, result.status, status)
         iterations, tried, unsolved = iterations + result.iterations, tried | wanted, unsolved & ~solved
         if limit is not None and attempt.inner.is_iterative:  # The user's limit is on all the work together.
@@ -72,7 +74,7 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
             status = np.where(solved, result.status, status)
         iterations = iterations + result.iterations
 
-    outcome, record = Outcome(best, status, iterations), last.inner.record_for(A)
+    outcome, record = Outcome(best, status, iterations), last.inner.record_for(goal.scaled)
     if position == 0 and unsolved.any():
         outcome = last.with_second_opinions(goal, outcome)
     record.fallbacks = tuple(fallbacks)

@@ -1,25 +1,69 @@
 """What a solve must reach, where it starts, and the iterates on the way, with their norms on the host."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import plain
-from .._kernels.interface import B_NORM, FLOOR_IN_EPSILONS, R_NORM, RUNNING, Counts, Mask, Reals, Residual, Status
+from .._kernels import kernels_for, plain
+from .._kernels.interface import (
+    ALL_NORMS,
+    B_NORM,
+    DEEPEST_AIM_IN_EPSILONS,
+    FLOOR_IN_EPSILONS,
+    PRODUCT_NORM,
+    R_NORM,
+    R_UNIT,
+    REMAINDER,
+    RUNNING,
+    UNIT,
+    WEIGHTED_B_NORM,
+    Counts,
+    Mask,
+    Reals,
+    Residual,
+    Status,
+    Step,
+)
+from .._kernels.portable import widen
 from .._operators.protocol import SquareOperator
 from .._sparse.operands import is_single
 from .history import History
+from .nullspace import NullSpace
 from .options import Options
 from .progress import ProgressBar
 from .protocol import Problem
 
+# On an even matrix the weighted norms are the plain ones.
+_FROM_PLAIN_NORMS = [UNIT, *[B_NORM, R_NORM, PRODUCT_NORM] * 2, R_NORM, UNIT]
+
 
 def highest_floor(dtype: torch.dtype) -> float:
-    """At the rounding floor, a larger relative residual means that the matrix is singular to working precision."""
+    """At the rounding floor, a larger relative residual no longer shows that x has any correct digits."""
     return 0.1 if is_single(dtype) else 1e-4
+
+
+class Norms(NamedTuple):
+    """Those of b, of the residual and of |A||x|, for each task."""
+
+    b: Reals
+    r: Reals
+    product: Reals
+    eps: float
+
+    @property
+    def relative(self) -> Reals:
+        return self.r / (self.b + (self.b == 0))
+
+    @property
+    def is_at_floor(self) -> Mask:
+        size = self.product + self.b
+        return np.isfinite(size) & (self.r <= FLOOR_IN_EPSILONS * self.eps * size)
+
+    def reduction_for(self, target: Reals) -> Reals:
+        return np.maximum(target, DEEPEST_AIM_IN_EPSILONS * self.eps * self.product) / self.r
 
 
 class Iterate(NamedTuple):
@@ -27,23 +71,29 @@ class Iterate(NamedTuple):
 
     x: Tensor
     r: Tensor
-    unit: Reals
-    b_norm: Reals
-    r_norm: Reals
-    product_norm: Reals
+    norms: Reals
+    error: Reals
+    """An estimate of the relative error of x, or NaN where none was made."""
+
+    @classmethod
+    def of(cls, residual: Residual, norms: Reals) -> "Iterate":
+        norms = norms if len(norms) == ALL_NORMS else norms[_FROM_PLAIN_NORMS]
+        return cls(residual.x, residual.r, norms, np.full(norms.shape[1:], np.nan))
+
+    def _three_norms(self, first: int) -> Norms:
+        return Norms(self.norms[first], self.norms[first + 1], self.norms[first + 2], torch.finfo(self.x.dtype).eps)
 
     @property
-    def relative_residual(self) -> Reals:
-        return self.r_norm / (self.b_norm + (self.b_norm == 0))
+    def plain(self) -> Norms:
+        return self._three_norms(B_NORM)
 
     @property
-    def is_at_floor(self) -> Mask:
-        size = self.product_norm + self.b_norm
-        return np.isfinite(size) & (self.r_norm <= FLOOR_IN_EPSILONS * torch.finfo(self.x.dtype).eps * size)
+    def weighted(self) -> Norms:
+        return self._three_norms(WEIGHTED_B_NORM)
 
     @property
-    def is_meaningful(self) -> Mask:
-        return self.r_norm < highest_floor(self.x.dtype) * self.b_norm
+    def remainder(self) -> Reals:
+        return self.norms[REMAINDER]
 
     def where(self, mask: Mask, other: "Iterate") -> "Iterate":
         if mask.all():
@@ -62,40 +112,79 @@ class Outcome(NamedTuple):
 
 
 class Goal:
-    """One solve with A or Aᴴ. All attempts at it share this, and it is dropped with their result."""
+    """One solve with A or Aᴴ. All attempts at it share this, and it is dropped with their result.
+
+    An iterate's x and norms belong to `A`, which is the user's. Its r, and the corrections for it, belong to `scaled`,
+    on which the solvers work. If A is uneven, an iterate must pass the residual test twice: plain and weighted.
+    """
 
     def __init__(self, problem: Problem, options: Options) -> None:
         self.problem, self.options, self.is_fixed_budget = problem, options, options.is_fixed_budget
-        self.A: SquareOperator = problem.A
+        self.A: Any = problem.A
+        self.scaled: SquareOperator = options.working_operator(self.A)
+        self.scaling = self.scaled.scaling
+        # A replay may meet an uneven matrix where its warm-up did not.
+        if self.scaling is None and (self.A.reader.is_capturing or (self.A.is_uneven and not self.is_fixed_budget)):
+            self.scaling = self.A.own_scaling()
+            if self.is_fixed_budget:
+                self.scaling.depth.zero_()
         self.b, self.x0 = plain(problem.b), None if problem.x0 is None else plain(problem.x0)
+        self.nullspace: NullSpace | None = self.scaled.nullspace
+        if self.nullspace is not None:
+            self.b, self.x0 = self.nullspace.reduced(self.b, self.x0)
         self.rtol, self.atol = options.tolerances(self.b.dtype, derivative=problem.role != "forward")
         self.history = self._new_history() if options.history or options.progress else None
 
     def _new_history(self) -> History:
         self.A.reader.confirm("history=True and progress=True read the residual as the solve goes on")
-        options, first, bar = self.options, self.start.relative_residual, None
+        options, first, bar = self.options, self.start.plain, None
         if options.progress and self.A.ranks.rank == 0:
-            target = self.start._replace(r_norm=self.target).relative_residual
             budget = options.max_iterations if self.is_fixed_budget else None
-            bar = ProgressBar(self.problem.role, first, target, budget)
-        return History(first, bar, every_step=bool(options.history))
+            bar = ProgressBar(self.problem.role, first.relative, first._replace(r=self.target).relative, budget)
+        return History(first.relative, bar, every_step=bool(options.history))
 
-    def measure(self, x: Tensor | None, correction: Tensor | None = None) -> Iterate:
-        return self._read(self.A.residual(self.b, x, correction))
+    def correction_problem(self, r: Tensor, **settings: Any) -> Problem:
+        r = r if self.nullspace is None else self.nullspace.in_range(r)
+        return self.problem._replace(A=self.scaled, b=r, x0=None, **settings)
+
+    def scaled_side(self) -> Tensor:
+        """R b, in double precision."""
+        scaling = self.scaled.scaling
+        return widen(self.b) if scaling is None else widen(self.b) * scaling.rows[:, None]
+
+    def scaled_solution(self, x: Tensor) -> Tensor:
+        """C⁻¹ x, in double precision."""
+        scaling = self.scaled.scaling
+        return widen(x) if scaling is None else widen(x) / scaling.columns[:, None]
+
+    def residual(self, step: Step) -> Residual:
+        if self.nullspace is not None and step.correction is not None:
+            step = step._replace(correction=self.nullspace.shortest(step.correction))
+        if self.scaling is None:
+            return self.A.residual(self.b, step.x, step.correction)
+        return self.A.equilibrated_residual(self.scaling, self.b, step)
+
+    def step_from(self, start: Iterate, correction: Tensor) -> Step:
+        unit, device = np.ascontiguousarray(start.norms[R_UNIT]), self.b.device
+        x = None if self.x0 is None and start is self.start else start.x
+        return Step(x, correction, None if self.scaling is None else kernels_for(device).upload(unit, device))
+
+    def measure(self, step: Step) -> Iterate:
+        return self._read(self.residual(step))
 
     def _read(self, residual: Residual) -> Iterate:
-        return Iterate(residual.x, residual.r, *self.A.reader.read(residual.norms)[0])
+        return Iterate.of(residual, self.A.reader.read(residual.norms)[0])
 
     def first_residual(self) -> Residual:
         """A guess is dropped if it is worse than zero by more than one run could make up, as any is for b = 0."""
         if self.x0 is None:
-            return self.A.residual(self.b, None)
-        guess = self.A.residual(self.b, self.x0.clone())
+            return self.residual(Step())
+        guess = self.residual(Step(self.x0.clone()))
         is_kept = guess.norms[R_NORM] * torch.finfo(self.b.dtype).eps < guess.norms[B_NORM]
         if not self.A.reader.is_capturing and is_kept.all():
             return guess
         is_kept |= self.A.ranks.total((~self.x0.isfinite()).sum(-1)) > 0  # So that the fault is reported.
-        zero, rows = self.A.residual(self.b, None), is_kept[..., None]
+        zero, rows = self.residual(Step()), is_kept[..., None]
         return Residual(*map(torch.where, (rows, rows, is_kept), guess, zero))
 
     @cached_property
@@ -104,8 +193,22 @@ class Goal:
 
     @cached_property
     def target(self) -> Reals:
-        """The residual norm to reach, in an iterate's units."""
-        return np.maximum(self.rtol * self.start.b_norm, self.atol * self.start.unit)
+        """The plain norm of the residual to reach, in an iterate's units."""
+        return np.maximum(self.rtol * self.start.plain.b, self.atol * self.start.norms[UNIT])
+
+    def weighted_target(self, reached: Iterate) -> Reals:
+        """atol is in the user's units, so it is enough by itself."""
+        plain, weighted = reached.plain, reached.weighted
+        return np.where(plain.r <= self.atol * reached.norms[UNIT], weighted.r, self.target * (weighted.b / plain.b))
+
+    def is_met(self, reached: Iterate) -> Mask:
+        return (reached.plain.r <= self.target) & (reached.weighted.r <= self.weighted_target(reached))
+
+    def is_at_floor(self, reached: Iterate) -> Mask:
+        """Whether rounding is all that keeps it from passing."""
+        plain, weighted = reached.plain, reached.weighted
+        is_done = (weighted.r <= self.weighted_target(reached)) | weighted.is_at_floor
+        return is_done & ((plain.r <= self.target) | plain.is_at_floor)
 
     def unreachable_rows(self) -> Tensor | None:
         """A (systems, columns, n) mask of the equations that read 0 = b with b not zero, if there may be any."""
@@ -115,8 +218,8 @@ class Goal:
     @cached_property
     def screened(self) -> Counts:
         """The status of each task that needs no method, since it is solved already or beyond any. Otherwise RUNNING."""
-        A, r_norm = self.A, self.start.r_norm
-        status = np.where(r_norm <= self.target, 0, RUNNING)
+        A, r_norm = self.A, self.start.plain.r
+        status = np.where(self.is_met(self.start), 0, RUNNING)
         if A.has_sound_rows and np.isfinite(r_norm).all():
             return status
         if (rows := self.unreachable_rows()) is not None:

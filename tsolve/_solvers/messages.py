@@ -8,7 +8,7 @@ from .._operators.ranks import ALONE, Ranks
 RIGHT_HAND_SIDES = {"forward": "b", "adjoint": "the incoming gradient", "tangent": "the incoming tangent"}
 
 CHECK_THE_CODE = "Check the code that computes it"
-REMEDY_FOR_SINGULAR = "Look for a missing boundary condition or constraint, or add a small multiple of the identity"
+REMEDY_FOR_SINGULAR = "Look for a missing boundary condition or constraint"
 
 
 def symmetric_in_words(dtype: torch.dtype) -> str:

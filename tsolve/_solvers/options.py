@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._operators.protocol import SquareOperator
 from .._sparse.backends import NATIVE, Library, check_name, library_named
 from .._sparse.operands import is_single
 from .._torch.compile import Expression, constant, later, now
 from . import registry
 from .external import methods_of
+from .nullspace import checked_nullspace, later_nullspace
 from .protocol import IDENTITY, Factorisation, LinearSolver, Preconditioner, check_count
 
 S = TypeVar("S", bound=LinearSolver)
@@ -106,6 +108,7 @@ class Options:
     backend: str = NATIVE
     history: bool = False
     progress: bool = False
+    nullspace: Any = None
 
     def check(self, *, has_entries: bool = True, is_sharded: bool = False) -> list[tuple[LinearSolver, Any]]:
         """All but what depends on another library, which a graph cannot ask while it is traced. Returns each option
@@ -166,7 +169,7 @@ class Options:
         """These options, when a compiled graph runs."""
         rest = self.rtol, self.atol, self.max_iterations, self.backend, self.history, self.progress
         chosen = _later(self.method, registry.METHODS), _later(self.preconditioner, registry.PRECONDITIONERS)
-        return later(Options, *chosen, *rest)
+        return later(Options, *chosen, *rest, later_nullspace(self.nullspace))
 
     @property
     def library(self) -> Library | None:
@@ -214,6 +217,19 @@ class Options:
     @property
     def asks_to_iterate(self) -> bool:
         return self.has_preconditioner or self.max_iterations is not None
+
+    @property
+    def may_equilibrate(self) -> bool:
+        """The steps of a fixed budget are those of the method on the matrix as it is."""
+        is_named = isinstance(self.method, str)
+        return not self.is_fixed_budget and (is_named or not self.chosen_method().takes_users_units)
+
+    def working_operator(self, A: SquareOperator) -> SquareOperator:
+        """That on which the solvers work: equilibrated, and with its null space."""
+        A = A.equilibrated() if self.may_equilibrate else A
+        if self.nullspace is not None and A.nullspace is None:
+            A.nullspace = checked_nullspace(A, self.nullspace)
+        return A
 
     @property
     def is_fixed_budget(self) -> bool:

@@ -23,7 +23,6 @@ from .._operators.functions import LinearMap
 from .._operators.protocol import Operator, Symmetry
 from .._sparse.indices import derived
 from .._sparse.indices.structure import Structure
-from .._sparse.operands import is_single
 from .info import Record
 from .repeat import Quick, Repeat
 
@@ -86,6 +85,8 @@ class Result(NamedTuple):
     record: Record | None = None
     explain: Callable[[Task], str] | None = None
     """Why a task failed, and what to try."""
+    warning: str | None = None
+    """What the user should know of the tasks that have ended at the rounding floor."""
     repeat: Repeat | None = None
 
     def then(self, review: Callable[[Tensor, Reals], "Result | None"]) -> "Result":
@@ -102,6 +103,13 @@ class Result(NamedTuple):
 def table_of(*columns: Any) -> Tensor:
     """A status table on the host, from a (systems, columns) array for each of its columns."""
     return torch.from_numpy(np.array(columns, np.float64).transpose(1, 2, 0).copy())
+
+
+def concluded(run: Result, A: Any) -> tuple[Tensor, Reals]:
+    """The final x and status."""
+    (status,) = A.reader.read(run.status)
+    final = run.conclude and run.conclude(status)
+    return (run.x, status) if final is None else (final.x, final.status.numpy())
 
 
 def read_result(run: Result, A: Any, check: Callable[[Tensor], Residual]) -> tuple[Tensor, Reals, Residual, Reals]:
@@ -154,6 +162,9 @@ class LinearSolver(ABC):
     needs_entries = False
     needs_whole_matrix = False
     """If so, it takes no ShardedMatrix."""
+
+    takes_users_units = False
+    """If so, it gets the matrix as it was given, and not equilibrated."""
 
     capture_obstacle: str | None = None
     """Why it needs the host between the start of its set-up and its result, if it does."""
@@ -209,15 +220,6 @@ class LinearSolver(ABC):
 
     def record_for(self, A: Any) -> Record:
         return Record(self.name)
-
-    def floor_warning(self, dtype: torch.dtype) -> str:
-        """The same words for every solve in a dtype, so that Python shows them once for each call site."""
-        remedy = "solve in double precision" if is_single(dtype) else "rescale the matrix's rows and columns"
-        return (
-            f"this solve, or the one for its derivative, reached the rounding floor of {dtype} before its tolerance. "
-            f"The result is as accurate as that dtype allows, and solve_ex reports the residual. "
-            f"Raise rtol, or {remedy}."
-        )
 
     def as_small_solve(self, state: Any, problem: Problem) -> SmallSolve | None:
         """What `solve` has launched first for this problem, if the kernels can repeat that as one call."""

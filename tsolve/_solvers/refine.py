@@ -18,14 +18,17 @@ from .._kernels.interface import (
     MODERATE_EXPONENT,
     RESIDUAL,
     RUNNING,
+    UNIT,
     Counts,
     Mask,
     Reals,
     Status,
+    Step,
 )
 from .._operators.ranks import ALONE
-from .diagnose import is_hopeless, proven_cause
-from .explain import explanation
+from .conditioning import examined
+from .diagnose import is_hopeless, is_null_vector, proven_cause
+from .explain import explanation, floor_warning
 from .goal import Goal, Iterate, Outcome
 from .info import Record
 from .options import Options
@@ -79,7 +82,7 @@ class Refined(LinearSolver):
         wanted = goal.screened == RUNNING
         best, status, iterations = self.attempt(goal, wanted, 0, first_run)
         outcome = Outcome(best, np.where(wanted, status, goal.screened), iterations)
-        return self.finished(goal, self.with_second_opinions(goal, outcome), self.inner.record_for(goal.A))
+        return self.finished(goal, self.with_second_opinions(goal, outcome), self.inner.record_for(goal.scaled))
 
     def _budget(self, n: int, spent: Counts | int) -> Any:
         limit = self._options.max_iterations
@@ -95,13 +98,15 @@ class Refined(LinearSolver):
         on b as it is. Returns the result if that succeeded, and otherwise any run that `attempt` can carry on from."""
         A, inner, options = problem.A, self.inner, self._options
         rtol, atol = options.tolerances(problem.b.dtype, derivative=problem.role != "forward")
-        is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and A.scale is None
-        if not (is_plain and A.has_sound_rows and not (options.history or options.progress) and inner.is_compiled(A)):
+        is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
+        if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
+            return None, None
+        if A.scale is not None or not (options.is_fixed_budget or (not A.is_uneven and A.equilibrated() is A)):
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
-            reached = (goal := Goal(problem, options)).measure(x)
-            return is_hopeless(goal, inner, reached) | ~_is_moderate(reached.unit)
+            reached = (goal := Goal(problem, options)).measure(Step(x))
+            return is_hopeless(goal, inner, reached) | ~_is_moderate(reached.norms[UNIT])
 
         b, budget, is_fixed = plain(problem.b), int(self._budget(A.n, 0)), options.is_fixed_budget
         eps = torch.finfo(b.dtype).eps
@@ -124,14 +129,14 @@ class Refined(LinearSolver):
 
     def captured(self, problem: Problem) -> Result:
         goal, inner = Goal(problem, self._options), self.inner
-        state, test = inner.state_for(goal.A), CapturedTest(goal, self._budget(goal.A.n, 0))
+        state, test = inner.state_for(goal.scaled), CapturedTest(goal, self._budget(goal.A.n, 0))
         refine(inner, state, test)
-        return Result(test.best.x, test.progress[..., : RESIDUAL + 1], record=inner.record_for(goal.A))
+        return Result(test.best.x, test.progress[..., : RESIDUAL + 1], record=inner.record_for(goal.scaled))
 
     def attempt(self, goal: Goal, wanted: Mask, spent: Counts | int, first_run: Result | None = None) -> Outcome:
         """Work on the wanted tasks, which have spent that many steps. The status of the others means nothing."""
         if goal.history is not None:
-            goal.history.title = self.inner.record_for(goal.A).title
+            goal.history.title = self.inner.record_for(goal.scaled).title
         budget = self._budget(goal.A.n, spent) * wanted
         outcome = self._diagnosed(goal, budget, first_run)
         if self.trial is None or not self.inner.is_iterative:
@@ -140,25 +145,31 @@ class Refined(LinearSolver):
         is_early = (outcome.status == Status.ROUNDING_FLOOR) & (outcome.iterations >= budget)
         if not (more := self._budget(goal.A.n, spent + outcome.iterations) * is_early).any():
             return outcome
-        best, status, iterations = self._refined(goal, outcome.best, more, None)
-        is_better = (more > 0) & (status < FIRST_FAILURE) & (best.r_norm < outcome.best.r_norm)
+        best, status, iterations = self._refined(goal, outcome.best, more, None).outcome
+        is_better = (more > 0) & (status < FIRST_FAILURE) & (best.weighted.relative < outcome.best.weighted.relative)
         status = np.where(is_better, status, outcome.status)
         return Outcome(best.where(is_better, outcome.best), status, outcome.iterations + iterations)
 
-    def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> Outcome:
+    def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> ResidualTest:
         test = ResidualTest(goal, start, budget, partial(is_hopeless, goal, self.inner))
         if first_run is not None:
             test.judge(first_run)
-        refine(self.inner, self.inner.state_for(goal.A), test)
+        refine(self.inner, self.inner.state_for(goal.scaled), test)
         goal.A.reader.remember("rounds", test.rounds)
-        return test.outcome
+        return test
 
     def _diagnosed(self, goal: Goal, budget: Counts, first_run: Result | None = None) -> Outcome:
         if not budget.any():
             unstarted = Status.BUDGET_SPENT if goal.is_fixed_budget else Status.ITERATION_LIMIT
             return Outcome(goal.start, np.full_like(budget, unstarted), budget)
-        best, status, iterations = self._refined(goal, goal.start, budget, first_run)
+        test = self._refined(goal, goal.start, budget, first_run)
+        best, status, iterations = test.outcome
+        if (is_at_floor := status == Status.ROUNDING_FLOOR).any():
+            reached, verdict = examined(goal, self.inner, test.last, budget * is_at_floor)
+            status = np.where(is_at_floor, verdict, status)
+            best = reached.where(status == Status.ROUNDING_FLOOR, best)
         if (failed := status >= FIRST_FAILURE).any():
+            status[failed & is_null_vector(goal, test.last)] = Status.SINGULAR
             cause = proven_cause(goal, self.inner, best)
             status = np.where(failed & (cause != RUNNING), cause, status)
             if not self.inner.is_iterative:
@@ -179,7 +190,8 @@ class Refined(LinearSolver):
             status = np.where(is_vague & (verdict == Status.NOT_POSITIVE_DEFINITE), verdict, status)
         # A Krylov method fails on a singular matrix in many ways. A factorisation fails in one.
         factorisation = options.factorisation(native=True)
-        if factorisation and A.entries is not None and A.ranks is ALONE and A.n <= _CHEAP_TO_DIAGNOSE:
+        is_cheap = A.entries is not None and A.ranks is ALONE and A.n <= _CHEAP_TO_DIAGNOSE
+        if factorisation and is_cheap and (options.may_equilibrate or not A.is_uneven):
             is_vague, history, goal.history = failed & (status != Status.OUT_OF_RANGE), goal.history, None
             verdict = Refined(factorisation, options)._diagnosed(goal, _MAX_REFINEMENTS * is_vague).status
             status, goal.history = np.where(is_vague & (verdict == Status.SINGULAR), verdict, status), history
@@ -188,9 +200,10 @@ class Refined(LinearSolver):
     def finished(self, goal: Goal, outcome: Outcome, record: Record) -> Result:
         best, status, iterations = outcome
         if (is_broken := status == Status.NON_FINITE).any():  # A zero would hide the fault from whatever uses x.
-            nan = best._replace(x=torch.full_like(best.x, torch.nan), r_norm=np.full_like(best.r_norm, np.nan))
+            nan = best._replace(x=torch.full_like(best.x, torch.nan), norms=np.full_like(best.norms, np.nan))
             best = nan.where(is_broken, best)
         if goal.history is not None:
-            record.history = goal.history.finish(record.title, iterations, best.relative_residual)
-        explain = partial(explanation, goal, self.inner, Outcome(best, status, iterations), record)
-        return Result(best.x, table_of(status, iterations, best.relative_residual), record=record, explain=explain)
+            record.history = goal.history.finish(record.title, iterations, best.plain.relative)
+        outcome, table = Outcome(best, status, iterations), table_of(status, iterations, best.plain.relative)
+        explain, warning = partial(explanation, goal, self.inner, outcome, record), floor_warning(goal, outcome)
+        return Result(best.x, table, record=record, explain=explain, warning=warning)

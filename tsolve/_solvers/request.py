@@ -189,7 +189,7 @@ class Request:
 
     def _repeat_key(self, b: Tensor) -> Hashable:
         context, options = self.context, self.context.options
-        is_named = type(options.method) is str and type(options.preconditioner) in _PLAIN
+        is_named = type(options.method) is str and type(options.preconditioner) in _PLAIN and options.nullspace is None
         if context.reusable or context.solver.shortcut or type(self.form) is not StoredForm or not is_named:
             return None
         return type(context.solver), b.shape, b.dtype, torch.get_num_threads(), *vars(options).values()
@@ -286,8 +286,8 @@ class Request:
                 info = Info(self._report_of(result), fold, self._record_of(result, fold))
                 raise SolveError(message, fold.unfold(self.form.shown(result.x, role).mT), info)
             self._warn(message, RuntimeWarning)
-        if (codes == Status.ROUNDING_FLOOR).any():
-            self._warn(self.context.solver.floor_warning(result.x.dtype), PrecisionWarning)
+        if result.warning is not None:
+            self._warn(result.warning, PrecisionWarning)
 
     def _warn(self, message: str, category: type[Warning]) -> None:
         file, line, scope = self._site

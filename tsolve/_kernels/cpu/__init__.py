@@ -17,8 +17,10 @@ from ..interface import (
     Product,
     Reals,
     Residual,
+    Scaling,
     Statistics,
     Status,
+    Step,
     Sweeps,
     Triangle,
 )
@@ -150,6 +152,10 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
     matrix_kernels.residual(len(rhs), matrix.layout.work, *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
     return Residual(*vectors, torch.from_numpy(norms.reshape(4, shape[0], shape[1])))
+
+
+def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+    return portable.equilibrated_residual(matrix, scaling, b, step, apply, magnitudes)
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import math
 from ..interface import MAX_EXPONENT
 from .rows import Rows, column_of, entries_of, matrix_of, row_times, value_at
 from .scalars import wide
-from .team import Array, LaunchDescriptor, join, kernel, kernel_in_order, share_rows, total, wait
+from .team import Array, LaunchDescriptor, greatest, join, kernel, kernel_in_order, share_rows, total, wait
 
 
 @kernel_in_order
@@ -17,6 +17,7 @@ def statistics(
     for system in systems:
         A, a = matrix_of(pattern, values, diagonal.shape[1], system)
         filled = exponents = broken = asymmetric = positive = negative = zero = 0.0
+        largest, least = 0.0, math.inf
         for row in share_rows(team, A[0]):
             norm, a_ii = 0.0, a.dtype.type(0)
             for at in entries_of(A, row):
@@ -34,6 +35,13 @@ def statistics(
             elif norm > 0:
                 filled += 1
                 exponents += math.frexp(norm)[1]
+                largest = max(largest, norm)
+                if a_ii != 0:
+                    least = min(least, abs(wide(a_ii)))
+                else:
+                    for at in entries_of(A, row):
+                        if a[at] != 0:
+                            least = min(least, abs(wide(a[at])))
             positive += a_ii.real > 0
             negative += a_ii.real < 0
             if a_ii == 0:
@@ -41,9 +49,9 @@ def statistics(
                 a_ii = a.dtype.type(norm if 0 < norm < math.inf else 1.0)
             diagonal[system, row] = a_ii
         sums = total(team, filled, exponents, broken) + total(team, asymmetric, positive, negative)
-        sums_of_all = sums + total(team, zero, 0.0, 0.0)[:1]
+        rest = total(team, zero, 0.0, 0.0)[0], greatest(team, largest) / -greatest(team, -least)
         if team.rank == 0:
-            for field, value in enumerate(sums_of_all):
+            for field, value in enumerate(sums + rest):
                 found[field, system] = value
 
 

@@ -131,6 +131,21 @@ def wait(team: Team) -> None:
 
 
 @jit
+def greatest(team: Team, value: float) -> float:
+    """Wait for the team, and take the maximum over it. It alternates between the sets of terms as `total` does."""
+    if team.size == 1:
+        return value
+    buffers = team.reduction_buffers
+    buffers[team.rank, 0] = 3 - buffers[team.rank, 0]
+    term = (1 + int(buffers[team.rank, 0])) * _TERM_WIDTH
+    buffers[team.rank, term] = value
+    barrier()
+    for other in range(team.size):
+        value = max(value, buffers[other, term])
+    return value
+
+
+@jit
 def total(team: Team, a: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
     """Wait for the team, and sum three numbers or SIMD packs over it in the order of its ranks.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import portable
-from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Residual, Statistics
+from ..interface import ALL_NORMS, ASYMMETRY_IN_EPSILONS, Loops, Packed, Residual, Scaling, Statistics, Step
 from ..profile import Profile
 from .formats.balanced_csr import BalancedCsr
 from .formats.sliced_ell import SlicedEll, suits_slices
@@ -76,6 +76,14 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
     arrays = matrix.values, matrix.scale, b, x, correction, moved, r
     matrix.layout.launch("matrix", "residual", b.dtype, systems, columns, *arrays, norms)
     return Residual(moved, r, norms)
+
+
+def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+    (systems, columns, _), x, r = b.shape, torch.empty_like(b), torch.empty_like(b)
+    norms = b.new_empty(ALL_NORMS, systems, columns, dtype=torch.float64)
+    arrays = matrix.values, tuple(scaling), tuple(step), b, x, r, norms
+    matrix.layout.launch("equilibrated", "equilibrated_residual", b.dtype, systems, columns, *arrays)
+    return Residual(x, r, norms)
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)

@@ -1,6 +1,7 @@
 """Every kernel in torch operations: the reference for the compiled ones, and the path for other devices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,19 +9,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..indexing import Csr, as_systems, expand_starts, product_shape
-from ..interface import ASYMMETRY_IN_EPSILONS, MAX_EXPONENT, Loops, Packed, Product, Reals, Residual
+from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Reals, Residual, Scaling, Step
 from ..profile import Profile
+from .residuals import equilibrated_residual_from, residual_from, widen
 from .sweeps import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse
 from .triangular import schedule, substitute
 
-__all__ = ["apply_sweeps", "arrange_sweeps", "factor_incompletely", "multiply_sparse", "schedule", "substitute"]
+__all__ = [
+    "apply_sweeps",
+    "arrange_sweeps",
+    "factor_incompletely",
+    "multiply_sparse",
+    "schedule",
+    "substitute",
+    "widen",
+]
 
 LOOPS: Loops | None = None
 IS_ASYNCHRONOUS = True
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+_Kernel = Callable[[Packed, Tensor], Tensor]
 
 
 def _sum_segments(terms: Tensor, starts: Tensor) -> Tensor:
@@ -149,12 +158,27 @@ def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packe
     norms = _sum_segments(widen(values).abs(), csr.starts).view(-1, n)
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps * norms
     is_asymmetric = _asymmetry(csr, values).view(-1, n) > allowed if test_symmetry else None
-    diagonal, table = row_statistics(diagonal, norms, is_asymmetric)
-    return Packed(layout, values, diagonal), table
+    nonzero, table = row_statistics(diagonal, norms, is_asymmetric)
+    moduli, rows = widen(values).abs(), expand_starts(csr.starts, layout.entries).long()
+    smallest = smallest_in_rows(moduli, rows, layout.height).view(-1, n)
+    spread = extremes(norms, smallest.where(diagonal == 0, widen(diagonal).abs())).prod(0, keepdim=True)
+    return Packed(layout, values, nonzero), torch.cat((table, spread))
+
+
+def smallest_in_rows(moduli: Tensor, rows: Tensor, height: int) -> Tensor:
+    """Of (systems, entries) moduli, without the zeros. Infinite for an empty row."""
+    none = moduli.new_full((len(moduli), height), torch.inf)
+    return none.scatter_reduce_(1, rows.expand_as(moduli), moduli.where(moduli > 0, torch.inf), "amin")
+
+
+def extremes(norms: Tensor, least: Tensor) -> Tensor:
+    """For each system, the largest of the rows' norms and of the inverses of `least`. Their product is the spread."""
+    of_rows = torch.stack((norms, 1 / least)).where(norms.isfinite() & (norms > 0), 0)
+    return torch.nn.functional.pad(of_rows, (0, 1)).amax(-1)
 
 
 def row_statistics(diagonal: Tensor, norms: Tensor, asymmetric: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`Packed.diagonal` and the statistics, from the findings for each row. `norms` are 1-norms in double precision."""
+    """`Packed.diagonal` and the statistics that are sums over the rows. `norms` are 1-norms in double precision."""
     finite = norms.isfinite()
     filled = finite & (norms > 0)
     exponents = torch.where(filled, torch.frexp(norms).exponent, 0)
@@ -170,44 +194,22 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
     return _multiply(matrix.layout, matrix.values, stacked).view(systems, n, columns).mT.contiguous()
 
 
-def magnitudes(matrix: Packed, x: Tensor, apply: Callable[[Packed, Tensor], Tensor] = apply) -> Tensor:
+def magnitudes(matrix: Packed, x: Tensor, apply: _Kernel = apply) -> Tensor:
     return apply(
         matrix._replace(values=matrix.values.to(torch.promote_types(matrix.values.dtype, x.dtype)).abs()), x.abs()
     )
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    def products(x: Tensor) -> tuple[Tensor, Tensor]:
-        return apply(matrix._replace(values=widen(matrix.values)), widen(x)), magnitudes(matrix, widen(x))
-
-    return residual_from(products, matrix.scale, b, x, correction)
+    return residual_from(partial(_wide_products, apply, magnitudes, matrix), matrix.scale, b, x, correction)
 
 
-def residual_from(
-    products: Callable[[Tensor], tuple[Tensor, Tensor]],
-    scale: Tensor | None,
-    b: Tensor,
-    x: Tensor | None,
-    correction: Tensor | None,
-    *,
-    n: int | None = None,
-    total: Callable[[Tensor], Tensor] = lambda terms: terms,
+def equilibrated_residual(
+    matrix: Packed, scaling: Scaling, b: Tensor, step: Step, apply: _Kernel = apply, magnitudes: _Kernel = magnitudes
 ) -> Residual:
-    """`residual` for any operator, where products(x) is A x and |A||x| in double precision, both times `scale`.
+    return equilibrated_residual_from(partial(_wide_products, apply, magnitudes, matrix), scaling, b, step)
 
-    If the vectors hold only some of the n rows, `total` completes a sum over them.
-    """
-    magnitude = total(widen(b).abs().div_(n or b.shape[-1]).sum(-1, keepdim=True))
-    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
-    unit = torch.ldexp(torch.ones_like(magnitude), -exponent.double())
-    x_unit = unit if scale is None else unit / scale[:, None, None]
-    if correction is not None:
-        step = widen(correction) / x_unit
-        x = (step if x is None else step.add_(x)).to(b.dtype)
-    ax, bound = (None, torch.zeros_like(unit)) if x is None else products(x)
-    r = widen(b) * unit
-    b_norm, product_norm = (torch.linalg.vector_norm(vector, dim=-1) for vector in (r, bound.mul_(x_unit)))
-    r_norm = b_norm if ax is None else torch.linalg.vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
-    norms = total(torch.stack([b_norm, r_norm, product_norm]).square()).sqrt()
-    x = torch.zeros_like(b) if x is None else x
-    return Residual(x, r.to(b.dtype), torch.cat([unit.squeeze(-1)[None], norms]))
+
+def _wide_products(apply: _Kernel, magnitudes: _Kernel, matrix: Packed, x: Tensor) -> tuple[Tensor, Tensor]:
+    matrix, x = matrix._replace(values=widen(matrix.values)), widen(x)
+    return apply(matrix, x), magnitudes(matrix, x)

@@ -1,14 +1,15 @@
 """A stored matrix whose rows are spread over several ranks, as a form and as an operator."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._kernels import portable
-from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Packed, Residual, Statistics
-from ..._kernels.portable import widen
+from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Packed, Residual, Scaling, Statistics, Step
+from ..._kernels.portable.residuals import equilibrated_residual_from, residual_from, widen
 from ..._kernels.probes import probe
 from ..._kernels.readback import Reader
 from ..stored import StoredForm, StoredOperator, non_finite_entry
@@ -47,6 +48,7 @@ class ShardedOperator(StoredOperator):
     def __init__(self, shard: Shard, values: Tensor, reader: Reader, *, adjoint: bool) -> None:
         super().__init__(shard.block.structure, values, reader, adjoint=adjoint)
         self.shard, self.ranks, self.n = shard.transposed() if adjoint else shard, shard.ranks, shard.n
+        self.whole = shard
         self._unscaled_coupling = self._coupling = shard.coupling.values_from(self.values)
 
     def _scaled(self, matrix: Packed, table: Tensor) -> Packed:
@@ -73,10 +75,21 @@ class ShardedOperator(StoredOperator):
             on_diagonal = self.shard.block.values_from(self.values).where(self.structure.rows == self.structure.cols, 0)
             diagonal = self.structure.product(on_diagonal, torch.ones_like(diagonal)[..., None]).squeeze(-1)
         asymmetric = self._has_asymmetric_coupling(norms) if test_symmetry else None
-        diagonal, whole = portable.row_statistics(diagonal, norms, asymmetric)
+        nonzero, sums = portable.row_statistics(diagonal, norms, asymmetric)
         row = Statistics._fields.index("asymmetric_rows")
-        whole[row] += table[row]
-        return packed._replace(diagonal=diagonal), self.ranks.total(whole)
+        sums[row] += table[row]
+        least = widen(diagonal).abs()
+        if of_block.zero_diagonal.any():
+            least = self._smallest_entries().where(diagonal == 0, least)
+        extremes = portable.extremes(norms, least)
+        spread = self.ranks.gathered(extremes).amax(0).prod(0, keepdim=True)
+        return packed._replace(diagonal=nonzero), torch.cat((self.ranks.total(sums), spread))
+
+    def _smallest_entries(self) -> Tensor:
+        """Of each row. An adjoint has only those on this rank, since the others' terms reach it as sums."""
+        moduli, (rows, cols), height = widen(self.values).abs(), self.shard.coordinates(), self.shard.height
+        rows = (cols if self.is_adjoint else rows) - self.shard.first_row
+        return portable.smallest_in_rows(moduli, rows.where((rows >= 0) & (rows < height), height), height + 1)[:, :-1]
 
     def _has_asymmetric_coupling(self, norms: Tensor) -> Tensor:
         """An entry's mirror image is on another rank. So compare each row with its column on a random vector."""
@@ -104,20 +117,24 @@ class ShardedOperator(StoredOperator):
     def magnitudes(self, x: Tensor) -> Tensor:
         return self._magnitudes(self.packed, self._coupling, x.abs())
 
-    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
-        def products(x: Tensor) -> tuple[Tensor, Tensor]:
-            bound, block = self.magnitudes(widen(x)), self.packed._replace(values=widen(self.packed.values))
-            return self._product(self.kernels.apply, block, widen(self._coupling), widen(x)), bound
+    def _wide_products(self, packed: Packed, coupling: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        block, x = packed._replace(values=widen(packed.values)), widen(x)
+        return self._product(self.kernels.apply, block, widen(coupling), x), self._magnitudes(packed, coupling, x.abs())
 
-        return self._minding_overflow(
-            portable.residual_from(products, self.scale, b, x, correction, n=self.n, total=self.ranks.total)
+    def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
+        products = partial(self._wide_products, self.packed, self._coupling)
+        result = residual_from(products, self.scale, b, x, correction, n=self.n, total=self.ranks.total)
+        return self._minding_overflow(result)
+
+    def equilibrated_residual(self, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+        products, ranks = partial(self._wide_products, self.unscaled, self._unscaled_coupling), self.ranks
+        result = equilibrated_residual_from(
+            products, scaling, b, step, n=self.n, total=ranks.total, largest=ranks.largest
         )
+        return self._minding_overflow(result)
 
     def non_finite_entry(self, system: int) -> str | None:
         return non_finite_entry(*self.shard.coordinates(), self.values[system])
 
     def empty_rows(self) -> Tensor:
         return self.magnitudes(torch.ones_like(self.packed.diagonal)[:, None]).squeeze(1) == 0
-
-    def adjoint_product(self, x: Tensor) -> Tensor:
-        return self.shard.transposed().product(self.values.conj(), x.mT).mT

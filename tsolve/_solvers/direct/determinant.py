@@ -35,6 +35,8 @@ def log_determinants(solver: Factorisation, A: StoredOperator, failure: Failure)
     triangles, factors = _factored(solver, A, failure)
     result = triangles.logdets()
     result[list(factors)] = result.new_tensor([factor.logdet() for factor in factors.values()])
+    if factors and (scaling := A.equilibrated().scaling) is not None:
+        result[list(factors)] -= (scaling.rows.log() + scaling.columns.log()).sum(1)[list(factors)].to(result.device)
     return result.to(A.values.dtype)
 
 
@@ -47,6 +49,13 @@ def transposed_inverse(solver: Factorisation, A: StoredOperator, failure: Failur
     if factors:
         result = result.cpu()
         interruptibly(functools.partial(_invert, factors, bounds, result.numpy()))
+    if factors and (scaling := A.equilibrated().scaling) is not None:  # A⁻ᵀ = R (R A C)⁻ᵀ C.
+        is_factored = torch.zeros_like(scaling.depth, dtype=torch.bool)[:, None]
+        is_factored[list(factors)] = True
+        rows, columns = (side.where(is_factored, 1).view(len(result), -1, 1) for side in scaling[:2])
+        result = result.to(A.values.device) * orientation.kernels.sampled_rows(
+            orientation.product_layout, rows, columns
+        )
     result = result.to(A.values.device, A.values.dtype)
     if (system := _first(any_entry(A.structure, ~result.isfinite()).cpu().numpy())) is not None:
         raise failure(system, f"its derivative is outside the range of {result.dtype}. Rescale A")
@@ -71,9 +80,10 @@ def _factored(solver: Factorisation, A: StoredOperator, failure: Failure) -> "tu
     if is_triangular.all():
         return triangles, {}
 
-    cholesky: CholeskyFactors = solver.state_for(A).cholesky
+    A.prepare()
+    cholesky: CholeskyFactors = solver.state_for(A.equilibrated()).cholesky
     if (system := _first(~is_triangular & (cholesky.signs != 1))) is not None:
-        raise failure(system, _unfit(A, system, diagonals[system]))
+        raise failure(system, _unfit(A.equilibrated(), system, diagonals[system]))
     wanted, factors = np.flatnonzero(~is_triangular).tolist(), {}
     if not all(system in cholesky.factors for system in wanted):
         interruptibly(functools.partial(cholesky.factor, wanted))
@@ -106,7 +116,8 @@ def _failed_pivot(cholesky: CholeskyFactors, system: int, dtype: torch.dtype) ->
     if not interruptibly(functools.partial(cholesky.is_semidefinite, system)):
         return f"A is not positive definite: it has a negative eigenvalue. {_SCOPE}"
     precision = ", or use double precision" if is_single(dtype) else ""
-    return f"A is singular to working precision, so not positive definite. {REMEDY_FOR_SINGULAR}{precision}"
+    remedy = f"{REMEDY_FOR_SINGULAR}, or add a small multiple of the identity{precision}"
+    return f"A is singular to working precision, so not positive definite. {remedy}"
 
 
 def _invert(factors: "dict[int, Cholesky]", bounds: list[int], result: np.ndarray, cancelled: threading.Event) -> None:

@@ -22,6 +22,7 @@ from .cholesky_batch import CholeskyFactors
 from .cost import HOST, WORTH_COMPILING, cost_of_factoring, is_flat, is_symmetric
 from .device_factors import Solve
 from .factors import Factors
+from .pinning import pinned
 
 # The host solves with a smaller system's factors in less time than it takes to launch two substitutions and wait.
 _ROWS_WORTH_A_DEVICE = 4096
@@ -65,6 +66,9 @@ class Direct(Factorisation):
 
     name, least_time = "direct", (5e5, 300, 30)
     capture_obstacle = "a factorisation runs on the host. Name a Krylov method, with a preconditioner if it is slow"
+
+    def state_for(self, A: StoredOperator) -> Factors:
+        return super().state_for(A if A.nullspace is None else pinned(A))
 
     def _analysed(self, A: StoredOperator) -> Structure:
         return A.given

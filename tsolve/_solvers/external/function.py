@@ -16,6 +16,7 @@ class UserMethod(LinearSolver):
 
     name, usage, needs_whole_matrix = "callable", "a callable (A, b) -> x", True
     option_type: Any = Callable
+    takes_users_units = True
     capture_obstacle = "the host checks the result of a callable method, and calls it again. Name a Krylov method"
 
     def solve(self, state: None, problem: Problem) -> Result:

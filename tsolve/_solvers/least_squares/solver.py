@@ -31,6 +31,11 @@ from .error_bound import ErrorBound
 from .lsmr import LSMR
 
 _BETTER_CONDITION = "raise damp, or scale A's columns to like sizes"
+_FLOOR_WARNING = (
+    "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The "
+    "result is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
+)
+
 _CAUSES = {
     Status.ITERATION_LIMIT: ("it reached the iteration limit", f"Raise max_iterations, {_BETTER_CONDITION}"),
     Status.STAGNATED: ("the error stagnated", "Check that A's products are linear, and exact but for rounding"),
@@ -66,12 +71,6 @@ class AugmentedSolver(LinearSolver):
     def setup(self, symbolic: None, A: DampedOperator) -> set[bool]:
         return set()
 
-    def floor_warning(self, dtype: torch.dtype) -> str:
-        return (
-            "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The "
-            "result is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
-        )
-
     def solve(self, state: set[bool], problem: Problem) -> Result:
         M, b, options = problem.A, plain(problem.b), self._options
         unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
@@ -97,7 +96,8 @@ class AugmentedSolver(LinearSolver):
                 table, explain = rank, partial(_rank_explanation, rank)
             else:
                 state.add(True)
-        return Result(x, table_of(*table), record=Record(self.name), explain=explain)
+        warning = _FLOOR_WARNING if (table[0] == Status.ROUNDING_FLOOR).any() else None
+        return Result(x, table_of(*table), record=Record(self.name), explain=explain, warning=warning)
 
     def _test_rank(self, M: DampedOperator) -> Reals:
         """For each system, SINGULAR if M's columns are dependent. Then Mᴴy = g has no solution for a random g.

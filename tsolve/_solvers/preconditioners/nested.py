@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._operators.functions import LinearMap
+from ..._operators.functions import LinearMap, rescaled
 from ..protocol import Preconditioner
 
 
@@ -33,7 +33,7 @@ class NestedSolver(Preconditioner):
     def as_map(self, state: None, A: Any) -> LinearMap:
         inner, adjoint = self.options, A.is_adjoint and not self.for_hermitian
         if A.scale is None:
-            return lambda r: inner._precondition(r, adjoint=adjoint)
+            return rescaled(lambda r: inner._precondition(r, adjoint=adjoint), A.scaling)
         # A is scaled and the Solver's matrix is not. Half goes before and half after, so that nothing leaves the range.
         half = A.scale.rsqrt().to(A.like.real.dtype)[:, None, None]
         return lambda r: half * inner._precondition(half * r, adjoint=adjoint)

@@ -23,9 +23,7 @@ TEAM_KERNEL residual(LaunchDescriptor launch, Matrix A, const Value* values, con
   double magnitude = 0;
   const double weight = 1.0 / A.n;
   team.for_each<4>(A.n, fetch_b, [&](Index, Value b_i) { magnitude += modulus(widen(b_i)) * weight; });
-  magnitude = team.sum(magnitude);
-  const int exponent = isfinite(magnitude) ? exponent_of(magnitude) : 0;
-  const double unit = ldexp(1.0, -max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT)));
+  const double unit = unit_of(team.sum(magnitude));
   const double x_unit = scale ? unit / scale[system] : unit, step = 1 / x_unit;
 
   team.for_each<2>(

@@ -48,7 +48,11 @@ inline Value value_at(const Index* starts, const Index* cols, const Value* value
 struct RowSums {
   double norm, asymmetry;
   Value a_ii;
-  friend RowSums operator+(RowSums a, RowSums b) { return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.a_ii + b.a_ii}; }
+  Real smallest;  // Of the moduli that are not zero, if there are any.
+  friend RowSums operator+(RowSums a, RowSums b) {
+    const Real smallest = a.smallest == 0 || b.smallest == 0 ? a.smallest + b.smallest : fmin(a.smallest, b.smallest);
+    return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.a_ii + b.a_ii, smallest};
+  }
 };
 
 // A negative `asymmetry_allowed` skips the test for symmetry. It is in epsilons of each row's 1-norm. With `inverts` at 1,
@@ -64,14 +68,15 @@ TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ st
   const auto of_entry = [=](Value a, Index row, Index col) {
     double asymmetry = 0;
     if (asymmetry_allowed >= 0) asymmetry = modulus(widen(a) - conjugate(widen(value_at(starts, cols, values, col, row))));
-    return RowSums{modulus(widen(a)), asymmetry, col == row ? a : Value(0)};
+    return RowSums{modulus(widen(a)), asymmetry, col == row ? a : Value(0), modulus(a)};
   };
-  double exponents = 0;
+  double exponents = 0, largest = 0, least = __longlong_as_double(0x7ff0000000000000);  // Infinity.
   int filled = 0, broken = 0, positive = 0, negative = 0, zero = 0, asymmetric = 0;
   const auto tally = [&](Index row, Nothing, RowSums sums) {
-    const auto [norm, asymmetry, a_ii] = sums;
+    const auto [norm, asymmetry, a_ii, smallest] = sums;
     const bool is_filled = norm > 0 && isfinite(norm);
     filled += is_filled, broken += !isfinite(norm), exponents += is_filled ? exponent_of(norm) : 0;
+    if (is_filled) largest = fmax(largest, norm), least = fmin(least, a_ii == Value(0) ? smallest : modulus(widen(a_ii)));
     positive += real_part(a_ii) > 0, negative += real_part(a_ii) < 0, zero += a_ii == Value(0);
     asymmetric += asymmetry_allowed >= 0 && asymmetry > asymmetry_allowed * EPSILON * norm;
     const Value nonzero = a_ii == Value(0) ? Value(is_filled ? norm : 1) : a_ii;
@@ -94,6 +99,9 @@ TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ st
       [&](Index row) { tally(row, Nothing(), sums), sums = {}; });
 #endif
   const auto of_rows = team.sum(Doubles<4>{double(filled), exponents, double(broken), double(asymmetric)});
-  const auto of_diagonal = team.sum(Doubles<3>{double(positive), double(negative), double(zero)});
-  if (team.leads()) launch.report(found, 0, of_rows), launch.report(found, 4, of_diagonal);
+  const Doubles<3> signs{double(positive), double(negative), double(zero)};
+  const auto [of_diagonal, extremes] = team.sum(Pair<Doubles<3>, Pair<Largest, Largest>>{signs, {{largest}, {1 / least}}});
+  if (!team.leads()) return;
+  launch.report(found, 0, of_rows), launch.report(found, 4, of_diagonal);
+  launch.report(found, 7, Doubles<1>{extremes.first.value * extremes.second.value});
 }

@@ -7,9 +7,27 @@ struct Goal {
   int64 is_fixed_budget, is_last_round;
 };
 
+// The norms of b, of the residual and of |A||x|.
+struct Test {
+  double b, r, product;
+
+  bool is_at_floor() const { return isfinite(product + b) && r <= FLOOR_IN_EPSILONS * EPSILON * (product + b); }
+  double relative() const { return r / (b == 0 ? 1 : b); }
+  double reduction_for(double target) const { return fmax(target, DEEPEST_AIM_IN_EPSILONS * EPSILON * product) / r; }
+};
+
+// A task's column of the table that `equilibrated_residual` fills.
+struct Norms {
+  double unit;
+  Test plain, weighted;
+  double remainder, r_unit;
+};
+static_assert(sizeof(Norms) == ALL_NORMS * sizeof(double));
+
 // A task's row of the table that the rounds hand on. It starts as every solver's report does.
 struct Progress {
-  double status, iterations, residual, r_norm, product_norm, poor_rounds;
+  double status, iterations, residual, poor_rounds;
+  Norms best;
 };
 static_assert(STATUS == 0 && ITERATIONS == 1 && RESIDUAL == 2);
 
@@ -19,15 +37,28 @@ struct Round {
   const double *run, *norms;  // The loop's state after this round, and the table of the trial's residual.
   const Value *trial_x, *trial_r;
   Value *x, *r;
-  double* next_run;
+  double *r_unit, *next_run;
 };
 
-inline int verdict(const Goal& goal, const Progress& p, double b_norm, int stop) {
+// An iterate's distance from the goal.
+struct Standing {
+  double target, weighted_target;
+  bool is_met, is_at_floor;
+
+  Standing(const Goal& goal, const Norms& norms) {
+    const auto& [unit, plain, weighted, remainder, r_unit] = norms;
+    target = fmax(goal.rtol * plain.b, goal.atol * unit);
+    weighted_target = plain.r <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
+    is_met = plain.r <= target && weighted.r <= weighted_target;
+    is_at_floor = (plain.r <= target || plain.is_at_floor()) && (weighted.r <= weighted_target || weighted.is_at_floor());
+  }
+};
+
+inline int verdict(const Goal& goal, const Progress& p, int stop) {
   const bool is_spent = p.iterations >= goal.budget, has_ended = is_spent || p.poor_rounds > 0 || goal.is_last_round;
   if (goal.is_fixed_budget) return has_ended ? BUDGET_SPENT : RUNNING;
-  const double size = p.product_norm + b_norm;
-  if (has_ended && isfinite(size) && p.r_norm <= FLOOR_IN_EPSILONS * EPSILON * size) {
-    return p.r_norm < goal.highest_floor * b_norm ? ROUNDING_FLOOR : SINGULAR;
+  if (has_ended && Standing(goal, p.best).is_at_floor) {
+    return p.best.weighted.relative() < goal.highest_floor ? ROUNDING_FLOOR : SINGULAR;
   }
   if (is_spent) return ITERATION_LIMIT;
   if (p.poor_rounds > 0 && (stop == NOT_POSITIVE_DEFINITE || stop == STAGNATED)) return stop;
@@ -35,38 +66,51 @@ inline int verdict(const Goal& goal, const Progress& p, double b_norm, int stop)
   return RUNNING;
 }
 
+inline bool has_halved(const Goal& goal, const Norms& best, const Norms& trial) {
+  const bool is_settled = best.plain.is_at_floor() && best.weighted.r <= Standing(goal, best).weighted_target;
+  const bool in_other_units = trial.weighted.relative() < 0.5 * best.weighted.relative() || trial.remainder < 0.5 * best.remainder;
+  return trial.plain.r < 0.5 * best.plain.r || (in_other_units && !is_settled);
+}
+
 // Every thread of a task reaches the same verdict from tables that this launch does not write, and moves its own row.
 FLAT_KERNEL judge(Flat flat, int64 n, int64 tasks, int64 columns, const double* broken_rows, Goal goal, Round round) {
   const int64 task = flat.system(), row = flat.thread();
-  const double unit = round.norms[task], b_norm = round.norms[tasks + task], r_norm = round.norms[2 * tasks + task];
-  const double product_norm = round.norms[3 * tasks + task], target = fmax(goal.rtol * b_norm, goal.atol * unit);
-  const bool is_finite = isfinite(r_norm) && broken_rows[task / columns] == 0;
+  double numbers[ALL_NORMS];
+  for (int k = 0; k < ALL_NORMS; ++k) numbers[k] = round.norms[k * tasks + task];
+  Norms trial;
+  memcpy(&trial, numbers, sizeof(Norms));
+  const bool is_finite = isfinite(trial.plain.r) && broken_rows[task / columns] == 0;
+  const bool is_met = Standing(goal, trial).is_met;
 
-  Progress p{RUNNING, 0, 0, r_norm, product_norm, 0};
+  Progress p{RUNNING, 0, 0, 0, trial};
   if (!round.before) {
-    if (!is_finite) p.status = NON_FINITE, p.r_norm = nan("");
-    else if (r_norm <= target) p.status = CONVERGED;
+    if (!is_finite) p.status = NON_FINITE, p.best.plain.r = nan("");
+    else if (is_met) p.status = CONVERGED;
     else if (goal.budget == 0) p.status = goal.is_fixed_budget ? BUDGET_SPENT : ITERATION_LIMIT;
   } else if (p = round.before[task]; p.status == RUNNING) {
     const double* run = round.run + task * STATE_WIDTH;
-    const bool helped = goal.is_fixed_budget ? run[ITERATIONS] > 0 : r_norm < 0.5 * p.r_norm;
-    p.iterations += run[ITERATIONS], p.poor_rounds = helped && is_finite ? 0 : p.poor_rounds + 1;
-    if (r_norm < p.r_norm || (is_finite && (goal.is_fixed_budget || p.iterations >= goal.budget))) {
-      p.r_norm = r_norm, p.product_norm = product_norm;
+    const bool helped = is_finite && (goal.is_fixed_budget ? run[ITERATIONS] > 0 : has_halved(goal, p.best, trial));
+    p.iterations += run[ITERATIONS], p.poor_rounds = helped ? 0 : p.poor_rounds + 1;
+    const bool is_last = is_finite && (goal.is_fixed_budget || p.iterations >= goal.budget);
+    if (is_met || helped || is_last || trial.remainder < p.best.remainder) {
+      p.best = trial;
       if (row < n) round.x[task * n + row] = round.trial_x[task * n + row];
       if (row < n) round.r[task * n + row] = round.trial_r[task * n + row];
     }
-    p.status = r_norm <= target ? CONVERGED : verdict(goal, p, b_norm, run[STATUS]);
+    p.status = is_met ? CONVERGED : verdict(goal, p, run[STATUS]);
     // A fixed budget may end early only because nothing is left to reduce.
-    const bool has_residual = p.r_norm > FLOOR_IN_EPSILONS * EPSILON * (p.product_norm + b_norm);
-    if (p.status == BUDGET_SPENT && (!is_finite || p.iterations < goal.budget) && has_residual) p.status = BREAKDOWN;
+    const bool is_early = !is_finite || p.iterations < goal.budget;
+    if (p.status == BUDGET_SPENT && is_early && !p.best.plain.is_at_floor()) p.status = BREAKDOWN;
   }
   if (row > 0) return;
-  p.residual = p.r_norm / (b_norm == 0 ? 1 : b_norm);
-  round.after[task] = p;
+  p.residual = p.best.plain.relative();
+  round.after[task] = p, round.r_unit[task] = p.best.r_unit;
 
-  const double wanted = fmax(round.before ? 0.5 * target : target, DEEPEST_AIM_IN_EPSILONS * EPSILON * p.product_norm);
-  const double reduction = goal.is_fixed_budget ? double(EPSILON) * EPSILON : fmax(wanted / p.r_norm, double(EPSILON));
+  const Standing standing(goal, p.best);
+  const double margin = round.before ? 0.5 : 1;
+  const double wanted = fmin(p.best.plain.reduction_for(margin * standing.target),
+                             p.best.weighted.reduction_for(margin * standing.weighted_target));
+  const double reduction = goal.is_fixed_budget ? double(EPSILON) * EPSILON : fmax(wanted, double(EPSILON));
   double* next = round.next_run + task * STATE_WIDTH;
   for (int k = 0; k < STATE_WIDTH; ++k) next[k] = 0;
   next[STATUS] = p.status == RUNNING ? RUNNING : ITERATION_LIMIT;

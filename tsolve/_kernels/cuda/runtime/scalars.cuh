@@ -77,6 +77,11 @@ inline int exponent_of(double x) {
   return exponent;
 }
 
+// The power of two that brings a magnitude to between 1/2 and 1.
+inline double unit_of(double magnitude) {
+  return ldexp(1.0, -max(-MAX_EXPONENT, min(isfinite(magnitude) ? exponent_of(magnitude) : 0, MAX_EXPONENT)));
+}
+
 // conj(a) b, and its real part, in double precision.
 template <class T> auto dot(T a, T b) { return conjugate(widen(a)) * widen(b); }
 template <class T> double real_dot(T a, T b) { return real_part(dot(a, b)); }
@@ -96,6 +101,12 @@ struct Doubles {
     for (int k = 0; k < N; ++k) a.at[k] += b.at[k];
     return a;
   }
+};
+
+// A maximum of numbers that are not negative, for wherever a sum is taken.
+struct Largest {
+  double value;
+  friend Largest operator+(Largest a, Largest b) { return {fmax(a.value, b.value)}; }
 };
 
 struct Nothing {};

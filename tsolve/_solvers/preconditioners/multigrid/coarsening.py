@@ -60,11 +60,14 @@ class Coarsening(NamedTuple):
     coarse: Completion
 
 
-def filtered_values(fine: Completion, filtered: Completion, nullspace: Tensor, values: Tensor) -> Tensor:
+def filtered_values(
+    fine: Completion, filtered: Completion, nullspace: Tensor, values: Tensor, units: Tensor | None
+) -> Tensor:
     """What is dropped from a row goes to its diagonal, so that F acts on the near-nullspace as A does."""
     if filtered.sources is None:
         return values
-    kept, vector = filtered.structure.by_rows.take(values, filtered.sources), nullspace.mT.expand(len(values), -1)
+    kept, vector = filtered.structure.by_rows.take(values, filtered.sources), nullspace[:, 0].expand(len(values), -1)
+    vector = vector if units is None else vector * units
     lost = times_vector(fine.structure, values, vector) - times_vector(filtered.structure, kept, vector)
     return kept.index_add_(1, filtered.diagonal, lost * reciprocal_or_zero(vector))
 
@@ -126,7 +129,9 @@ def _subset(fine: Completion, is_kept: Tensor) -> Completion:
     return completed(structure.rows[kept], structure.cols[kept], kept, structure.shape[0], structure.entries)
 
 
-def coarsen(fine: Completion, values: Tensor, nullspace: Tensor, block: int) -> tuple[Coarsening, Tensor] | None:
+def coarsen(
+    fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int
+) -> tuple[Coarsening, Tensor] | None:
     """The way to the next level and the near-nullspace there, or None if there is nothing to gain from one."""
     (n, m), A = nullspace.shape, fine.structure
     graph, weights, is_coupled = _node_graph(fine, values, block)
@@ -146,7 +151,7 @@ def coarsen(fine: Completion, values: Tensor, nullspace: Tensor, block: int) -> 
     if prolongator.by_rows.sorting.csr.starts.diff()[A.cols].sum() > _MOST_PRODUCTS * m * A.entries:
         filtered, prolongator, damping = _subset(fine, A.rows == A.cols), tentative, 0.0
     else:
-        damping = _damping(filtered, filtered_values(fine, filtered, nullspace, values))
+        damping = _damping(filtered, filtered_values(fine, filtered, nullspace, values, units))
     applied = _product(A, prolongator)
     coarse = _product(prolongator.transposed(), applied)
     patterns = prolongator, applied, Completion(coarse, None, diagonal_of(coarse))

@@ -58,11 +58,16 @@ class Hierarchy(SweepState):
         super().__init__(A)
         (self._fine, self._latest), self._block, self._nullspace, self._reader = symbolic, block, nullspace, A.reader
         self._values = self._fine.values_from(A.sign_normalised())
+        self._units = None
+        if A.scaling is not None:  # Centred on 1, so that the coarse levels stay within the range of the dtype.
+            logs = A.scaling.columns.log2()
+            self._units = (logs.mean(1, keepdim=True).round() - logs).exp2().view(len(self._values), -1)
+            self._units = self._units.to(self._values.dtype)
         if (kept := self._latest.get(self._values.dtype)) is None or not self._may_reuse(kept):
             self.rebuild()
             return
         self.kernels.keep_for_replay(kept)
-        self._levels = levels.refresh(self._fine, self._values, kept.ways, self._reader)
+        self._levels = levels.refresh(self._fine, self._values, self._units, kept.ways, self._reader)
         self.rates, self.is_reused = kept.rates, True
 
     def _may_reuse(self, kept: Aggregates) -> bool:
@@ -87,7 +92,7 @@ class Hierarchy(SweepState):
             constants = torch.eye(self._block, dtype=values.dtype, device=values.device)
             nodes = self._fine.structure.shape[0] // self._block
             nullspace = constants.repeat(nodes, 1) if given is None else given.clone()
-            built, ways = levels.build(self._fine, values, nullspace, self._block, self._reader)
+            built, ways = levels.build(self._fine, values, self._units, nullspace, self._block, self._reader)
         self._levels, self.rates, self.is_reused = built, {}, False
         self._latest[values.dtype] = Aggregates(self._block, None if given is None else nullspace, ways, self.rates)
         return built

@@ -1,4 +1,8 @@
-"""The numbers of a hierarchy, on the patterns of its coarsenings."""
+"""The numbers of a hierarchy, on the patterns of its coarsenings.
+
+An equilibrated matrix is scaled anew for each set of values, so the coarsenings are kept in the user's units. `units`
+then holds the (copies, n) factors that bring a vector from those to the finest level's.
+"""
 
 from typing import NamedTuple
 
@@ -41,16 +45,19 @@ def _multiply(c: Structure, a: Structure, a_values: Tensor, b: Structure, b_valu
     return c.by_rows.kernels.multiply_sparse(c.rows, at_c, at_a, a_values, at_b, b_values)
 
 
-def _descend(fine: Completion, values: Tensor, way: Coarsening) -> tuple[Level, Tensor]:
+def _descend(fine: Completion, values: Tensor, way: Coarsening, units: Tensor | None) -> tuple[Level, Tensor]:
     """The level, and the values of the next."""
     A, F, P = fine.structure, way.filtered.structure, way.prolongator
     weights = reciprocal_or_zero(l1_diagonal(fine, values))
-    filtered = filtered_values(fine, way.filtered, way.nullspace, values)
+    filtered = filtered_values(fine, way.filtered, way.nullspace, values, units)
     of_filtered = weights if filtered is values else reciprocal_or_zero(l1_diagonal(way.filtered, filtered))
     smoother = F.by_rows.take((-way.damping * of_filtered).to(values.dtype), F.rows).mul_(filtered)
     smoother.index_add_(1, way.filtered.diagonal, torch.ones_like(weights, dtype=values.dtype))
 
-    p = _multiply(P, F, smoother, way.tentative, way.tentative_values.expand(len(values), -1).contiguous())
+    tentative = way.tentative_values.expand(len(values), -1)
+    if units is not None:
+        tentative = tentative * way.tentative.by_rows.take(units, way.tentative.rows)
+    p = _multiply(P, F, smoother, way.tentative, tentative.contiguous())
     transfer = Transfer(P, p, on_adjoint(P, p))
     applied = _multiply(way.applied, A, values, P, p)
     coarse = _multiply(way.coarse.structure, P.transposed(), transfer.adjoint_values, way.applied, applied)
@@ -89,23 +96,25 @@ def _bounded_inverse(dense: Tensor, least: float, reader: Reader) -> Tensor:
     return invert(dense + projector).nan_to_num_(0, 0, 0).where(is_suspect[:, None, None], inverse)
 
 
-def refresh(fine: Completion, values: Tensor, ways: list[Coarsening], reader: Reader) -> list[Level]:
+def refresh(
+    fine: Completion, values: Tensor, units: Tensor | None, ways: list[Coarsening], reader: Reader
+) -> list[Level]:
     levels, finest = [], fine.structure.shape[0]
     for way in ways:
-        level, values = _descend(fine, values, way)
+        level, values = _descend(fine, values, way, units)
         levels.append(level)
-        fine = way.coarse
+        fine, units = way.coarse, None
     return [*levels, _last(fine, values, finest, reader)]
 
 
 def build(
-    fine: Completion, values: Tensor, nullspace: Tensor, block: int, reader: Reader
+    fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int, reader: Reader
 ) -> tuple[list[Level], list[Coarsening]]:
     levels, ways, finest = [], [], len(nullspace)
-    while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, nullspace, block)) is not None:
+    while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, units, nullspace, block)) is not None:
         way, nullspace = found
-        level, values = _descend(fine, values, way)
+        level, values = _descend(fine, values, way, units)
         levels.append(level)
         ways.append(way)
-        fine, block = way.coarse, nullspace.shape[1]
+        fine, block, units = way.coarse, nullspace.shape[1], None
     return [*levels, _last(fine, values, finest, reader)], ways

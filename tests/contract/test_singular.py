@@ -1,0 +1,91 @@
+"""Ill-conditioned systems are solved, and singular ones are found to be so."""
+
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import KRYLOV, graph_laplacian, poisson, relative_residual, sparse
+from routes import NATIVE, PLACES, every_route
+
+import tsolve
+
+
+def cantilever(elements, rigidity=2e11 * 8e-6, length=3.0):
+    """Cubic beam elements, clamped at one end. The unknowns are each node's deflection and slope."""
+    h = length / elements
+    shape = np.array([[12, 6, -12, 6], [6, 4, -6, 2], [-12, -6, 12, -6], [6, 2, -6, 4]])
+    element = rigidity / h**3 * shape * np.outer([1, h, 1, h], [1, h, 1, h])
+    dofs = 2 * np.arange(elements)[:, None] + np.arange(4)
+    rows, cols = np.repeat(dofs, 4, 1).ravel(), np.tile(dofs, 4).ravel()
+    return sp.csr_array((np.tile(element.ravel(), elements), (rows, cols)))[2:, 2:], length**3 / (3 * rigidity)
+
+
+def digits_in(caught):
+    (warning,) = caught
+    return int(re.search(r"correct to about (\d+) digit", str(warning.message))[1])
+
+
+@every_route(["direct", "auto"], NATIVE + PLACES, without=["jax"])
+def test_a_slender_cantilever_is_solved_with_the_digits_that_it_has(backend, device, method):
+    matrix, compliance = cantilever(2000)
+    load = torch.zeros(4000, dtype=torch.float64, device=device)
+    load[-2] = 1e3
+    with pytest.warns(tsolve.PrecisionWarning) as caught:
+        x = tsolve.solve(sparse(matrix, device=device), load, method=method, backend=backend)
+    assert digits_in(caught) >= 2 and x[-2].item() == pytest.approx(1e3 * compliance, rel=10.0 ** -digits_in(caught))
+
+
+@pytest.mark.parametrize("method", ["direct", "auto"])
+@pytest.mark.parametrize(("dtype", "shift"), [(torch.float32, 2**-18), (torch.float64, 2**-44)], ids=str)
+def test_a_tiny_shift_that_is_exact_makes_a_laplacian_nonsingular(method, dtype, shift, device):
+    A = sparse(graph_laplacian(20, weighted=False) + shift * sp.eye_array(400), dtype, device)
+    b = torch.rand(400, dtype=dtype, device=device)
+    with pytest.warns(tsolve.PrecisionWarning, match="digit"):
+        x = tsolve.solve(A, b, method=method)
+    assert x.double().mean().item() == pytest.approx(b.double().mean().item() / shift, rel=0.02)
+
+
+def divergence(side, dtype, device):
+    """Of a random flow through the inner faces of a grid, so its sum is zero but for rounding."""
+    down, across = torch.randn(side - 1, side, dtype=dtype), torch.randn(side, side - 1, dtype=dtype)
+    pad = torch.nn.functional.pad
+    return (pad(down, (0, 0, 1, 1)).diff(dim=0) + pad(across, (1, 1)).diff(dim=1)).flatten().to(device)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("side", [30, 99, 100, 173, 400])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_auto_solves_a_consistent_neumann_problem_at_every_size(side, weighted, dtype, device):
+    A, b = sparse(graph_laplacian(side, weighted), dtype, device), divergence(side, dtype, device)
+    x = tsolve.solve(A, b)
+    assert relative_residual(A, x, b) <= (1e-5 if dtype == torch.float32 else 1e-8)
+    expected = tsolve.solve(A.to(torch.float64), b.double(), nullspace="constant") if not weighted else None
+    assert expected is None or (x - x.mean() - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "cg"])
+def test_a_slight_inconsistency_in_single_precision_is_an_error(method, device):
+    A, b = sparse(graph_laplacian(256, weighted=True), torch.float32, device), divergence(256, torch.float32, device)
+    with pytest.raises(tsolve.SolveError, match=r"singular.*nullspace="):
+        tsolve.solve(A, b / b.norm() + 1e-5, method=method)
+
+
+@every_route(places=NATIVE + PLACES)
+def test_a_loss_that_depends_on_the_free_constant_is_named(backend, device, method):
+    if method == "direct":
+        pytest.skip("it does not get as far as the backward pass")
+    A, b = sparse(graph_laplacian(12, weighted=True), device=device), divergence(12, torch.float64, device)
+    x = tsolve.solve(A, b.requires_grad_(), method=method, backend=backend)
+    with pytest.raises(tsolve.SolveError, match=r"loss depends on its free constant.*nullspace="):
+        (x + 1).square().sum().backward()
+
+
+@pytest.mark.parametrize("method", [*KRYLOV, "direct", "auto"])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_floating_part_among_several_is_singular(method, seed, device):
+    A = sparse(sp.block_diag([poisson(80), graph_laplacian(80, weighted=bool(seed))]), device=device)
+    b = torch.randn(12800, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(device)
+    with pytest.raises(tsolve.SolveError, match=r"singular.*nullspace="):
+        tsolve.solve(A, b, method=method)

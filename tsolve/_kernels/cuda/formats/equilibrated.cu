@@ -1,0 +1,78 @@
+// The true residual, in the plain norm and with weighted rows. `Kernels.equilibrated_residual` in interface.py gives the
+// mathematics, and portable/residuals.py the same steps in torch operations.
+#include "storage.cuh"
+
+constexpr double SMALLEST_NORMAL = sizeof(Real) == 4 ? 0x1p-126 : 0x1p-1022;
+
+struct Scaling {
+  const double *rows, *columns, *depth;
+};
+
+// A null `x` or `correction` stands for zero.
+struct Step {
+  const Value *x, *correction;
+  const double* unit;
+};
+
+TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value* values, Scaling scaling, Step step,
+                                  const Value* rhs, Value* iterate, Value* remainder, double* norms) {
+  Team team(launch);
+  A.select(launch);
+  const int64 system = launch.system(), base = launch.task() * A.n;
+  const double *rows = scaling.rows + system * A.n, *columns = scaling.columns + system * A.n;
+  const double depth = scaling.depth[system];
+  const Value* b = rhs + base;
+  Value *x = iterate + base, *r = remainder + base;
+
+  Pair<double, Largest> of_b{};
+  team.for_each(A.n, [&](Index i) {
+    const double side = modulus(widen(b[i]));
+    of_b = of_b + Pair<double, Largest>{side / A.n, {side * rows[i]}};
+    const Value old = step.x ? step.x[base + i] : Value(0);
+    x[i] = step.correction ? Value(widen(old) + columns[i] * widen(step.correction[base + i]) / step.unit[launch.task()])
+                           : old;
+  });
+  of_b = team.sum(of_b);  // This is also the barrier after which all of x can be read.
+  const double unit = unit_of(of_b.first), scaled_unit = unit_of(of_b.second.value);
+
+  // Call visit(i, bᵢ − (A x)ᵢ, |bᵢ|, (|A||x|)ᵢ, the row's weight).
+  const auto for_each_row = [&](auto visit) {
+    const auto finish = [&](Index i, Value b_i, Pair<Wide, double> sums) {
+      const double side = modulus(widen(b_i)), least = fmax(depth / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
+      const double weight = depth > 0 ? 1 / fmax(sums.second + side, least) : rows[i] * scaled_unit;
+      visit(i, widen(b_i) - sums.first, side, sums.second, weight);
+    };
+    const auto term = [=](Value a, Index col) {
+      const Wide product = widen(a) * widen(x[col]);
+      return Pair<Wide, double>{product, modulus(product)};
+    };
+    if (step.x || step.correction) {
+      A.reduce_rows(team, values + A.first_value(system), term, [=](Index i) { return b[i]; }, finish);
+    } else {
+      team.for_each(A.n, [&](Index i) { finish(i, b[i], {}); });
+    }
+  };
+  const auto square = [](double number) { return number * number; };
+
+  Doubles<4> plain{}, weighted{};  // The last of each is for the scaled residual: with all rows, and without some.
+  for_each_row([&](Index i, Wide r_i, double side, double bound, double weight) {
+    const Wide scaled = scaled_unit * (rows[i] * r_i);
+    const double miss = modulus(r_i), all = real_dot(scaled, scaled), kept = miss * weight <= EPSILON ? 0 : all;
+    plain = plain + Doubles<4>{square(side * unit), square(miss * unit), square(bound * unit), all};
+    weighted = weighted + Doubles<4>{square(side * weight), square(miss * weight), square(bound * weight), kept};
+    r[i] = Value(scaled);
+  });
+  plain = team.sum(plain), weighted = team.sum(weighted);
+  for (int k = 0; k < 4; ++k) plain.at[k] = sqrt(plain.at[k]), weighted.at[k] = sqrt(weighted.at[k]);
+
+  const bool drops = depth > 0 && weighted.at[1] > FLOOR_IN_EPSILONS * EPSILON * (weighted.at[0] + weighted.at[2]);
+  const double left = drops ? weighted.at[3] : plain.at[3], further = depth > 0 ? unit_of(left) : 1;
+  if (depth > 0) {
+    for_each_row([&](Index i, Wide r_i, double, double, double weight) {
+      r[i] = drops && modulus(r_i) * weight <= EPSILON ? Value(0) : Value(further * (scaled_unit * (rows[i] * r_i)));
+    });
+  }
+  if (!team.leads()) return;
+  launch.report(norms, UNIT, Doubles<4>{unit, plain.at[0], plain.at[1], plain.at[2]});
+  launch.report(norms, WEIGHTED_B_NORM, Doubles<5>{weighted.at[0], weighted.at[1], weighted.at[2], left, scaled_unit * further});
+}

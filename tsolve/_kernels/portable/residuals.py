@@ -1,0 +1,89 @@
+"""The true residual of any operator, from its products. `Kernels` says what these functions return."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ..interface import FLOOR_IN_EPSILONS, MAX_EXPONENT, Residual, Scaling, Step
+
+Products = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From x to A x and |A||x|, in double precision."""
+
+Reduction = Callable[[Tensor], Tensor]
+"""Completes a sum or a maximum, if the vectors hold only some of the n rows."""
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+def unit_of(magnitude: Tensor) -> Tensor:
+    """The power of two that brings a float64 magnitude to between 1/2 and 1."""
+    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
+    return torch.ldexp(torch.ones_like(magnitude), -exponent.double())
+
+
+def residual_from(
+    products: Products,
+    scale: Tensor | None,
+    b: Tensor,
+    x: Tensor | None,
+    correction: Tensor | None,
+    *,
+    n: int | None = None,
+    total: Reduction = lambda terms: terms,
+) -> Residual:
+    """The products are those of A times `scale`."""
+    unit = unit_of(total(widen(b).abs().div_(n or b.shape[-1]).sum(-1, keepdim=True)))
+    x_unit = unit if scale is None else unit / scale[:, None, None]
+    if correction is not None:
+        step = widen(correction) / x_unit
+        x = (step if x is None else step.add_(x)).to(b.dtype)
+    ax, bound = (None, torch.zeros_like(unit)) if x is None else products(x)
+    r = widen(b) * unit
+    b_norm, product_norm = (vector_norm(vector, dim=-1) for vector in (r, bound.mul_(x_unit)))
+    r_norm = b_norm if ax is None else vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
+    norms = total(torch.stack([b_norm, r_norm, product_norm]).square()).sqrt()
+    x = torch.zeros_like(b) if x is None else x
+    return Residual(x, r.to(b.dtype), torch.cat([unit.squeeze(-1)[None], norms]))
+
+
+def equilibrated_residual_from(
+    products: Products,
+    scaling: Scaling,
+    b: Tensor,
+    step: Step,
+    *,
+    n: int | None = None,
+    total: Reduction = lambda terms: terms,
+    largest: Reduction = lambda moduli: moduli.amax(-1),
+) -> Residual:
+    def norms_of(weights: Tensor, *vectors: Tensor) -> Tensor:
+        return total(torch.stack([vector_norm(vector * weights, dim=-1) for vector in vectors]).square()).sqrt()
+
+    rows, columns, depth = scaling.rows[:, None], scaling.columns[:, None], scaling.depth[:, None, None]
+    x, limits = torch.zeros_like(b) if step.x is None else step.x, torch.finfo(b.dtype)
+    if step.correction is not None and step.unit is not None:
+        x = (widen(step.correction) * columns / step.unit[..., None]).add_(x).to(b.dtype)
+    r, side = widen(b), widen(b).abs()
+    if step.x is None and step.correction is None:
+        bound = torch.zeros_like(side)
+    else:
+        ax, bound = products(x)
+        r = r - ax
+    miss, unit = r.abs(), unit_of(total((side / (n or b.shape[-1])).sum(-1, keepdim=True)))
+    scaled_unit = unit_of(largest(side * rows))[..., None]
+
+    # Where x underflows, its rounding errors are no longer relative.
+    least = (depth / scaled_unit).maximum(limits.tiny / columns) / rows
+    weights = torch.where(depth > 0, (bound + side).maximum(least).reciprocal_(), rows * scaled_unit)
+    plain, weighted = norms_of(unit, side, miss, bound), norms_of(weights, side, miss, bound)
+    is_above_floor = weighted[1] > FLOOR_IN_EPSILONS * limits.eps * (weighted[0] + weighted[2])
+    is_dropped = (is_above_floor[..., None] & (depth > 0)) & (miss * weights <= limits.eps)
+    r = (r * rows).mul_(scaled_unit).masked_fill_(is_dropped, 0)
+    remainder = total(vector_norm(r, dim=-1).square()).sqrt()
+    further = torch.where(depth > 0, unit_of(remainder)[..., None], 1)
+    norms = unit[None, ..., 0], plain, weighted, remainder[None], (scaled_unit * further)[None, ..., 0]
+    return Residual(x, r.mul_(further).to(b.dtype), torch.cat(norms))

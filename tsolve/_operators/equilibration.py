@@ -1,0 +1,91 @@
+"""Scale the rows and columns of a matrix, so that each has a 1-norm near 1.
+
+That scaling is unique for a matrix that is not reducible, whatever units it came in (Sinkhorn and Knopp, 1967). The
+maximum norm would converge sooner, but has many fixed points, some as ill-conditioned as the start. Rows and columns
+move at the same time, which keeps a Hermitian matrix Hermitian (Knight, Ruiz and Uçar, 2014).
+
+Everything here is a base-2 logarithm, in a (2, systems, n) tensor for the rows and the columns.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import MAX_EXPONENT, Scaling
+from .._kernels.portable import widen
+
+if TYPE_CHECKING:
+    from .stored import StoredOperator
+
+# A unit diagonal is enough if it leaves no norm over 2⁵, and each row's within a factor of 2 of its column's. That is
+# so for the usual definite matrix, which thus needs no iteration.
+_LARGEST_NORM, _LARGEST_SKEW = 5, 1
+
+_TOLERANCE, _MOST_SWEEPS = 0.1, 150
+
+# A replay cannot add sweeps, so it has this many more than the warm-up needed.
+_SPARE_SWEEPS = 8
+
+_ITERATES, _SWEEPS = "whether equilibration iterates", "the sweeps of equilibration"
+
+
+def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling] | None:
+    """The values of R A C and their scaling, for A as it was given. None in a graph whose warm-up had no scaling."""
+    if A.reader.is_capturing and not A.reader.recall(_ITERATES):
+        return None
+    moduli, ranks = widen(A.given_values).abs().nan_to_num_(0, 0), A.ranks
+
+    def log_norms(logs: Tensor) -> Tensor:
+        """Zero for an empty row or column."""
+        factors = logs.exp2()[:, :, None]
+        sums = [factors[side] * A.product_with(moduli, factors[1 - side], adjoint=bool(side)) for side in (0, 1)]
+        return torch.stack(sums).squeeze(2).log2_().nan_to_num_(0, 0, 0)
+
+    logs = (-0.5 * widen(A.unscaled.diagonal).abs().log2()).nan_to_num_(0, 0, 0).expand(2, -1, -1)
+    norms = log_norms(logs)
+    excess = torch.maximum(norms.amax(0).clip(min=0) / _LARGEST_NORM, (norms[0] - norms[1]).abs() / _LARGEST_SKEW)
+    *_, zeros_on_diagonal, _ = A.statistics_table
+    is_active = (ranks.largest(excess) > 1) | (zeros_on_diagonal > 0)
+    if A.reader.holds(_ITERATES, is_active.any()):
+        logs = _balanced(A, log_norms, logs, is_active)
+
+    # Rounded apart, so that rounding errors in the entries cannot make R differ from C.
+    common, opposite = ((logs[0] + logs[1]) / 2).round_(), ((logs[0] - logs[1]) / 2).round_()
+    factors = torch.stack((common + opposite, common - opposite)).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
+    rows, columns = factors = torch.ldexp(torch.ones_like(factors), factors)
+    depth = (ranks.largest(factors).sqrt() * ranks.largest(1 / factors).sqrt()).prod(0).reciprocal()
+    at_entries = A.whole.sampled_product(*factors.view(2, len(moduli), factors[0].numel() // len(moduli), 1))
+    return (widen(A.given_values) * at_entries).to(A.given_values.dtype), Scaling(rows, columns, depth)
+
+
+def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor) -> Tensor:
+    """Each sweep divides every row and column by the root of its norm. That is a descent on a convex function, and
+    takes hundreds of sweeps to carry a block across many orders of magnitude. Nesterov's momentum, restarted when it
+    points uphill (O'Donoghue and Candès, 2015), cuts them to dozens.
+
+    A structurally singular matrix has no such scaling, and its factors drift for ever. So the result is the last sweep
+    that clearly reduced the imbalance.
+    """
+    ranks, reader = A.ranks, A.reader
+    best, velocity, count = logs, torch.zeros_like(logs), logs.new_zeros(logs.shape[1], 1)
+    least = torch.full_like(count, torch.inf)
+    most = _SPARE_SWEEPS + max(reader.recall(_SWEEPS), default=0) if reader.is_capturing else _MOST_SWEEPS
+    is_active = is_active[:, None]
+    for sweep in itertools.count():
+        step = log_norms(logs).mul_(-0.5)
+        imbalance = 2 * ranks.largest(step).amax(0)[:, None]
+        is_best = is_active & ((imbalance < 0.8 * least) | (imbalance < _TOLERANCE))
+        best, least = logs.where(is_best, best), imbalance.where(is_best, least)
+        is_active = is_active & (imbalance >= _TOLERANCE)
+        if sweep == most or not (reader.is_capturing or reader.read(is_active.double())[0].any()):
+            break
+        count = (count + 1) * (ranks.total((step * velocity).sum((0, 2)))[:, None] >= 0)
+        momentum = count / (count + 3)
+        velocity = momentum * velocity + step
+        logs = (logs + momentum * velocity + step).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
+    if not reader.is_capturing:
+        reader.remember(_SWEEPS, sweep)
+    return best

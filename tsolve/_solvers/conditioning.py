@@ -1,0 +1,111 @@
+"""Tell an ill-conditioned system from a singular one, when its residual is at the rounding floor.
+
+That residual says little, since a huge x leaves a large one whether x is right or not. The corrections of iterative
+refinement with an extra-precise residual say more: they shrink only if there is a solution, and the last is the error
+of x (Demmel and others, 2006). But rounding its entries makes a singular matrix into one that has an inverse. So x must
+also stay put when the entries move by as much again (small-sample condition estimation: Kenney and Laub, 1994).
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import STATUS, Counts, Mask, Reals, Status, Step
+from .._kernels.portable.residuals import unit_of, widen
+from .._operators.precise import rounding_errors
+from .diagnose import is_null_vector
+from .goal import Goal, Iterate, highest_floor
+from .protocol import LinearSolver, concluded
+
+# An x with a larger relative error has no correct digit.
+_LARGEST_ERROR = 0.1
+
+_MOST_CORRECTIONS, _SAMPLES = 6, 3
+
+# A matrix that is not Hermitian has no cheap test, so it is examined once its floor is this many epsilons of b.
+_SUSPECT_FLOOR = 1e4
+
+
+def examined(goal: Goal, solver: LinearSolver, reached: Iterate, budget: Counts) -> tuple[Iterate, Counts]:
+    """The iterate with an estimate of its error, and a status for each task that has a budget."""
+    relative, wanted = reached.weighted.relative, budget > 0
+    is_null, is_large = is_null_vector(goal, reached), ~(relative < highest_floor(goal.b.dtype))
+    is_suspect = is_null | is_large
+    if (is_high := wanted & ~is_suspect & (relative > _SUSPECT_FLOOR * reached.weighted.eps)).any():
+        is_suspect |= is_high & ~goal.scaled.is_hermitian[:, None]
+    if not (is_suspect := is_suspect & wanted).any():
+        return reached, np.full(budget.shape, Status.ROUNDING_FLOOR)
+
+    study = _Study(goal, solver, reached.x, budget)
+    error = study.refine(is_suspect)
+    error = np.maximum(error, study.sensitivity(is_suspect & (error < _LARGEST_ERROR)))
+    has_digits = is_suspect & (error < _LARGEST_ERROR)
+    # An iteration that cannot solve for a correction has found nothing, unless x itself is a null vector.
+    is_open = study.has_failed & solver.is_iterative & ~is_null
+    verdict = np.where(is_open, np.where(is_large, Status.STAGNATED, Status.ROUNDING_FLOOR), Status.SINGULAR)
+    refined = goal.measure(Step(study.solution()))._replace(error=error)
+    return refined.where(has_digits, reached), np.where(is_suspect & ~has_digits, verdict, Status.ROUNDING_FLOOR)
+
+
+class _Study:
+    """Further solves about one x, in the units of the equilibrated matrix and in double precision."""
+
+    def __init__(self, goal: Goal, solver: LinearSolver, x: Tensor, budget: Counts) -> None:
+        self._goal, self._solver, self._budget, self._A = goal, solver, budget, goal.scaled
+        self._x, self._b = goal.scaled_solution(x), goal.scaled_side()
+        self.has_failed = np.zeros(budget.shape, bool)
+        # An error counts against the terms of its own row, so that a part with small units does not escape.
+        sizes, scaling = self._magnitudes(self._x), self._A.scaling
+        depth = 1 if scaling is None else scaling.depth[:, None, None]
+        self._sizes = sizes.maximum(depth * self._A.ranks.largest(sizes)[..., None])
+
+    def solution(self) -> Tensor:
+        scaling = self._A.scaling
+        return (self._x if scaling is None else self._x * scaling.columns[:, None]).to(self._goal.b.dtype)
+
+    def refine(self, wanted: Mask) -> Reals:
+        """Apply corrections for as long as they halve, and return the size of the last."""
+        error, eps = np.full(wanted.shape, np.inf), torch.finfo(self._goal.b.dtype).eps
+        for _ in range(_MOST_CORRECTIONS):
+            correction, size = self._solve(self._A.precise_residual(self._b, self._x), wanted)
+            has_shrunk, error = wanted & (size < 0.5 * error), np.where(wanted, size, error)
+            self._x = self._x + correction.where(torch.from_numpy(has_shrunk[..., None]).to(correction.device), 0)
+            if not (wanted := has_shrunk & (size > eps)).any():
+                break
+        return np.maximum(error, eps)
+
+    def sensitivity(self, wanted: Mask) -> Reals:
+        """The largest change of x, to first order, under a few samples of rounding errors in the entries."""
+        largest = np.zeros(wanted.shape)
+        if (A := self._A.entries) is not None and wanted.any():
+            for seed in range(_SAMPLES):
+                change = A.product_with(rounding_errors(A.given_values, seed), self._x, adjoint=A.is_adjoint)
+                largest = np.where(wanted, np.maximum(largest, self._solve(change, wanted)[1]), 0)
+        return largest
+
+    def _magnitudes(self, x: Tensor) -> Tensor:
+        unit = unit_of(self._A.ranks.largest(x))[..., None]
+        return self._A.magnitudes((x * unit).to(self._goal.b.dtype)) / unit
+
+    def _solve(self, r: Tensor, wanted: Mask) -> tuple[Tensor, Reals]:
+        """A⁻¹ r, and its size relative to x, which is infinite where the solver has failed."""
+        goal, A, largest = self._goal, self._A, self._A.ranks.largest(r)
+        unit, is_zero = unit_of(largest)[..., None], (largest == 0).cpu().numpy()
+        problem = goal.correction_problem(
+            (r * unit).to(goal.b.dtype).contiguous(),
+            # r is noise, of which the most harmful eigenvector has a share of about 1 / √n.
+            tolerance=0.01 / math.sqrt(A.n),
+            budget=self._budget * (wanted & ~is_zero),
+            unit=unit.squeeze(-1).cpu().numpy(),
+        )
+        if not problem.budgets.any():
+            return torch.zeros_like(r), np.zeros(wanted.shape)
+        x, table = concluded(self._solver.solve(self._solver.state_for(A), problem), A)
+        x = widen(x if goal.nullspace is None else goal.nullspace.shortest(x)) / unit
+        x = x if A.scale is None else x * A.scale[:, None, None]
+        has_failed = wanted & ~is_zero & (table[..., STATUS] != Status.CONVERGED)
+        self.has_failed |= has_failed
+        size = A.ranks.largest(self._magnitudes(x) / self._sizes).nan_to_num(torch.inf).cpu().numpy()
+        return x, np.where(has_failed, np.inf, size)
