@@ -32,7 +32,7 @@ def held_ramp(*, penalty=None, modulus=1.0):
     is_held, L = (ramp == 0) | (ramp == 1), modulus * graph_laplacian(12, weighted=False)
     A = sp.diags_array(1.0 * ~is_held) @ L + sp.diags_array(1.0 * is_held)
     if penalty is not None:
-        A = L + sp.diags_array(penalty * is_held)
+        A = L + sp.diags_array(float(penalty) * is_held)
     return sp.csr_array(A), (penalty or 1) * ramp * is_held, ramp
 
 

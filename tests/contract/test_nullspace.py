@@ -41,9 +41,8 @@ def assert_pseudoinverse(A, rank, tolerance=1e-6, columns=(), **options):
     )
     assert_near(x.to(wide), solution.view_as(x), tolerance)
     assert_near(b_bar.to(wide), adjoint.view_as(x), tolerance)
-    expected = -(adjoint @ solution.mH) * (A.to_dense() != 0)
+    expected = -(adjoint @ solution.mH) * A.with_values(torch.ones_like(values)).to_dense()
     assert_near(A.with_values(values_bar).to_dense().to(wide), expected, tolerance)
-    return info
 
 
 @every_route(places=NATIVE + PLACES)
@@ -113,6 +112,7 @@ def test_every_preconditioner(method, preconditioner, device):
     assert_pseudoinverse(A, 575, method=method, preconditioner=preconditioner, nullspace="constant")
 
 
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
 @pytest.mark.parametrize("method", ["auto", "direct", "cg"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_large_neumann_problem_with_the_squared_norm_as_its_loss(method, dtype, device):
@@ -125,11 +125,10 @@ def test_a_large_neumann_problem_with_the_squared_norm_as_its_loss(method, dtype
 
     b = torch.randn(256**2, dtype=dtype) + 1e-5
     expected, b = pseudoinverse(b.double()), b.to(device).requires_grad_()
-    options = {"method": method, "nullspace": "constant", "rtol": 1e-2 if dtype == torch.float32 else None}
-    x, info = tsolve.solve_ex(sparse(matrix, dtype, device), b, **options)
+    x = tsolve.solve(sparse(matrix, dtype, device), b, method=method, nullspace="constant")
     x.square().sum().backward()
-    assert_near(x.cpu().double(), expected, 1e-2 if dtype == torch.float32 else 1e-6)
-    assert_near(b.grad.cpu().double(), pseudoinverse(2 * expected), 1e-2 if dtype == torch.float32 else 1e-6)
+    assert_near(x.cpu().double(), expected, 1e-3 if dtype == torch.float32 else 1e-6)
+    assert_near(b.grad.cpu().double(), pseudoinverse(2 * expected), 1e-3 if dtype == torch.float32 else 1e-6)
 
 
 def test_multigrid_takes_as_few_steps_as_on_a_nonsingular_problem(device):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import KRYLOV, graph_laplacian, poisson, relative_residual, sparse
+from problems import KRYLOV, assert_near, graph_laplacian, poisson, relative_residual, sparse
 from routes import NATIVE, PLACES, every_route
 
 import tsolve
@@ -63,6 +63,14 @@ def test_auto_solves_a_consistent_neumann_problem_at_every_size(side, weighted, 
     assert relative_residual(A, x, b) <= (1e-5 if dtype == torch.float32 else 1e-8)
     expected = tsolve.solve(A.to(torch.float64), b.double(), nullspace="constant") if not weighted else None
     assert expected is None or (x - x.mean() - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_auto_solves_a_consistent_problem_that_is_too_slow_to_iterate_on(dtype, device):
+    step = sp.eye_array(19_999, 20_000, k=1) - sp.eye_array(19_999, 20_000)
+    A, flow = sparse(step.T @ step, dtype, device), torch.randn(19_999, dtype=dtype).to(device)
+    b = -torch.nn.functional.pad(flow, (1, 1)).diff()
+    assert_near(tsolve.solve(A, b, rtol=1e-4).diff(), flow, 1e-2)
 
 
 @pytest.mark.parametrize("method", ["auto", "direct", "cg"])

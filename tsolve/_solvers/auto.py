@@ -141,8 +141,8 @@ class Auto(LinearSolver):
         if not methods and (options.asks_to_iterate or factorisation is None):
             choices = ", ".join(map(repr, options.offered))
             raise ValueError(f"method='auto' finds none of {options.library} suited to this: name one of {choices}")
-        if not methods and factorisation is not None:
-            return Plan(Refined(factorisation, options))
+        if not methods:
+            return self._factoring()
 
         method = methods[0].with_preconditioner(default)
         if options.is_fixed_budget:
@@ -164,13 +164,13 @@ class Auto(LinearSolver):
         # Krylov methods seldom converge on a nonsymmetric matrix with zeros on its diagonal.
         is_unpromising = symmetry == Symmetry.GENERAL and A.has_zero_diagonal and not options.asks_to_iterate
         if is_unpromising and factorisation.time(A, workload, symmetry) < math.inf:
-            return Plan(Refined(factorisation, options))
+            return self._factoring()
 
         patient, advice = _patience(A.n), self._advice(A, workload, method) if is_free else None
         if advice is not None:
             may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
             if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
-                return Plan(Refined(factorisation, options))
+                return self._factoring(method, patient)
             first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)
         else:
             call, each_unknown, each_entry = factorisation.least_time
@@ -178,9 +178,20 @@ class Auto(LinearSolver):
             trial = _steps_in(max(_MOMENT, least), method, workload)
             is_cost_known = options.backend == NATIVE and not options.asks_to_iterate
             first = Refined(method, options, trial if is_cost_known else max(trial, patient))
-        # Factors blow up the rounding errors that b has in a null space, where a plain iteration leaves them alone.
-        if_singular = Refined(method, options, patient) if (first.trial or 0) < patient else None
+        if_singular = functools.partial(self._if_singular, method, patient if (first.trial or 0) < patient else 0)
         return Plan(first, functools.partial(self._after, first, methods, default, workload, is_free), if_singular)
+
+    def _factoring(self, method: Krylov | None = None, steps: int = 0) -> Plan:
+        assert self._factorisation is not None
+        first = Refined(self._factorisation, self._options)
+        return Plan(first, if_singular=functools.partial(self._if_singular, method, steps))
+
+    def _if_singular(self, method: Krylov | None, steps: int) -> list[Refined]:
+        """Factors blow up the rounding errors that b has in a null space. A plain iteration leaves them alone, and
+        the factors of a shifted matrix do little harm."""
+        assert self._factorisation is not None
+        shifted = Refined(self._factorisation.configured(is_shifted=True), self._options)
+        return [Refined(method, self._options, steps), shifted] if method is not None and steps else [shifted]
 
     def _in_turn(self, methods: Sequence[Krylov], preconditioner: Preconditioner) -> Any:
         return lambda *_: [Refined(method.with_preconditioner(preconditioner), self._options) for method in methods]

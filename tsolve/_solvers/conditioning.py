@@ -22,7 +22,7 @@ from .protocol import LinearSolver, concluded
 # An x with a larger relative error has no correct digit.
 _LARGEST_ERROR = 0.1
 
-_MOST_CORRECTIONS, _SAMPLES = 6, 3
+_MOST_CORRECTIONS, _SAMPLES = 20, 3
 
 # A matrix that is not Hermitian has no cheap test, so it is examined once its floor is this many epsilons of b.
 _SUSPECT_FLOOR = 1e4
@@ -66,15 +66,29 @@ class _Study:
         return (self._x if scaling is None else self._x * scaling.columns[:, None]).to(self._goal.b.dtype)
 
     def refine(self, wanted: Mask) -> Reals:
-        """Apply corrections for as long as they halve, and return the size of the last."""
-        error, eps = np.full(wanted.shape, np.inf), torch.finfo(self._goal.b.dtype).eps
+        """Apply corrections while they or the residual halve, and return the error of x. It is infinite unless the
+        residual gets to its tolerance, since any correction is small beside an x that has run off along a null vector.
+
+        The residual is that of x and its corrections as an unrounded sum, so the dtype sets it no floor.
+        """
+        eps, r = torch.finfo(self._goal.b.dtype).eps, self._A.precise_residual(self._b, self._x)
+        target, miss = max(self._goal.rtol, eps) * self._largest_in_range(self._b), self._largest_in_range(r)
+        error, first = np.full(wanted.shape, np.inf), None
         for _ in range(_MOST_CORRECTIONS):
-            correction, size = self._solve(self._A.precise_residual(self._b, self._x), wanted)
-            has_shrunk, error = wanted & (size < 0.5 * error), np.where(wanted, size, error)
-            self._x = self._x + correction.where(torch.from_numpy(has_shrunk[..., None]).to(correction.device), 0)
-            if not (wanted := has_shrunk & (size > eps)).any():
+            correction, size = self._solve(r, wanted)
+            correction = correction.where(torch.from_numpy(wanted[..., None]).to(r.device), 0)
+            self._x, r = self._x + correction, self._A.precise_residual(r, correction)
+            before, miss, first = miss, self._largest_in_range(r), size if first is None else first
+            has_halved, error = (size < 0.5 * error) | (miss < 0.5 * before), np.where(wanted, size, error)
+            if not (wanted := wanted & has_halved & np.isfinite(size) & ((size > eps) | (miss > target))).any():
                 break
-        return np.maximum(error, eps)
+        # Without entries the first residual was no more precise than the solve's, so x has not become better.
+        error = np.maximum(error, first if self._A.entries is None else eps)
+        return np.where(miss <= target, error, np.inf)
+
+    def _largest_in_range(self, r: Tensor) -> Reals:
+        nullspace = self._goal.nullspace
+        return self._A.ranks.largest(r if nullspace is None else nullspace.in_range(r)).cpu().numpy()
 
     def sensitivity(self, wanted: Mask) -> Reals:
         """The largest change of x, to first order, under a few samples of rounding errors in the entries."""

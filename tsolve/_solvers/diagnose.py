@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import RUNNING, Counts, Mask, Status
+from .._kernels.portable import widen
 from .._operators.protocol import Symmetry
 from .goal import Goal, Iterate
 from .krylov.monitor import dot
 from .protocol import LinearSolver
+from .subspaces import constants_of
 
 _NULL_IN_EPSILONS = 4
 
@@ -18,19 +20,24 @@ def _normalised(goal: Goal, vectors: Tensor) -> Tensor:
 
 
 def has_no_solution(goal: Goal, reached: Iterate) -> Mask:
-    """Look for a null vector of Aᴴ with a component in b. The constant vector is that of every Laplacian without
+    """Look for a null vector of Aᴴ with a component in b. A constant is that of each part of a Laplacian without
     a Dirichlet row, and a least-squares residual tends to one for any matrix."""
     found, noise = np.zeros(goal.target.shape, bool), _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps
     A, ranks, b = goal.scaled, goal.A.ranks, _normalised(goal, goal.scaled_side())
     adjoint = A if A.entries is None or A.is_hermitian.all() else A.adjoint()
-    constant = torch.ones_like(b) if A.scaling is None else A.scaling.rows[:, None].reciprocal().expand_as(b)
+
+    def violated_rows(vectors: Tensor) -> Tensor:
+        """Row by row, or large rows would hide small ones that a vector does not satisfy."""
+        return ~(adjoint(vectors).abs() <= noise * adjoint.magnitudes(vectors))
+
+    constants = constants_of(A) if A.scaling is None else constants_of(A) / A.scaling.rows
+    floating = _normalised(goal, constants.projection(widen(b)))
+    floating = floating.masked_fill_(constants.projection(widen(violated_rows(floating).to(b.dtype))) != 0, 0)
     least = np.maximum(goal.target / reached.plain.b, noise)
-    for candidate in (_normalised(goal, constant), _normalised(goal, reached.r)):
-        # Row by row, or large rows would hide small ones that the vector does not satisfy.
-        is_null = ~ranks.any_row(~(adjoint(candidate).abs() <= noise * adjoint.magnitudes(candidate)))
+    for candidate in (floating, _normalised(goal, reached.r)):
         overlap, *squares = ranks.total(torch.stack([dot(candidate, b), dot(candidate, candidate), dot(b, b)])).abs()
         cosine = (overlap / (squares[0] * squares[1]).sqrt()).squeeze(-1).cpu().numpy()
-        found |= is_null & (cosine > least)
+        found |= ~ranks.any_row(violated_rows(candidate)) & (cosine > least)
     return found
 
 

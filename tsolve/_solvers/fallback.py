@@ -21,8 +21,8 @@ class Plan:
     decide: Callable[[SquareOperator, bool], Sequence[Refined]] | None = None
     """The further attempts, given whether the first only ran out of steps. This may take an analysis of the pattern, so
     it waits until the first has failed."""
-    if_singular: Refined | None = None
-    """For what the factors call singular, after an iteration was cut short in their favour."""
+    if_singular: Callable[[], Sequence[Refined]] = tuple
+    """The attempts at what the factors call singular, since b may be in the range."""
     symmetry: Symmetry | None = None
     """That of the matrix, as far as the plan rests on it."""
     rest: Sequence[Refined] | None = None
@@ -64,15 +64,17 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
             # Without a proof, that verdict is worth a second opinion if a factorisation is cheap.
             unsolved &= ~(singular & (attempt.trial is None or has_no_solution(goal, result.best)))
 
-    singular = tried & (status == Status.SINGULAR)
-    if plan.if_singular is not None and isinstance(last.inner, Factorisation) and singular.any():
-        result = plan.if_singular.attempt(goal, singular, iterations)
+    singular = tried & (status == Status.SINGULAR) & isinstance(last.inner, Factorisation)
+    if singular.any():
+        singular &= ~has_no_solution(goal, best)
+    for attempt in plan.if_singular() if singular.any() else ():
+        if not singular.any():
+            break
+        result = attempt.attempt(goal, singular, iterations)
         if (solved := singular & (result.status < FIRST_FAILURE)).any():  # Otherwise the factors' verdict stands.
             fallbacks.append(f"{last.name}: singular")
-            last = plan.if_singular
-            best = result.best.where(solved, best)
-            status = np.where(solved, result.status, status)
-        iterations = iterations + result.iterations
+            last, best, status = attempt, result.best.where(solved, best), np.where(solved, result.status, status)
+        iterations, singular = iterations + result.iterations, singular & ~solved
 
     outcome, record = Outcome(best, status, iterations), last.inner.record_for(goal.scaled)
     if position == 0 and unsolved.any():

@@ -36,6 +36,7 @@ from .options import Options
 from .progress import ProgressBar
 from .protocol import Problem
 
+MANY_STEPS = 128
 # On an even matrix the weighted norms are the plain ones.
 _FROM_PLAIN_NORMS = [UNIT, *[B_NORM, R_NORM, PRODUCT_NORM] * 2, R_NORM, UNIT]
 
@@ -77,7 +78,9 @@ class Iterate(NamedTuple):
 
     @classmethod
     def of(cls, residual: Residual, norms: Reals) -> "Iterate":
-        norms = norms if len(norms) == ALL_NORMS else norms[_FROM_PLAIN_NORMS]
+        if len(norms) < ALL_NORMS:
+            norms = norms[_FROM_PLAIN_NORMS]
+            norms[REMAINDER] /= norms[B_NORM] + (norms[B_NORM] == 0)
         return cls(residual.x, residual.r, norms, np.full(norms.shape[1:], np.nan))
 
     def _three_norms(self, first: int) -> Norms:
@@ -143,6 +146,12 @@ class Goal:
             bar = ProgressBar(self.problem.role, first.relative, first._replace(r=self.target).relative, budget)
         return History(first.relative, bar, every_step=bool(options.history))
 
+    @property
+    def least_reduction(self) -> float:
+        """One run gains no more than the precision. On a singular matrix, rounding also feeds the null space, where the
+        recurrence cannot reduce its residual, and it diverges if it tries."""
+        return torch.finfo(self.b.dtype).eps * (1 if self.nullspace is None else 2048)
+
     def correction_problem(self, r: Tensor, **settings: Any) -> Problem:
         r = r if self.nullspace is None else self.nullspace.in_range(r)
         return self.problem._replace(A=self.scaled, b=r, x0=None, **settings)
@@ -201,8 +210,13 @@ class Goal:
         plain, weighted = reached.plain, reached.weighted
         return np.where(plain.r <= self.atol * reached.norms[UNIT], weighted.r, self.target * (weighted.b / plain.b))
 
-    def is_met(self, reached: Iterate) -> Mask:
-        return (reached.plain.r <= self.target) & (reached.weighted.r <= self.weighted_target(reached))
+    def is_met(self, reached: Iterate, steps: Counts | int = 0) -> Mask:
+        """A method works on ‖R r‖, and only a restart can mend what that norm has missed. After many steps, a restart
+        would lose much, and the error of x exceeds any residual by a condition number of about their square. So if
+        ‖R r‖ passes, the weighted residual may miss by a like factor, as long as it keeps half the digits."""
+        rtol = self.target / reached.plain.b
+        allowance = np.fmax(1, np.fmin((steps / MANY_STEPS) ** 2, rtol**-0.5) * (reached.remainder <= rtol))
+        return (reached.plain.r <= self.target) & (reached.weighted.r <= allowance * self.weighted_target(reached))
 
     def is_at_floor(self, reached: Iterate) -> Mask:
         """Whether rounding is all that keeps it from passing."""

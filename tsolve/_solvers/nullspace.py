@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .._kernels.portable import widen
 from .._operators.protocol import SquareOperator
-from .._operators.ranks import ALONE
 from .._torch.compile import constant, later, now
 from .._torch.internals import is_mapped
-from .subspaces import Constants, Span, Subspace
+from .subspaces import Span, Subspace, constants_of, tolerance_for
 
 CONSTANT = "constant"
 
@@ -101,16 +100,13 @@ class NullSpace(NamedTuple):
 def _subspace(A: SquareOperator, choice: Any) -> Subspace:
     like = A.like
     if isinstance(choice, str):
-        if A.entries is not None and A.ranks is ALONE:
-            return Constants.of(A.entries.given, like)
-        choice = like.new_ones(like.shape[-1])
+        return constants_of(A)
     if choice.device != like.device:
         raise ValueError(f"nullspace is on {choice.device} but the system is on {like.device}")
     if choice.is_complex() and not like.is_complex():
         raise TypeError(f"nullspace is {choice.dtype} but the system is real")
-    eps = max(torch.finfo(t.dtype).eps for t in (like, choice) if t.is_floating_point() or t.is_complex())
     vectors = torch.atleast_2d(constant(choice).t()).to(torch.promote_types(like.dtype, torch.float64))
-    return Span(vectors[None], A.ranks, eps ** (2 / 3))
+    return Span(vectors[None], A.ranks, tolerance_for(like, choice))
 
 
 def checked_nullspace(A: SquareOperator, choice: Any) -> NullSpace:

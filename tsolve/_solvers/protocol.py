@@ -242,8 +242,15 @@ class Factorisation(LinearSolver):
     admits_singular = False
     """Whether to factor a nearby matrix for a singular one. Refinement then converges if b is in the range."""
 
+    is_shifted = False
+    """Whether to do so for every matrix, by a shift that keeps b's rounding errors from swamping x."""
+
     least_time: tuple[float, float, float]
     """For a system, for each of its unknowns and for each of its entries, if there were no fill."""
+
+    @property
+    def state_key(self) -> Hashable:
+        return type(self), self.is_shifted
 
     @abstractmethod
     def time(self, A: Any, workload: Workload, symmetry: Symmetry) -> float:

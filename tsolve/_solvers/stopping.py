@@ -55,6 +55,8 @@ class ResidualTest:
         margin = 0.5 if self.rounds else 1
         plain, weighted = margin * goal.target, margin * goal.weighted_target(best)
         reduction = np.fmin(best.plain.reduction_for(plain), best.weighted.reduction_for(weighted))
+        # A run that diverged in a null space has aimed too deep.
+        least = goal.least_reduction ** (1 if goal.nullspace is None else 0.5**self._poor_rounds)
         if goal.history is not None:
             goal.history.begin_run(best.plain.relative, self._active)
 
@@ -63,8 +65,8 @@ class ResidualTest:
 
         return goal.correction_problem(
             best.r,
-            # One run gains no more than the precision. On a fixed budget it stops only short of underflow.
-            tolerance=eps * eps if goal.is_fixed_budget else np.maximum(reduction, eps),
+            # On a fixed budget a run stops only short of underflow.
+            tolerance=eps * eps if goal.is_fixed_budget else np.maximum(reduction, least),
             budget=(self._budget - self._iterations) * self._active,
             is_fixed_budget=goal.is_fixed_budget,
             is_hopeless=None if goal.is_fixed_budget else is_hopeless,
@@ -80,7 +82,8 @@ class ResidualTest:
         self._iterations, self.rounds = self._iterations + steps, self.rounds + 1
         if goal.history is not None:
             goal.history.end_run(steps)
-        met, spent, finite = goal.is_met(trial), self._iterations >= self._budget, np.isfinite(trial.plain.r)
+        met = goal.is_met(trial, self._iterations)
+        spent, finite = self._iterations >= self._budget, np.isfinite(trial.plain.r)
         if not (active & ~met).any():
             self._best, self._status = trial.where(active, best), self._status * ~active
             self._active = np.zeros_like(active)
@@ -112,12 +115,13 @@ class ResidualTest:
     def _verdict(self, trial: Iterate, correction: Tensor, stop: Reals, spent: Mask) -> Counts:
         """The status of tasks that are still above their target. The first rule that applies decides."""
         goal, stuck, is_exhausted = self._goal, self._poor_rounds > 0, self._poor_rounds >= PATIENCE
+        is_final = stuck if goal.nullspace is None else is_exhausted
         rules = (
             ((spent | stuck) & goal.is_at_floor(self.last), Status.ROUNDING_FLOOR),
             ((stop == Status.CONVERGED) & stuck & self._leaves_range(trial, correction), Status.OUT_OF_RANGE),
             (spent, Status.ITERATION_LIMIT),
-            (stuck & (stop == Status.NOT_POSITIVE_DEFINITE), Status.NOT_POSITIVE_DEFINITE),
-            (stuck & (stop == Status.STAGNATED), Status.STAGNATED),
+            (is_final & (stop == Status.NOT_POSITIVE_DEFINITE), Status.NOT_POSITIVE_DEFINITE),
+            (is_final & (stop == Status.STAGNATED), Status.STAGNATED),
             (is_exhausted & (stop == Status.BREAKDOWN), Status.BREAKDOWN),
             (is_exhausted, Status.STAGNATED),
         )
@@ -157,6 +161,7 @@ class CapturedTest:
 
         goal, entries, is_last = self._goal, self._goal.A.entries, self._round == self._rounds
         assert entries is not None
-        settings = goal.rtol, goal.atol, self._budget, highest_floor(goal.b.dtype), goal.is_fixed_budget, is_last
+        limits = self._budget, highest_floor(goal.b.dtype), goal.least_reduction
+        settings = goal.rtol, goal.atol, *limits, goal.is_fixed_budget, is_last
         broken_rows = entries.statistics_table[Statistics._fields.index("broken_rows")]
         self.progress, self._unit, self._loop_state = judge(settings, broken_rows, before, run, trial, self.best)

@@ -23,8 +23,10 @@ class Subspace(ABC):
     ranks: Ranks = ALONE
 
     @abstractmethod
+    def projection(self, vectors: Tensor) -> Tensor: ...
+
     def removed_from(self, vectors: Tensor) -> Tensor:
-        """Their projections on its orthogonal complement."""
+        return vectors - self.projection(vectors)
 
     @abstractmethod
     def __truediv__(self, factors: Tensor) -> "Subspace":
@@ -42,6 +44,11 @@ class Subspace(ABC):
     @abstractmethod
     def pivots(self, system: int) -> NDArray[np.int64]:
         """As many rows as it has dimensions, in which none of its vectors is all zeros."""
+
+
+def tolerance_for(*tensors: Tensor) -> float:
+    """How inexact a null vector may be, if it and the matrix were computed in these tensors' dtypes."""
+    return max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex()) ** (2 / 3)
 
 
 def _is_moved(A: SquareOperator, vectors: Tensor, noise: Tensor, tolerance: float) -> Tensor:
@@ -68,16 +75,18 @@ class Span(Subspace):
         """Orthonormal, by Gram-Schmidt done twice. A vector that depends on the earlier ones becomes zero."""
         basis = self._normalised.clone(memory_format=torch.contiguous_format)
         for k, vector in enumerate(basis.split(1, 1)):
-            rest = self._without(basis[:, :k], self._without(basis[:, :k], vector)) if k else vector
+            rest = vector
+            for _ in range(2 if k else 0):
+                rest = rest - self._projection(basis[:, :k], rest)
             before, after = self.ranks.total(torch.stack((vector, rest)).abs().square().sum(-1, keepdim=True)).sqrt()
             vector.copy_((rest / after).where(after > self._tolerance * before, 0))
         return basis
 
-    def _without(self, basis: Tensor, vectors: Tensor) -> Tensor:
-        return vectors - self.ranks.total(vectors @ basis.mH) @ basis
+    def _projection(self, basis: Tensor, vectors: Tensor) -> Tensor:
+        return self.ranks.total(vectors @ basis.mH) @ basis
 
-    def removed_from(self, vectors: Tensor) -> Tensor:
-        return self._without(self._basis, vectors)
+    def projection(self, vectors: Tensor) -> Tensor:
+        return self._projection(self._basis, vectors)
 
     def __truediv__(self, factors: Tensor) -> "Span":
         return Span(self._vectors / factors[:, None], self.ranks, self._tolerance)
@@ -113,12 +122,6 @@ class Constants(Subspace):
     def __init__(self, parts: Structure, vector: Tensor) -> None:
         self._parts, self._vector = parts, vector
 
-    @classmethod
-    def of(cls, structure: Structure, like: Tensor) -> "Constants":
-        parts = derived.once(_connected_parts, structure)
-        kernels_for(like.device).keep_for_replay(parts)
-        return cls(parts, torch.ones_like(like, dtype=torch.float64))
-
     @cached_property
     def _basis(self) -> Tensor:
         """The values, on the pattern of the parts, of a matrix with orthonormal rows."""
@@ -126,17 +129,17 @@ class Constants(Subspace):
         squares = parts.product(vector, vector[..., None]).squeeze(-1)
         return vector * parts.by_rows.take(squares, parts.rows).rsqrt()
 
-    def removed_from(self, vectors: Tensor) -> Tensor:
+    def projection(self, vectors: Tensor) -> Tensor:
         parts, basis, (systems, _, n) = self._parts, self._basis.to(vectors.dtype), vectors.shape
         components = parts.product(basis, members.stacked(vectors.mT, len(basis), parts.entries // n))
-        return vectors - members.unstacked(parts.transposed().product(basis, components), systems, n).mT
+        return members.unstacked(parts.transposed().product(basis, components), systems, n).mT
 
     def __truediv__(self, factors: Tensor) -> "Constants":
         return Constants(self._parts, self._vector / factors)
 
     def is_moved_by(self, A: SquareOperator) -> Tensor:
         vector = self._basis.view(self._vector.shape)[:, None]
-        return _is_moved(A, vector, vector, torch.finfo(A.like.dtype).eps ** (2 / 3))
+        return _is_moved(A, vector, vector, tolerance_for(A.like))
 
     @property
     def dimension(self) -> Tensor:
@@ -150,3 +153,14 @@ class Constants(Subspace):
         labels = self._parts.rows.view(-1, n)[system % (self._parts.entries // n)].cpu().numpy()
         order = np.argsort(-self._vector[system].cpu().numpy(), kind="stable")
         return order[np.unique(labels[order], return_index=True)[1]]
+
+
+def constants_of(A: SquareOperator) -> Subspace:
+    """One for each connected part of the pattern, where one process has it all, and otherwise a single one."""
+    like = A.like
+    if A.entries is None or A.ranks is not ALONE:
+        ones = like.new_ones(1, 1, like.shape[-1], dtype=torch.promote_types(like.dtype, torch.float64))
+        return Span(ones, A.ranks, tolerance_for(like))
+    parts = derived.once(_connected_parts, A.entries.given)
+    kernels_for(like.device).keep_for_replay(parts)
+    return Constants(parts, torch.ones_like(like, dtype=torch.float64))

@@ -83,7 +83,8 @@ def equilibrated_residual_from(
     is_above_floor = weighted[1] > FLOOR_IN_EPSILONS * limits.eps * (weighted[0] + weighted[2])
     is_dropped = (is_above_floor[..., None] & (depth > 0)) & (miss * weights <= limits.eps)
     r = (r * rows).mul_(scaled_unit).masked_fill_(is_dropped, 0)
-    remainder = total(vector_norm(r, dim=-1).square()).sqrt()
+    remainder, whole = norms_of(torch.ones_like(unit), r, side * rows * scaled_unit)
     further = torch.where(depth > 0, unit_of(remainder)[..., None], 1)
+    remainder = remainder / (whole + (whole == 0))
     norms = unit[None, ..., 0], plain, weighted, remainder[None], (scaled_unit * further)[None, ..., 0]
     return Residual(x, r.mul_(further).to(b.dtype), torch.cat(norms))

@@ -9,6 +9,7 @@ import torch
 
 from ..._kernels.interface import Mask, Status
 from ..._kernels.portable import widen
+from ..._sparse.operands import is_single
 from ..._sparse.systems import CsrMatrices
 from ...backend import Matrix
 from ..protocol import Problem, Result, table_of
@@ -19,22 +20,31 @@ from .worker import WorkerThread, stop_if
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _SHIFT = 1e-13
 
+# The null vector in x is b's rounding error over the shift. This keeps it moderate in single precision too.
+_SHIFT_IN_SINGLE = 1e-9
+
 Factor = Callable[[Matrix], Solve | None]
 """As `Backend.factor`."""
 
 
-def _shifted(A: Matrix) -> Matrix | None:
+def _shifted(A: Matrix, relative: float) -> Matrix | None:
     """A singular matrix with its diagonal moved. Refinement on its factors converges if b is in the range."""
     from scipy.sparse import csr_array, diags_array
 
     matrix = csr_array(tuple(t.cpu().numpy() for t in (A.values, A.cols, A.crow)), shape=A.shape)
     row_norms = abs(matrix).sum(1)
-    shift = _SHIFT * np.where(row_norms > 0, row_norms, row_norms.max())
+    shift = relative * np.where(row_norms > 0, row_norms, row_norms.max())
     if not shift.all():
         return None
-    matrix = matrix + diags_array(shift)
+    matrix = matrix + diags_array(np.where(matrix.diagonal().real < 0, -shift, shift))
     crow, cols, values = (torch.from_numpy(a).to(A.values.device) for a in (matrix.indptr, matrix.indices, matrix.data))
     return Matrix(crow, cols, values, A.shape)
+
+
+def shifted_factor(factor: Factor, dtype: torch.dtype, A: Matrix) -> Solve | None:
+    """`dtype` is that of the solve."""
+    nearby = _shifted(A, _SHIFT_IN_SINGLE if is_single(dtype) else _SHIFT) if len(A.cols) else None
+    return None if nearby is None else factor(nearby)
 
 
 class Factors:
@@ -96,6 +106,6 @@ class Factors:
 
     def _general(self, A: Matrix) -> Solve | None:
         factors = self._factor(A) if len(A.cols) else None
-        if factors is None and self._admit_singular and (nearby := _shifted(A)) is not None:
+        if factors is None and self._admit_singular and (nearby := _shifted(A, _SHIFT)) is not None:
             return self._factor(nearby)
         return factors

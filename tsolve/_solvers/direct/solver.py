@@ -13,7 +13,7 @@ from ..._operators.protocol import Symmetry
 from ..._operators.stored import StoredOperator
 from ..._sparse.indices import derived
 from ..._sparse.indices.structure import Orientation, Structure
-from ..._sparse.systems import CsrPatterns
+from ..._sparse.systems import CsrMatrices, CsrPatterns
 from ...backend import Matrix
 from .. import memory
 from ..protocol import Factorisation, Problem, Result, Workload
@@ -21,7 +21,7 @@ from . import superlu
 from .cholesky_batch import CholeskyFactors
 from .cost import HOST, WORTH_COMPILING, cost_of_factoring, is_flat, is_symmetric
 from .device_factors import Solve
-from .factors import Factors
+from .factors import Factor, Factors, shifted_factor
 from .pinning import pinned
 
 # The host solves with a smaller system's factors in less time than it takes to launch two substitutions and wait.
@@ -84,7 +84,19 @@ class Direct(Factorisation):
         device = values.device if values.is_cuda and torch.version.hip is None and A.n >= _ROWS_WORTH_A_DEVICE else HOST
         # "auto" may have counted on Cholesky's factors, which are smaller.
         general = functools.partial(_lower_upper, structure if self.admits_singular else None, device)
-        return Factors(matrices, general, device, admit_singular=self.admits_singular, cholesky=cholesky)
+        return self._factors(matrices, general, device, values.dtype, cholesky)
+
+    def _factors(
+        self,
+        matrices: CsrMatrices,
+        factor: Factor,
+        device: torch.device,
+        dtype: torch.dtype,
+        cholesky: CholeskyFactors | None = None,
+    ) -> Factors:
+        if self.is_shifted:
+            return Factors(matrices, functools.partial(shifted_factor, factor, dtype), device, admit_singular=False)
+        return Factors(matrices, factor, device, admit_singular=self.admits_singular, cholesky=cholesky)
 
     def solve(self, state: Factors, problem: Problem) -> Result:
         return state.solve(problem)

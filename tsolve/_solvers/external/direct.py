@@ -28,7 +28,7 @@ class LibraryDirect(Direct):
     def setup(self, symbolic: CsrPatterns, A: StoredOperator) -> Factors:
         matrices = symbolic.with_values(widen(A.given.by_rows.gather(A.given_values)))
         device = self._library.workplace(A.values.device)
-        return Factors(matrices, self._library.backend.factor, device, admit_singular=self.admits_singular)
+        return self._factors(matrices, self._library.backend.factor, device, A.values.dtype)
 
     def time(self, A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
         """It is taken to be LU."""

@@ -55,14 +55,16 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   const auto square = [](double number) { return number * number; };
 
   Doubles<4> plain{}, weighted{};  // The last of each is for the scaled residual: with all rows, and without some.
+  double whole = 0;
   for_each_row([&](Index i, Wide r_i, double side, double bound, double weight) {
     const Wide scaled = scaled_unit * (rows[i] * r_i);
     const double miss = modulus(r_i), all = real_dot(scaled, scaled), kept = miss * weight <= EPSILON ? 0 : all;
     plain = plain + Doubles<4>{square(side * unit), square(miss * unit), square(bound * unit), all};
     weighted = weighted + Doubles<4>{square(side * weight), square(miss * weight), square(bound * weight), kept};
+    whole += square(scaled_unit * (rows[i] * side));
     r[i] = Value(scaled);
   });
-  plain = team.sum(plain), weighted = team.sum(weighted);
+  plain = team.sum(plain), weighted = team.sum(weighted), whole = sqrt(team.sum(whole));
   for (int k = 0; k < 4; ++k) plain.at[k] = sqrt(plain.at[k]), weighted.at[k] = sqrt(weighted.at[k]);
 
   const bool drops = depth > 0 && weighted.at[1] > FLOOR_IN_EPSILONS * EPSILON * (weighted.at[0] + weighted.at[2]);
@@ -74,5 +76,6 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   }
   if (!team.leads()) return;
   launch.report(norms, UNIT, Doubles<4>{unit, plain.at[0], plain.at[1], plain.at[2]});
-  launch.report(norms, WEIGHTED_B_NORM, Doubles<5>{weighted.at[0], weighted.at[1], weighted.at[2], left, scaled_unit * further});
+  launch.report(norms, WEIGHTED_B_NORM, Doubles<4>{weighted.at[0], weighted.at[1], weighted.at[2], left / (whole + !whole)});
+  launch.report(norms, R_UNIT, Doubles<1>{scaled_unit * further});
 }

@@ -3,7 +3,7 @@
 #include "flat.cuh"
 
 struct Goal {
-  double rtol, atol, budget, highest_floor;
+  double rtol, atol, budget, highest_floor, least_reduction;
   int64 is_fixed_budget, is_last_round;
 };
 
@@ -45,11 +45,13 @@ struct Standing {
   double target, weighted_target;
   bool is_met, is_at_floor;
 
-  Standing(const Goal& goal, const Norms& norms) {
+  Standing(const Goal& goal, const Norms& norms, double steps = 0) {
     const auto& [unit, plain, weighted, remainder, r_unit] = norms;
     target = fmax(goal.rtol * plain.b, goal.atol * unit);
     weighted_target = plain.r <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
-    is_met = plain.r <= target && weighted.r <= weighted_target;
+    const double rtol = target / plain.b, excess = steps / MANY_STEPS;
+    const double allowance = remainder <= rtol ? fmax(1., fmin(excess * excess, rsqrt(rtol))) : 1;
+    is_met = plain.r <= target && weighted.r <= allowance * weighted_target;
     is_at_floor = (plain.r <= target || plain.is_at_floor()) && (weighted.r <= weighted_target || weighted.is_at_floor());
   }
 };
@@ -80,7 +82,8 @@ FLAT_KERNEL judge(Flat flat, int64 n, int64 tasks, int64 columns, const double* 
   Norms trial;
   memcpy(&trial, numbers, sizeof(Norms));
   const bool is_finite = isfinite(trial.plain.r) && broken_rows[task / columns] == 0;
-  const bool is_met = Standing(goal, trial).is_met;
+  const double steps = round.before ? round.before[task].iterations + round.run[task * STATE_WIDTH + ITERATIONS] : 0;
+  const bool is_met = Standing(goal, trial, steps).is_met;
 
   Progress p{RUNNING, 0, 0, 0, trial};
   if (!round.before) {
@@ -110,7 +113,7 @@ FLAT_KERNEL judge(Flat flat, int64 n, int64 tasks, int64 columns, const double* 
   const double margin = round.before ? 0.5 : 1;
   const double wanted = fmin(p.best.plain.reduction_for(margin * standing.target),
                              p.best.weighted.reduction_for(margin * standing.weighted_target));
-  const double reduction = goal.is_fixed_budget ? double(EPSILON) * EPSILON : fmax(wanted, double(EPSILON));
+  const double reduction = goal.is_fixed_budget ? double(EPSILON) * EPSILON : fmax(wanted, goal.least_reduction);
   double* next = round.next_run + task * STATE_WIDTH;
   for (int k = 0; k < STATE_WIDTH; ++k) next[k] = 0;
   next[STATUS] = p.status == RUNNING ? RUNNING : ITERATION_LIMIT;
