@@ -17,6 +17,7 @@ from problems import (
     random_like,
     sparse,
 )
+from units import held_ramp
 
 import tsolve
 from tsolve._kernels.cuda.runtime import transfers
@@ -161,6 +162,59 @@ def test_a_warm_up_on_an_extreme_or_negative_matrix_lets_replays_have_any():
     for scale in (1, -1e-30, 1e30):
         A.values.copy_(scale * usual)
         assert_near(replay() * scale, dense_solve(A.with_values(usual), b), 1e-3)
+
+
+def in_units(B, rows, columns):
+    return B.values * rows[B.pattern.rows] * columns[B.pattern.cols]
+
+
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+@pytest.mark.parametrize(
+    ("method", "preconditioner"),
+    [("auto", "auto"), ("cg", "amg"), ("minres", None), ("bicgstab", "ilu0"), ("gmres", None)],
+)
+def test_a_replay_finds_the_units_of_its_own_values(method, preconditioner):
+    def units():
+        rows, columns = 10 ** (24 * torch.rand(2, 144, dtype=torch.float64, device="cuda") - 12)
+        return rows, rows if method in HERMITIAN_ONLY else columns
+
+    B, (rows, columns) = diffusion(12), units()
+    A, c = B.with_values(in_units(B, rows, columns)), random_like(B, 144)
+    b, weights = (rows * c).requires_grad_(), columns.clone()
+
+    def step():
+        x = tsolve.solve(A, b, method=method, preconditioner=preconditioner)
+        return x.detach(), torch.autograd.grad(x, b, weights)[0]
+
+    replay = captured(step)
+    for _ in range(3):
+        rows, columns = units()
+        A.values.copy_(in_units(B, rows, columns)), b.data.copy_(rows * c), weights.copy_(columns)
+        x, gradient = replay()
+        assert_near(x * columns, dense_solve(B, c))
+        assert_near(gradient * rows, dense_solve(B, torch.ones_like(c)))
+
+
+@pytest.mark.parametrize("is_warmed_up_with_it", [False, True])
+def test_a_penalty_in_a_replay_hides_nothing(is_warmed_up_with_it):
+    matrix, b, ramp = held_ramp(penalty=1e30)
+    A = on_own_pattern(sparse(held_ramp(penalty=1e12 if is_warmed_up_with_it else 1)[0], device="cuda"))
+    b = torch.from_numpy(b).cuda()
+    replay = captured(lambda: tsolve.solve(A, b))
+    A.values.copy_(sparse(matrix, device="cuda").values)
+    assert_near(replay().cpu(), torch.from_numpy(ramp))
+
+
+@pytest.mark.parametrize("preconditioner", ["auto", "amg"])
+@pytest.mark.parametrize("by_name", [False, True], ids=["vectors", "constant"])
+def test_a_null_space_in_a_replay(preconditioner, by_name):
+    A = on_own_pattern(sparse(graph_laplacian(12, weighted=False), device="cuda"))
+    nullspace = "constant" if by_name else A.values.new_ones(144)
+    replay = replay_of(A, b := random_like(A, 144), preconditioner=preconditioner, nullspace=nullspace)
+    A.values.copy_(sparse(graph_laplacian(12, weighted=True), device="cuda").values)
+    assert_near(replay()[0], torch.linalg.pinv(A.to_dense(), rtol=1e-10) @ b)
+    A.values.copy_(sparse(poisson(12), device="cuda").values)
+    assert replay()[0].isnan().all()
 
 
 def test_incomplete_factors_that_need_a_shift_which_the_warm_up_did_not():

@@ -113,8 +113,11 @@ class Residual(NamedTuple):
 UNIT, B_NORM, R_NORM, PRODUCT_NORM = range(4)
 
 # `equilibrated_residual` adds the same three norms with weighted rows. Its r is R (b − Ax) times R_UNIT, without the
-# rows that it has dropped. REMAINDER is the norm of that, in a unit that is the same for all iterates.
+# rows that it has dropped. REMAINDER is the norm of that relative to ‖R b‖.
 WEIGHTED_B_NORM, WEIGHTED_R_NORM, WEIGHTED_PRODUCT_NORM, REMAINDER, R_UNIT, ALL_NORMS = range(4, 10)
+
+# A method that needs more steps than this has met a matrix that is not well conditioned: see `Goal.is_met`.
+MANY_STEPS = 128
 
 
 class Status(IntEnum):

@@ -144,7 +144,7 @@ class SquareOperator(Operator):
     """Its NullSpace, once a solve has checked the one that the user gave."""
 
     def equilibrated(self) -> "SquareOperator":
-        """The operator on which solvers should work. It is R A C if A or Aᴴ, whichever came first, is uneven."""
+        """The operator on which solvers should work. It is R A C if A or Aᴴ, whichever came first, needs that."""
         return self
 
     @abstractmethod

@@ -33,10 +33,11 @@ from .protocol import Form, SquareOperator, Symmetry
 from .ranks import ALONE
 
 # What set-up must know of the values, as the bits of one decision.
-UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN = 1, 2, 4, 8, 16
+UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN, NEEDS_SCALING = 1, 2, 4, 8, 16, 32
 
-# Up to this spread of its rows a matrix counts as equilibrated already. That of a Laplacian is 2.
-_EVEN_SPREAD = 64
+# Up to the first spread of its rows, no row of a matrix hides another. That of a Laplacian is 2. Up to the second,
+# solvers do as well on the matrix as on a scaled copy, unless they have no diagonal to divide by.
+_EVEN_SPREAD, _HARMLESS_SPREAD = 64, 2**20
 
 
 class StoredForm(Form):
@@ -91,7 +92,8 @@ def traits_of(n: int, table: Reals) -> int:
     least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
     (filled, lowest, *_), (_, highest, *_, negative, zero, spread) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
-    traits |= UNEVEN * (spread > _EVEN_SPREAD)
+    if spread > _EVEN_SPREAD:
+        traits |= UNEVEN | NEEDS_SCALING * (spread > _HARMLESS_SPREAD or zero > 0)
     return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
 
@@ -172,12 +174,13 @@ class StoredOperator(SquareOperator):
 
     def equilibrated(self) -> Self:
         if Scaling not in self.shared_states:  # A and Aᴴ share their factors, so they must be scaled alike.
-            self.shared_states.setdefault(Scaling, equilibration(self) if self.is_uneven else None)
+            self.shared_states.setdefault(Scaling, equilibration(self) if self._traits & NEEDS_SCALING else None)
         if (found := self.shared_states[Scaling]) is None:
             return self
         self._equilibrated = self._equilibrated or self._relative(*found, adjoint=self.is_adjoint)
         return self._equilibrated
 
+    @cached_property
     def own_scaling(self) -> Scaling:
         """For solvers that work on this operator as it is."""
         ones, spread = torch.ones_like(self.like, dtype=torch.float64), self.statistics_table[-1]

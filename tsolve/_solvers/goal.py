@@ -13,6 +13,7 @@ from .._kernels.interface import (
     B_NORM,
     DEEPEST_AIM_IN_EPSILONS,
     FLOOR_IN_EPSILONS,
+    MANY_STEPS,
     PRODUCT_NORM,
     R_NORM,
     R_UNIT,
@@ -36,7 +37,6 @@ from .options import Options
 from .progress import ProgressBar
 from .protocol import Problem
 
-MANY_STEPS = 128
 # On an even matrix the weighted norms are the plain ones.
 _FROM_PLAIN_NORMS = [UNIT, *[B_NORM, R_NORM, PRODUCT_NORM] * 2, R_NORM, UNIT]
 
@@ -128,9 +128,8 @@ class Goal:
         self.scaling = self.scaled.scaling
         # A replay may meet an uneven matrix where its warm-up did not.
         if self.scaling is None and (self.A.reader.is_capturing or (self.A.is_uneven and not self.is_fixed_budget)):
-            self.scaling = self.A.own_scaling()
-            if self.is_fixed_budget:
-                self.scaling.depth.zero_()
+            own = self.A.own_scaling
+            self.scaling = own._replace(depth=0 * own.depth) if self.is_fixed_budget else own
         self.b, self.x0 = plain(problem.b), None if problem.x0 is None else plain(problem.x0)
         self.nullspace: NullSpace | None = self.scaled.nullspace
         if self.nullspace is not None:

@@ -250,7 +250,7 @@ class Factorisation(LinearSolver):
 
     @property
     def state_key(self) -> Hashable:
-        return type(self), self.is_shifted
+        return (type(self), "shifted") if self.is_shifted else type(self)
 
     @abstractmethod
     def time(self, A: Any, workload: Workload, symmetry: Symmetry) -> float:

@@ -16,6 +16,7 @@ from .._kernels.interface import (
     FIRST_FAILURE,
     ITERATIONS,
     MODERATE_EXPONENT,
+    R_UNIT,
     RESIDUAL,
     RUNNING,
     UNIT,
@@ -41,6 +42,9 @@ _MAX_REFINEMENTS = 10
 
 # Up to this many unknowns a factorisation takes a moment whatever its fill, so a failure is worth one.
 _CHEAP_TO_DIAGNOSE = 2000
+
+# The weighted residual of an uneven matrix is often a few times the plain one. A deeper first run spares a second.
+_MARGIN_IF_UNEVEN = 1 / 8
 
 # The compiled loops count their steps in doubles.
 _COUNTABLE = 2**53
@@ -101,7 +105,7 @@ class Refined(LinearSolver):
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
             return None, None
-        if A.scale is not None or not (options.is_fixed_budget or (not A.is_uneven and A.equilibrated() is A)):
+        if A.scale is not None or options.working_operator(A) is not A:
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
@@ -109,23 +113,27 @@ class Refined(LinearSolver):
             return is_hopeless(goal, inner, reached) | ~_is_moderate(reached.norms[UNIT])
 
         b, budget, is_fixed = plain(problem.b), int(self._budget(A.n, 0)), options.is_fixed_budget
-        eps = torch.finfo(b.dtype).eps
-        stopping = (eps * eps, budget, True, None) if is_fixed else (max(rtol, eps), budget, False, is_hopeless_now)
+        eps, is_uneven = torch.finfo(b.dtype).eps, A.is_uneven and not is_fixed
+        aim = max(rtol * _MARGIN_IF_UNEVEN if is_uneven else rtol, eps)
+        stopping = (eps * eps, budget, True, None) if is_fixed else (aim, budget, False, is_hopeless_now)
         state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
         run = inner.solve(state, posed)
-        x, table, residual, (unit, b_norm, r_norm, _) = read_result(run, A, partial(A.residual, b))
+        check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
+        x, table, residual, (unit, b_norm, r_norm, _, *weighted) = read_result(run, A, check)
         met, steps = r_norm <= rtol * b_norm, table[..., ITERATIONS]
+        if is_uneven:
+            met &= weighted[1] <= rtol * weighted[0]
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
             record, small = inner.record_for(A), inner.as_small_solve(state, posed)
-            if small is None or A.has_zero_diagonal or steps.max() > small.steps:
+            if small is None or A.has_zero_diagonal or is_uneven or steps.max() > small.steps:
                 return Result(residual.x, report, record=record), None
             repeat = Repeat(small, rtol, budget if is_fixed else None, record)
             return Result(residual.x, report, record=record, repeat=repeat), None
         if not _is_moderate(unit).all():
             return None, None
-        return None, Result(x * torch.from_numpy(unit[..., None]).to(b), torch.from_numpy(table))
+        return None, Result(x, torch.from_numpy(table))
 
     def captured(self, problem: Problem) -> Result:
         goal, inner = Goal(problem, self._options), self.inner
@@ -153,7 +161,8 @@ class Refined(LinearSolver):
     def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> ResidualTest:
         test = ResidualTest(goal, start, budget, partial(is_hopeless, goal, self.inner))
         if first_run is not None:
-            test.judge(first_run)
+            unit = torch.from_numpy(start.norms[R_UNIT][..., None]).to(first_run.x)
+            test.judge(first_run._replace(x=first_run.x * unit))
         refine(self.inner, self.inner.state_for(goal.scaled), test)
         goal.A.reader.remember("rounds", test.rounds)
         return test

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._kernels import plain
 from .._kernels.interface import ITERATIONS, RUNNING, Execution, SmallSolve
 from .._operators.protocol import Symmetry
-from .._operators.stored import NEGATIVE_DIAGONAL, UNEVEN, StoredForm, symmetry_of, traits_of
+from .._operators.stored import NEEDS_SCALING, NEGATIVE_DIAGONAL, UNEVEN, StoredForm, symmetry_of, traits_of
 from .info import Record
 
 MOST_WORK, MOST_TASKS = 32_768, 64
@@ -50,7 +50,7 @@ class Repeat:
             is_met = r <= self._rtol * size
             if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
                 rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
-        harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | UNEVEN
+        harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | UNEVEN | NEEDS_SCALING
         is_usual = len(rows) == len(state) and not traits_of(n, statistics) & ~harmless
         if is_usual and (symmetry is None or symmetry_of(n, statistics) == symmetry):
             return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), rows, self._names

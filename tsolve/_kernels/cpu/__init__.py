@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import portable
 from ..indexing import Csr, as_systems, product_shape
 from ..interface import (
+    ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
     Loops,
     Packed,
@@ -26,8 +27,8 @@ from ..interface import (
 )
 from ..profile import Profile
 from ..sweeps import Sweep, tabulate
+from . import equilibrated, products, set_up, triangular
 from . import matrix as matrix_kernels
-from . import products, set_up, triangular
 from . import sweeps as sweep_kernels
 from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
@@ -155,7 +156,15 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 
 
 def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
-    return portable.equilibrated_residual(matrix, scaling, b, step, apply, magnitudes)
+    rhs, shape = as_tasks(b), b.shape
+    moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((ALL_NORMS, len(rhs)))
+    given = [rhs[:0] if vectors is None else as_tasks(vectors) for vectors in step[:2]]
+    given.append(_NO_SCALE if step.unit is None else step.unit.numpy().ravel())
+    arrays = tuple(factors.numpy() for factors in scaling), tuple(given), rhs, moved, r, norms
+    layout = matrix.layout
+    equilibrated.equilibrated_residual(len(rhs), layout.work, layout.rows, matrix.values.numpy(), shape[1], *arrays)
+    vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
+    return Residual(*vectors, torch.from_numpy(norms.reshape(ALL_NORMS, shape[0], shape[1])))
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:

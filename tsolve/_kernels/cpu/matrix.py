@@ -5,7 +5,18 @@ import math
 from ..interface import MAX_EXPONENT
 from .rows import Rows, column_of, entries_of, matrix_of, row_times, value_at
 from .scalars import wide
-from .team import Array, LaunchDescriptor, greatest, join, kernel, kernel_in_order, share_rows, total, wait
+from .team import (
+    Array,
+    LaunchDescriptor,
+    greatest,
+    inline_in_order,
+    join,
+    kernel,
+    kernel_in_order,
+    share_rows,
+    total,
+    wait,
+)
 
 
 @kernel_in_order
@@ -76,6 +87,12 @@ def magnitudes(launch: LaunchDescriptor, pattern: Rows, values: Array, columns: 
             result[row] = bound
 
 
+@inline_in_order
+def unit_of(magnitude: float) -> float:
+    exponent = math.frexp(magnitude)[1] if math.isfinite(magnitude) else 0
+    return math.ldexp(1.0, -max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT)))
+
+
 @kernel_in_order
 def residual(
     launch: LaunchDescriptor,
@@ -100,9 +117,7 @@ def residual(
         magnitude, weight = 0.0, 1 / b.size
         for row in rows:
             magnitude += abs(wide(b[row])) * weight
-        magnitude = total(team, magnitude, 0.0, 0.0)[0]
-        exponent = math.frexp(magnitude)[1] if math.isfinite(magnitude) else 0
-        unit = math.ldexp(1.0, -max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT)))
+        unit = unit_of(total(team, magnitude, 0.0, 0.0)[0])
         x_unit = unit / scale[system] if scale.size else unit
 
         step = 1 / x_unit

@@ -29,9 +29,6 @@ LOOPS: Loops | None = None
 IS_ASYNCHRONOUS = True
 
 
-_Kernel = Callable[[Packed, Tensor], Tensor]
-
-
 def _sum_segments(terms: Tensor, starts: Tensor) -> Tensor:
     totals = terms.new_zeros(*terms.shape[:-1], starts.numel() - 1)
     return totals.index_add_(-1, expand_starts(starts, terms.shape[-1]), terms)
@@ -194,22 +191,20 @@ def apply(matrix: Packed, x: Tensor) -> Tensor:
     return _multiply(matrix.layout, matrix.values, stacked).view(systems, n, columns).mT.contiguous()
 
 
-def magnitudes(matrix: Packed, x: Tensor, apply: _Kernel = apply) -> Tensor:
+def magnitudes(matrix: Packed, x: Tensor, apply: Callable[[Packed, Tensor], Tensor] = apply) -> Tensor:
     return apply(
         matrix._replace(values=matrix.values.to(torch.promote_types(matrix.values.dtype, x.dtype)).abs()), x.abs()
     )
 
 
 def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | None) -> Residual:
-    return residual_from(partial(_wide_products, apply, magnitudes, matrix), matrix.scale, b, x, correction)
+    return residual_from(partial(_wide_products, matrix), matrix.scale, b, x, correction)
 
 
-def equilibrated_residual(
-    matrix: Packed, scaling: Scaling, b: Tensor, step: Step, apply: _Kernel = apply, magnitudes: _Kernel = magnitudes
-) -> Residual:
-    return equilibrated_residual_from(partial(_wide_products, apply, magnitudes, matrix), scaling, b, step)
+def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
+    return equilibrated_residual_from(partial(_wide_products, matrix), scaling, b, step)
 
 
-def _wide_products(apply: _Kernel, magnitudes: _Kernel, matrix: Packed, x: Tensor) -> tuple[Tensor, Tensor]:
+def _wide_products(matrix: Packed, x: Tensor) -> tuple[Tensor, Tensor]:
     matrix, x = matrix._replace(values=widen(matrix.values)), widen(x)
     return apply(matrix, x), magnitudes(matrix, x)

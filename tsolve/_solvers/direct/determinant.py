@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.interface import Mask
+from ..._operators.equilibration import equilibration
 from ..._operators.stored import StoredOperator
 from ..._sparse.indices.members import any_entry, entry_bounds
 from ..._sparse.operands import is_single
@@ -82,8 +83,12 @@ def _factored(solver: Factorisation, A: StoredOperator, failure: Failure) -> "tu
 
     A.prepare()
     cholesky: CholeskyFactors = solver.state_for(A.equilibrated()).cholesky
-    if (system := _first(~is_triangular & (cholesky.signs != 1))) is not None:
-        raise failure(system, _unfit(A.equilibrated(), system, diagonals[system]))
+    # No residual will show an asymmetry that large rows have hidden, so even a slight unevenness is scaled away.
+    values, is_unfit = A.equilibrated().values, cholesky.signs != 1
+    if A.is_uneven and A.equilibrated() is A and (found := equilibration(A)) is not None:
+        is_unfit |= statistics_of(A.structure, values := found[0]).asymmetric_rows > 0
+    if (system := _first(~is_triangular & is_unfit)) is not None:
+        raise failure(system, _unfit(A, values, system, diagonals[system]))
     wanted, factors = np.flatnonzero(~is_triangular).tolist(), {}
     if not all(system in cholesky.factors for system in wanted):
         interruptibly(functools.partial(cholesky.factor, wanted))
@@ -94,9 +99,9 @@ def _factored(solver: Factorisation, A: StoredOperator, failure: Failure) -> "tu
     return triangles, factors
 
 
-def _unfit(A: StoredOperator, system: int, diagonal: Tensor) -> str:
+def _unfit(A: StoredOperator, values: Tensor, system: int, diagonal: Tensor) -> str:
     """Why a finite matrix was not even factored."""
-    statistics = statistics_of(A.structure, A.values)
+    statistics = statistics_of(A.structure, values)
     if statistics.broken_rows[system]:
         return "A is non-finite: the sum of a row's entries overflows. Rescale A"
     if statistics.asymmetric_rows[system]:
