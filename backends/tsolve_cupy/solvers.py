@@ -57,9 +57,6 @@ class CuPy(SciPyInterface):
 
         return solve
 
-    def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any:
-        return self.as_it_is(A, b, M, task)
-
     def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
         return linalg.minres(A, b, tol=0.0, **options)[0]
 

@@ -34,9 +34,6 @@ class SciPyInterface(Backend):
     def to_torch(self, array: Any) -> Tensor: ...
 
     @abstractmethod
-    def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
-
-    @abstractmethod
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
 
     @abstractmethod
@@ -71,7 +68,7 @@ class SciPyInterface(Backend):
         solver = getattr(self.linalg, task.method)
         return solver(A, b, rtol=task.rtol, maxiter=task.max_iterations, M=M, callback=task.report)[0]
 
-    cg = bicgstab = as_it_is
+    cg = cgs = bicgstab = as_it_is
 
     def operator(self, matvec: Callable[[Any], Any], like: Any) -> Any:
         return self.linalg.LinearOperator((len(like), len(like)), matvec=matvec, dtype=like.dtype)

@@ -15,7 +15,6 @@ from cupyx.scipy import sparse
 from torch import Tensor
 
 from .._sparse.algebra import Stored
-from .._sparse.operands import accumulator_dtype
 from . import reading, writing
 
 _FORMATS = ("csr", "csc", "coo")
@@ -45,16 +44,13 @@ def read(A: Any) -> Stored:
 
 def write(matrix: Stored, format: str) -> Any:
     writing.check_format(format, _FORMATS, "CuPy")
-    (pattern, values), shape = writing.detached(matrix), matrix.shape()
+    values, shape = matrix.values, matrix.shape()
     if len(shape) > 2:
         raise ValueError(f"CuPy has no batches of sparse matrices, and this one has shape {shape}")
     if not values.is_cuda:
         raise ValueError(f"CuPy's matrices are on a GPU, but this one is on {values.device}: move it with .to(device)")
     with torch.cuda.device(values.device), cupy.cuda.Device(values.device.index):
-        parts = writing.like_scipy(Stored(pattern, values.to(accumulator_dtype(values.dtype))), format, _to_cupy)
-        result = getattr(sparse, f"{format}_array")(parts, shape=shape)
-    result.has_canonical_format = True
-    return result
+        return writing.like_scipy(matrix, sparse, format, _to_cupy)
 
 
 def _to_cupy(tensor: Tensor) -> Any:

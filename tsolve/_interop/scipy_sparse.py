@@ -7,7 +7,6 @@ from scipy import sparse
 from torch import Tensor
 
 from .._sparse.algebra import Stored
-from .._sparse.operands import accumulator_dtype
 from . import reading, writing
 from .reading import from_host
 
@@ -34,12 +33,8 @@ def write(matrix: Stored, format: str) -> Any:
         raise ValueError(
             f"SciPy has no batches of {format.upper()} matrices, and this one has shape {shape}: use format='coo'"
         )
-    pattern, values = writing.detached(matrix)
     direct = format if format in ("csc", "coo") else "csr"
-    arrays = writing.like_scipy(Stored(pattern, values.to(accumulator_dtype(values.dtype))), direct, _to_host)
-    result = getattr(sparse, f"{direct}_array")(arrays, shape=shape)
-    result.has_canonical_format = True
-    return result.asformat(format)
+    return writing.like_scipy(matrix, sparse, direct, _to_host).asformat(format)
 
 
 def _to_host(tensor: Tensor) -> np.ndarray:

@@ -4,6 +4,7 @@ They may be the matrix's own memory, so that the one copy is made by the library
 """
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .._sparse.indices import symbolic
 from .._sparse.indices.members import Coordinates, split_compressed, unravel
 from .._sparse.indices.notations import expand_blocks
 from .._sparse.indices.structure import Structure
+from .._sparse.operands import accumulator_dtype
 from .._sparse.pattern import Pattern
 
 
@@ -78,10 +80,16 @@ def _compressed(pattern: Pattern) -> tuple[Tensor, Tensor]:
     return starts.to(dtype), cols.to(dtype)
 
 
-def like_scipy(matrix: Stored, format: str, copy: Callable[[Tensor], Any]) -> tuple[Any, ...]:
-    """The first argument of SciPy's and CuPy's constructors of COO, CSR and CSC."""
+def like_scipy(matrix: Stored, library: ModuleType, format: str, copy: Callable[[Tensor], Any]) -> Any:
+    """A COO, CSR or CSC array of SciPy's or CuPy's `sparse` module. Neither has half precision."""
+    pattern, values = detached(matrix)
+    matrix = Stored(pattern, values.to(accumulator_dtype(values.dtype)))
     if format == "coo":
         values, indices = coo(matrix)
-        return copy(values), tuple(map(copy, indices))
-    values, starts, others = csr(transposed(matrix) if format == "csc" else matrix)
-    return copy(values), copy(others), copy(starts)
+        arrays: tuple[Any, ...] = copy(values), tuple(map(copy, indices))
+    else:
+        values, starts, others = csr(transposed(matrix) if format == "csc" else matrix)
+        arrays = copy(values), copy(others), copy(starts)
+    result = getattr(library, f"{format}_array")(arrays, shape=matrix.shape())
+    result.has_canonical_format = True
+    return result
