@@ -41,9 +41,7 @@ class Layout(NamedTuple):
 
 
 def _starts(counts: Array) -> Array:
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    return starts
+    return np.append(0, counts.cumsum(dtype=np.int64))
 
 
 def _cut(supernodes: Supernodes) -> tuple[Array, Array]:
@@ -51,9 +49,8 @@ def _cut(supernodes: Supernodes) -> tuple[Array, Array]:
     pieces = -(-supernodes.widths // MAX_WIDTH)
     owners, firsts = np.repeat(np.arange(len(pieces)), pieces), _starts(pieces)
     piece = np.arange(len(owners)) - firsts[owners]
-    column_starts = np.empty(len(owners) + 1, np.int64)
-    column_starts[:-1] = _starts(supernodes.widths)[owners] + supernodes.widths[owners] * piece // pieces[owners]
-    column_starts[-1] = len(supernodes.order)
+    first_columns = _starts(supernodes.widths)[owners] + supernodes.widths[owners] * piece // pieces[owners]
+    column_starts = np.append(first_columns, len(supernodes.order))
     parents = column_starts[1:].copy()
     parents[firsts[1:] - 1] = supernodes.parents
     return column_starts, parents
@@ -70,7 +67,7 @@ def layout_of(starts: Array, cols: Array, graph: Graph, supernodes: Supernodes) 
     def trace(row_starts: Array, rows: Array, updates: Array) -> Array:
         heights, (last_rows, last_updates) = np.zeros_like(widths), np.full((2, len(widths)), NONE, np.int64)
         tree, found = (order, positions, owners, parents), (heights, update_starts, row_starts, rows, updates)
-        _trace_rows(*graph, *tree, last_rows, last_updates, *found)
+        _trace_rows(graph, *tree, last_rows, last_updates, *found)
         return heights
 
     heights = trace(column_starts, np.empty(0, np.int32), np.empty((0, 3), np.int32))
@@ -97,8 +94,7 @@ def coordinates(panels: Panels) -> tuple[Array, Array]:
 
 @kernel
 def _trace_rows(
-    starts: Array,
-    neighbours: Array,
+    graph: Graph,
     order: Array,
     positions: Array,
     owners: Array,
@@ -118,8 +114,8 @@ def _trace_rows(
         if listing:
             rows[row_starts[target] + heights[target]] = row
         heights[target] += 1
-        for at in range(starts[order[row]], starts[order[row] + 1]):
-            panel = owners[positions[neighbours[at]]]
+        for at in range(graph.starts[order[row]], graph.starts[order[row] + 1]):
+            panel = owners[positions[graph.neighbours[at]]]
             while panel < target and last_rows[panel] != row:
                 if last_updates[panel] < update_starts[target]:
                     last_updates[panel] = update_count

@@ -80,15 +80,11 @@ def _grown(graph: Weighted, random: np.random.Generator) -> _Cut:
 def _refined(graph: Weighted, sides: Array) -> _Cut:
     n, totals = len(sides), np.bincount(sides, graph.weights, 3)
     most_pushes = n + len(graph.neighbours)
-    work = (
-        np.empty(n, np.int32),
-        np.empty(2 * n, np.int32),
-        np.empty(most_pushes, np.int64),
-        np.empty(most_pushes, np.int32),
-    )
+    gains, moved = np.empty(n, np.int32), np.empty(2 * n, np.int32)
+    heap, pushed = np.empty(most_pushes, np.int64), np.empty(most_pushes, np.int32)
     cost, side, failures = np.inf, int(totals[:SEPARATOR].argmin()), 0
     while failures < 2:
-        reached = _shift(graph, sides, totals, side, np.flatnonzero(sides == SEPARATOR), *work)
+        reached = _shift(graph, sides, totals, side, np.flatnonzero(sides == SEPARATOR), gains, moved, heap, pushed)
         cost, side, failures = reached, 1 - side, 0 if reached < 0.999 * cost else failures + 1
     return _Cut(cost, sides)
 

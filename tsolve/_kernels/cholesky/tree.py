@@ -40,28 +40,27 @@ def _renumbered(parents: Array, moves: Array) -> Array:
 def supernodes_of(graph: Graph, order: Array) -> Supernodes:
     """For an order with the same fill as the given one."""
     n = len(order)
-    parents, sizes, moves, scratch = np.empty((4, n), np.int32)
-    _find_parents(*graph, order, inverse_of(order), parents, scratch)
-    _postorder(parents, sizes, moves, scratch)
+    parents, moves, scratch = np.empty((3, n), np.int32)
+    _find_parents(graph, order, inverse_of(order), parents, scratch)
+    _postorder(parents, np.ones(n, np.int32), moves, scratch)
     sources = inverse_of(moves)
     order, parents = order[sources], _renumbered(parents[sources], moves)
 
     counts, tops, widths = np.zeros(n, np.int64), np.empty(n, np.int32), np.ones(n, np.int64)
-    _count_columns(*graph, order, inverse_of(order), parents, counts, np.full(n, NONE, np.int32), scratch)
+    latest, shortcuts = np.full(n, NONE, np.int32), np.arange(n, dtype=np.int32)
+    _count_columns(graph, order, inverse_of(order), parents, counts, latest, shortcuts)
     _amalgamate(parents, counts, counts.copy(), widths, tops)
     sources, last = tops.argsort(kind="stable").astype(np.int32), np.flatnonzero(tops == np.arange(n))
     return Supernodes(order[sources], widths[last], counts[last] - 1, _renumbered(parents[last], inverse_of(sources)))
 
 
 @kernel
-def _find_parents(
-    starts: Array, neighbours: Array, order: Array, positions: Array, parents: Array, shortcuts: Array
-) -> None:
+def _find_parents(graph: Graph, order: Array, positions: Array, parents: Array, shortcuts: Array) -> None:
     """Each row adopts the roots of the trees that its entries are in. `shortcuts` lead towards those roots."""
     for row in range(len(order)):
         parents[row], shortcuts[row] = NONE, row
-        for at in range(starts[order[row]], starts[order[row] + 1]):
-            column = positions[neighbours[at]]
+        for at in range(graph.starts[order[row]], graph.starts[order[row] + 1]):
+            column = positions[graph.neighbours[at]]
             while column < row:
                 above, shortcuts[column] = shortcuts[column], row
                 if above == column:
@@ -72,10 +71,8 @@ def _find_parents(
 
 @kernel
 def _postorder(parents: Array, sizes: Array, moves: Array, room: Array) -> None:
-    """Where to move each column so that every subtree is a run that ends with its root."""
+    """Where to move each column so that every subtree is a run that ends with its root. `sizes` starts as ones."""
     n = room_for_roots = len(parents)
-    for column in range(n):
-        sizes[column] = 1
     for column in range(n):
         if parents[column] != NONE:
             sizes[parents[column]] += sizes[column]
@@ -90,14 +87,7 @@ def _postorder(parents: Array, sizes: Array, moves: Array, room: Array) -> None:
 
 @kernel
 def _count_columns(
-    starts: Array,
-    neighbours: Array,
-    order: Array,
-    positions: Array,
-    parents: Array,
-    counts: Array,
-    latest: Array,
-    shortcuts: Array,
+    graph: Graph, order: Array, positions: Array, parents: Array, counts: Array, latest: Array, shortcuts: Array
 ) -> None:
     """The entries in each column of L, which is the number of row subtrees that hold it (Gilbert, Ng and Peyton, 1994).
 
@@ -106,12 +96,10 @@ def _count_columns(
     0 outside. The ancestor is the lowest unfinished column above the earlier of the two.
     """
     for column in range(len(order)):
-        shortcuts[column] = column
-    for column in range(len(order)):
         # On the diagonal, the +1 and the ancestor's −1 cancel, unless the row has nothing else.
         counts[column] += latest[column] == NONE
-        for at in range(starts[order[column]], starts[order[column] + 1]):
-            row = positions[neighbours[at]]
+        for at in range(graph.starts[order[column]], graph.starts[order[column] + 1]):
+            row = positions[graph.neighbours[at]]
             if row > column:
                 ancestor, latest[row] = latest[row], column
                 counts[column] += 1
