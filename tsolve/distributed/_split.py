@@ -1,5 +1,6 @@
 """Share out a matrix that one rank holds."""
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +40,12 @@ def split(A: Any, group: "torch.distributed.ProcessGroup | None" = None, *, reor
         if ranks.rank == 0:
             A = _checked(A, ranks)
             parts = _parts_of(A, ranks.size, reorder=reorder)
-            sizes = A.shape[-1], *(len(part[1]) for part in parts), *A.shape[:-2]
-            description = " ".join(map(str, (A.device.type, str(A.dtype).removeprefix("torch."), *sizes)))
-    kind, dtype, *numbers = str(ranks.first(description)).split()
-    n, *sizes_and_batch = map(int, numbers)
-    count, batch = sizes_and_batch[ranks.rank], sizes_and_batch[ranks.size :]
+            counts = [len(part[1]) for part in parts]
+            description = json.dumps((A.device.type, str(A.dtype).removeprefix("torch."), A.shape, counts))
+    kind, dtype, (*batch, _, n), counts = json.loads(str(ranks.first(description)))
 
     if ranks.rank:
-        height = int(np.diff(chunk_starts(n, ranks.size))[ranks.rank])
+        height, count = int(np.diff(chunk_starts(n, ranks.size))[ranks.rank]), counts[ranks.rank]
         indices = [torch.empty(size, dtype=torch.int64, device=kind) for size in (height, count, count, count)]
         parts = [(*indices, torch.empty(*batch, count, dtype=getattr(torch, dtype), device=kind))]
     for field, own in enumerate(parts[0]):

@@ -18,10 +18,6 @@ from ..._torch.internals import outside_transforms
 from ..ranks import Ranks, Terms
 
 
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _account_of(error: Exception, rank: int) -> str:
     """The nearest built-in class, so that the same `except` clause catches it on every rank."""
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
@@ -53,7 +49,7 @@ class Group(Ranks):
 
     def total(self, terms: Tensor) -> Tensor:
         terms = resolved(terms)
-        dist.all_reduce(_as_real(terms), group=self.group)
+        dist.all_reduce(terms, group=self.group)
         return terms
 
     def count(self, numbers: ArrayLike) -> NDArray[Any]:
@@ -102,7 +98,7 @@ class Group(Ranks):
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Callable[[], None]:
         """Start to send contiguous tensors to some ranks, and to fill others. Returns the call that waits for it."""
         operations = [
-            dist.P2POp(operation, _as_real(tensor), group=self.group, group_peer=peer)
+            dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
             for operation, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in tensors.items()
             if tensor.numel()
