@@ -44,21 +44,6 @@ class _Blocks(NamedTuple):
     """The pattern of M, and its entries' places."""
 
 
-def _blocks_of(structure: Structure, size: int) -> _Blocks:
-    (rows, cols), n = distinct_entries(structure), structure.n
-    size = min(size, n)
-    per_system, index = -(-n // size), torch.arange(structure.shape[0], device=cols.device)
-    block, within = index // n * per_system + index % n // size, index % n % size
-
-    sources = (block[rows] == block[cols]).nonzero().squeeze(1)
-    targets = ((block * size + within) * size)[rows[sources]] + within[cols[sources]]
-
-    own, step = ((index % n - within)[:, None] + torch.arange(size, device=cols.device) < n).nonzero().unbind(1)
-    csr = narrow_structure(own, own - within[own] + step, structure.shape).by_rows.sorting.csr
-    places = (block * size + within)[own] * size + step
-    return _Blocks(structure.shape[0] // n * per_system, size, sources, targets, csr, places)
-
-
 class _Inverses(SweepState):
     def __init__(self, blocks: _Blocks, A: StoredOperator, *, positive: bool) -> None:
         """A block that is singular, or is not positive definite though it must be, is replaced by its rows' norms."""
@@ -94,7 +79,18 @@ class BlockInverses(SweepPreconditioner):
         return BlockInverses, self.for_hermitian
 
     def analyse(self, structure: Structure) -> _Blocks:
-        return _blocks_of(structure, int(self.options.block_size))
+        (rows, cols), n = distinct_entries(structure), structure.n
+        size = min(int(self.options.block_size), n)
+        per_system, index = -(-n // size), torch.arange(structure.shape[0], device=cols.device)
+        block, within = index // n * per_system + index % n // size, index % n % size
+
+        sources = (block[rows] == block[cols]).nonzero().squeeze(1)
+        targets = ((block * size + within) * size)[rows[sources]] + within[cols[sources]]
+
+        own, step = ((index % n - within)[:, None] + torch.arange(size, device=cols.device) < n).nonzero().unbind(1)
+        csr = narrow_structure(own, own - within[own] + step, structure.shape).by_rows.sorting.csr
+        places = (block * size + within)[own] * size + step
+        return _Blocks(structure.shape[0] // n * per_system, size, sources, targets, csr, places)
 
     def setup(self, symbolic: _Blocks, A: StoredOperator) -> _Inverses:
         return _Inverses(symbolic, A, positive=self.for_hermitian)

@@ -54,24 +54,18 @@ def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Ten
     return factors
 
 
-Triangle = tuple[bool, bool, bool]
-"""Whether the factors enter as their adjoint, whether that is the upper triangle, and whether its diagonal is 1."""
-
-
 class _Factors(SweepState):
-    def __init__(
-        self, A: StoredOperator, structure: Structure, values: Tensor, triangles: Callable[[bool], list[Triangle]]
-    ) -> None:
-        """triangles(adjoint) are the two that M or Mᴴ solves with."""
+    def __init__(self, A: StoredOperator, structure: Structure, values: Tensor, *, is_cholesky: bool) -> None:
         super().__init__(A)
-        self._structure, self._values, self._triangles = structure, values, triangles
+        self._structure, self._values, self._is_cholesky = structure, values, is_cholesky
 
     def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
+        """M solves with L and then U, and Mᴴ with Uᴴ and then Lᴴ. For IC(0), both solve with G and then Gᴴ."""
         structure, n = self._structure, self._structure.shape[0]
         sweeps: list[Sweep] = []
-        for side, target, (transposed, upper, unit) in zip(
-            (GIVEN, 0), (0, RESULT), self._triangles(adjoint), strict=True
-        ):
+        for upper, side, target in ((False, GIVEN, 0), (True, 0, RESULT)):
+            transposed = upper if self._is_cholesky else adjoint
+            unit = not self._is_cholesky and upper == adjoint  # L and Lᴴ have ones on their diagonal.
             schedule = (structure.by_cols if transposed else structure.by_rows).schedule(upper=upper, unit=unit)
             values = self._values.conj_physical() if transposed else self._values
             sweeps.append(Substitution(n, target, side, schedule, values))
@@ -85,23 +79,12 @@ class IncompleteLU(SweepPreconditioner):
         return whole_diagonal(structure)
 
     def setup(self, symbolic: Completion, A: StoredOperator) -> _Factors:
-        """M solves with L and then U, and Mᴴ with Uᴴ and then Lᴴ."""
         factors = _factor(symbolic, symbolic.values_from(A.sign_normalised()), torch.abs, A.reader)
-        return _Factors(
-            A, symbolic.structure, factors, lambda adjoint: [(adjoint, False, not adjoint), (adjoint, True, adjoint)]
-        )
+        return _Factors(A, symbolic.structure, factors, is_cholesky=False)
 
     def second_advice(self, A: StoredOperator, workload: Workload, method: Any) -> Preconditioner | None:
         """A GPU takes longer for its triangular solves than for the steps that they save."""
         return self if workload.on_cpu and method.requires == Symmetry.GENERAL else None
-
-
-def _mirrored(structure: Structure) -> Completion:
-    """The lower triangle, and its mirror image in place of the upper."""
-    rows, cols = distinct_entries(structure)
-    lower, strict = ((rows >= cols + gap).nonzero().squeeze(1).to(cols.dtype) for gap in (0, 1))
-    positions = torch.cat((rows[lower], cols[strict])), torch.cat((cols[lower], rows[strict]))
-    return completed(*positions, torch.cat((lower, strict)), structure.shape[0], len(cols))
 
 
 class IncompleteCholesky(SweepPreconditioner):
@@ -110,7 +93,11 @@ class IncompleteCholesky(SweepPreconditioner):
     name = "ic0"
 
     def analyse(self, structure: Structure) -> Completion:
-        return _mirrored(structure)
+        """The lower triangle, and its mirror image in place of the upper."""
+        rows, cols = distinct_entries(structure)
+        lower, strict = ((rows >= cols + gap).nonzero().squeeze(1).to(cols.dtype) for gap in (0, 1))
+        positions = torch.cat((rows[lower], cols[strict])), torch.cat((cols[lower], rows[strict]))
+        return completed(*positions, torch.cat((lower, strict)), structure.shape[0], len(cols))
 
     def setup(self, symbolic: Completion, A: StoredOperator) -> _Factors:
         structure, values = symbolic.structure, symbolic.values_from(A.sign_normalised())
@@ -120,4 +107,4 @@ class IncompleteCholesky(SweepPreconditioner):
         factors, take = _factor(symbolic, values, torch.real, A.reader), structure.by_rows.take
         roots = take(factors, symbolic.diagonal).real.sqrt()
         factor = factors.index_fill_(1, symbolic.diagonal.long(), 1).mul_(take(roots, structure.cols))
-        return _Factors(A, structure, factor, lambda _: [(False, False, False), (True, True, False)])
+        return _Factors(A, structure, factor, is_cholesky=True)
