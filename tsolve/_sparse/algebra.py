@@ -1,6 +1,6 @@
 """Sums, multiples, products and parts of sparse matrices, each as a pattern with its values.
 
-Which entries a result has is `_pattern/symbolic.py`'s business. Here its values come from the primitives.
+Which entries a result has is `indices/symbolic.py`'s business. Here its values come from the primitives.
 """
 
 import math
@@ -48,10 +48,8 @@ def _aligned(matrices: Sequence[Stored], names: Sequence[str]) -> tuple[list[Sto
     """The matrices in one dtype and on patterns of one batch, and the batch to which their values broadcast."""
     widest, batch = 0, matrices[0].shape()[:-2]
     for at, matrix in enumerate(matrices):
-        if (
-            common_dtype(names[widest], matrices[widest].values, names[at], matrix.values)
-            != matrices[widest].values.dtype
-        ):
+        so_far = matrices[widest].values
+        if common_dtype(names[widest], so_far, names[at], matrix.values) != so_far.dtype:
             widest = at
         batch = broadcast_batches(batch, matrix.shape()[:-2], "the operands")
     dtype, outer = matrices[widest].values.dtype, len(batch) - max([len(m.pattern._batch) for m in matrices])

@@ -88,10 +88,8 @@ def _as_columns(values: Any, b: Tensor, batch: Sequence[int], is_vector: bool) -
         dtype = torch.promote_types(b.dtype, torch.complex64) if isinstance(values, complex) else b.dtype
         return b.new_ones(1, 1, dtype=dtype) * values
     if isinstance(values, (list, tuple, np.ndarray)):
-        is_complex = np.iscomplexobj(values)
-        values = b.new_tensor(
-            np.array(values), dtype=torch.promote_types(b.dtype, torch.complex64) if is_complex else b.dtype
-        )
+        dtype = torch.promote_types(b.dtype, torch.complex64) if np.iscomplexobj(values) else b.dtype
+        values = b.new_tensor(np.array(values), dtype=dtype)
     given = values.reshape(1) if isinstance(values, Tensor) and values.ndim == 0 else values
     check_dense("values", given)
     columns = given.unsqueeze(-1) if is_vector or given.ndim == 1 else given

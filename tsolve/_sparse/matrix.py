@@ -17,10 +17,6 @@ from .pattern import Pattern
 from .shortcuts import repeat_product
 
 
-def _stored(operand: Any) -> _algebra.Stored:
-    return (operand if isinstance(operand, SparseMatrix) else SparseMatrix(*read_matrix(operand)))._stored
-
-
 def _is_sparse(operand: Any) -> bool:
     return isinstance(operand, SparseMatrix) or (not is_dense(operand) and is_matrix(operand))
 
@@ -33,7 +29,7 @@ def _is_known(operand: Any) -> bool:
 def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix":
     if not (_is_known(a) and _is_known(b)):
         return NotImplemented
-    return SparseMatrix(*_algebra.combine(operation, _stored(a), _stored(b)))
+    return SparseMatrix(*_algebra.combine(operation, as_sparse(a)._stored, as_sparse(b)._stored))
 
 
 class SparseMatrix:
@@ -216,7 +212,7 @@ class SparseMatrix:
 
     def _times(self, x: Any, backend: str) -> Any:
         if _is_sparse(x):
-            return SparseMatrix(*_algebra.multiply(self._stored, _stored(x), backend))
+            return SparseMatrix(*_algebra.multiply(self._stored, as_sparse(x)._stored, backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
             raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
@@ -224,7 +220,7 @@ class SparseMatrix:
 
     def _left_times(self, x: Any, backend: str) -> Any:
         if _is_sparse(x):
-            return SparseMatrix(*_algebra.multiply(_stored(x), self._stored, backend))
+            return SparseMatrix(*_algebra.multiply(as_sparse(x)._stored, self._stored, backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self._pattern._shape[0]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.compile import Expression, behind, computed, later, make, now, traced
+from .._torch.compile import Expression, behind, computed, function, later, make, now, traced
 from .._torch.handles import handle_for, resolve
 from .._torch.untracked import unwrap
 from . import products
@@ -20,7 +20,7 @@ from .indices.resampling import Resampling
 from .indices.structure import Structure
 from .indices.validation import as_indices, check_batch_shape, check_shape, check_size
 from .resample import resample
-from .traced import TracedResampling, TracedStructure, coordinates, derive, oriented, recognised
+from .traced import TracedResampling, TracedStructure, coordinates, oriented
 
 
 def handle_from(
@@ -28,7 +28,7 @@ def handle_from(
 ) -> Tensor:
     """The handle of the structure that the indices describe."""
     if torch.compiler.is_compiling():
-        return make(later(recognised, notation.__name__, [now(unwrap, given) for given in indices], sizes))
+        return make(later(recent.recognise, function(notation), [now(unwrap, given) for given in indices], sizes))
     if look_up:
         return handle_for(recent.recognise(notation, indices, sizes))
     return handle_for(Structure.from_coordinates(*notations.read(notation, indices, sizes)))
@@ -226,7 +226,7 @@ class Pattern:
             return Pattern._around(structure, index_dtype, shape)
         from .._torch import dynamo
 
-        handle = make(later(derive, operation.__name__, [operand._later for operand in operands], settings))
+        handle = make(later(derived.structure, function(operation), [operand._later for operand in operands], settings))
         entries = dynamo.with_a_row_for_each_entry(handle).shape[0] if entries is None else entries
         return Pattern._holding(handle, shape, entries, index_dtype, operands[0]._device)
 

@@ -8,6 +8,7 @@ the graph three views. Only the rules for vmap need the full shapes.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -74,6 +75,9 @@ def sampled_sparse_product(entries: ProductPatterns, u: Tensor, v: Tensor) -> Te
 
 
 class _Bilinear(transforms.Primitive):
+    function: Callable[..., Tensor]
+    """The function above that applies this primitive. The rules call it, since their operands may be batched."""
+
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.entries, *operands = inputs
@@ -81,14 +85,21 @@ class _Bilinear(transforms.Primitive):
         ctx.save_for_backward(*operands)
         ctx.save_for_forward(*operands)
 
+    @classmethod
+    def jvp(cls, ctx: Any, _: None, a_dot: Tensor | None, b_dot: Tensor | None) -> Tensor:
+        with transforms.primals(ctx.saved_tensors) as (a, b):
+            terms = [pair for pair in ((a_dot, b), (a, b_dot)) if all(t is not None for t in pair)]
+            return functools.reduce(torch.add, [cls.function(ctx.entries, *pair) for pair in terms])
 
-def _product_rule(function: Any, ctx: Any, a_dot: Tensor | None, b_dot: Tensor | None) -> Tensor:
-    with transforms.primals(ctx.saved_tensors) as (a, b):
-        terms = [function(ctx.entries, *pair) for pair in ((a_dot, b), (a, b_dot)) if all(t is not None for t in pair)]
-        return functools.reduce(torch.add, terms)
+    @classmethod
+    def vmap(cls, info: Any, dims: tuple[Any, ...], entries: Any, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+        operands = [(a, dims[1]), (b, dims[2])]
+        return transforms.as_more_systems(functools.partial(cls.function, entries), operands, info.batch_size)
 
 
 class _Product(_Bilinear):
+    function = staticmethod(product)
+
     @staticmethod
     def forward(entries: Sparsity, values: Tensor, x: Tensor) -> Tensor:
         return entries.product(values, x)
@@ -105,21 +116,16 @@ class _Product(_Bilinear):
         x_bar = adjoint_product(ctx.entries, values, y_bar) if ctx.needs_input_grad[2] else None
         return None, values_bar, x_bar
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, values_dot: Tensor | None, x_dot: Tensor | None) -> Tensor:
-        return _product_rule(product, ctx, values_dot, x_dot)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: Sparsity, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
-        if dims[1] is None:
-            return transforms.as_more_columns(
-                functools.partial(product, entries, values), [(x, dims[2])], info.batch_size
-            )
-        operands = [(values, dims[1]), (x, dims[2])]
-        return transforms.as_more_systems(functools.partial(product, entries), operands, info.batch_size)
+    @classmethod
+    def vmap(cls, info: Any, dims: tuple[Any, ...], entries: Sparsity, values: Tensor, x: Tensor) -> tuple[Tensor, int]:
+        if dims[1] is not None:
+            return super().vmap(info, dims, entries, values, x)
+        return transforms.as_more_columns(functools.partial(product, entries, values), [(x, dims[2])], info.batch_size)
 
 
 class _SampledProduct(_Bilinear):
+    function = staticmethod(sampled_product)
+
     @staticmethod
     def forward(entries: Sparsity, u: Tensor, v: Tensor) -> Tensor:
         return entries.sampled_product(u, v)
@@ -133,17 +139,10 @@ class _SampledProduct(_Bilinear):
         v_bar = adjoint_product(ctx.entries, values_bar, u) if ctx.needs_input_grad[2] else None
         return None, u_bar, v_bar
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, u_dot: Tensor | None, v_dot: Tensor | None) -> Tensor:
-        return _product_rule(sampled_product, ctx, u_dot, v_dot)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: Sparsity, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
-        operands = [(u, dims[1]), (v, dims[2])]
-        return transforms.as_more_systems(functools.partial(sampled_product, entries), operands, info.batch_size)
-
 
 class _SampledSparseProduct(_Bilinear):
+    function = staticmethod(sampled_sparse_product)
+
     @staticmethod
     def forward(entries: ProductPatterns, u: Tensor, v: Tensor) -> Tensor:
         return entries.w.sampled_sparse_product(entries.u, u, entries.v, v.conj())
@@ -158,12 +157,3 @@ class _SampledSparseProduct(_Bilinear):
         if ctx.needs_input_grad[2]:  # w̄ᵀ (uᴴ)ᵀ, at the entries of v.
             v_bar = sampled_sparse_product(ProductPatterns(at.v, at.w.transposed(), at.u.transposed()), w_bar, u.conj())
         return None, u_bar, v_bar
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, u_dot: Tensor | None, v_dot: Tensor | None) -> Tensor:
-        return _product_rule(sampled_sparse_product, ctx, u_dot, v_dot)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], entries: ProductPatterns, u: Tensor, v: Tensor) -> tuple[Tensor, int]:
-        operands = [(u, dims[1]), (v, dims[2])]
-        return transforms.as_more_systems(functools.partial(sampled_sparse_product, entries), operands, info.batch_size)

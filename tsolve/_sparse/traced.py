@@ -7,21 +7,12 @@ from torch import Tensor
 
 from .._torch.compile import StandIn, behind, later, like
 from .backend_products import structure_for
-from .indices import derived, notations, recent, symbolic
 from .indices.resampling import Resampling
 from .indices.structure import Structure
 
 
 def oriented(structure: Structure, is_transposed: bool) -> Structure:
     return structure.transposed() if is_transposed else structure
-
-
-def recognised(notation: str, indices: Sequence[Tensor], sizes: Sequence[int]) -> Structure:
-    return recent.recognise(getattr(notations, notation), indices, sizes)
-
-
-def derive(operation: str, operands: Sequence[Structure], settings: Sequence[int]) -> Structure:
-    return derived.structure(getattr(symbolic, operation), operands, settings)
 
 
 def coordinates(structure: Structure) -> Tensor:
