@@ -91,7 +91,9 @@ class SparseLinear(nn.Module):
         nn.Module.__init__(self)
         self._structure, self._save_memory = masks.checked_structure(structure), bool(save_memory)
         sparsity = masks.checked_sparsity(sparsity, self._structure, prune=prune)
-        _check_parameters(weight, bias)
+        if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
+            raise ValueError("the weight has no values yet, so it cannot be pruned")
+        _check_dtypes(weight, bias)
         self.out_features, self.in_features = weight.shape
         mask = masks.choose(weight.detach(), sparsity, self._structure)
         if self._structure == "2:4":
@@ -243,12 +245,6 @@ class SparseLinear(nn.Module):
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
-
-
-def _check_parameters(weight: Tensor, bias: Tensor | None) -> None:
-    if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
-        raise ValueError("the weight has no values yet, so it cannot be pruned")
-    _check_dtypes(weight, bias)
 
 
 def _check_dtypes(weight: Tensor, bias: Tensor | None) -> None:

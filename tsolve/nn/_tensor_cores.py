@@ -5,7 +5,6 @@ row-major order, followed by their positions, and only the values change. That l
 when the weight is first compressed. Where the test fails, every call compresses anew.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -39,6 +38,8 @@ def _starts_with(compressed: Tensor, values: Tensor) -> bool:
 
 class TensorCores:
     """A weight that is compressed in one dtype, padded with zeros to sizes that the library takes."""
+
+    name = "2:4 tensor cores"
 
     def __init__(self, entries: MaskEntries, dtype: torch.dtype) -> None:
         self._shape, self._padded = entries.shape, (_whole_tiles(entries.shape[0]), _whole_tiles(entries.shape[1]))
@@ -93,10 +94,3 @@ class TensorCores:
         y = plan(self._compressed if self._dense is None else plan.compress(self._dense), x)
         y = (y if y.shape == (rows, outputs) else y[:rows, :outputs]).contiguous()
         return y if bias is None or is_fused else y.add_(bias)
-
-
-class TensorCorePath:
-    name = "2:4 tensor cores"
-
-    def __init__(self, cores: TensorCores, choice: Choice) -> None:
-        self.forward = functools.partial(cores.forward, choice)

@@ -108,12 +108,12 @@ class Weight:
             if len(_fastest_ways) >= _MAX_CLASSES:
                 _fastest_ways.clear()
             way = _fastest_ways.setdefault(kind, way)
-        path = self._path(way, dtype)
+        owner, function = (_path_name(way), dtype), self._function(way, dtype, product)
         # Free what only the slower paths needed.
-        self._paths = {name: kept for name, kept in self._paths.items() if name in in_use or name == _owner(way, dtype)}
+        self._paths = {name: kept for name, kept in self._paths.items() if name in in_use or name == owner}
         names = {name for name, _ in self._paths}
         self.entries.keep_only(places=DENSE in names, structure=SPARSE in names)
-        return path.name, getattr(path, product)
+        return self._paths[owner].name, function
 
     def _ways(self, product: str, dtype: torch.dtype, rows: int) -> Iterator[Hashable]:
         """The first is the one to take if timing is ruled out."""
@@ -122,7 +122,7 @@ class Weight:
         may_be_dense = not self._save_memory and (dtype != torch.int8 or DensePath.takes_int8(self.entries))
         is_too_dense = rows > _FEW_ROWS and self.count > _TOO_DENSE * self.shape[0] * self.shape[1]
         if has_cores:
-            yield from self._owned(_CORES, dtype).choices(rows)
+            yield from self._path(_CORES, dtype).choices(rows)
         elif not (may_be_dense and is_too_dense):
             yield SPARSE
         if may_be_dense:
@@ -133,7 +133,7 @@ class Weight:
     ) -> Hashable:
         def trials(ways: list[Hashable], rows: int) -> Trials[Hashable]:
             sample = [t[:rows] if t is not None and t.ndim == 2 else t for t in operands]
-            found = {way: functools.partial(getattr(self._path(way, dtype), product), *sample) for way in ways}
+            found = {way: functools.partial(self._function(way, dtype, product), *sample) for way in ways}
             for trial in found.values():
                 trial()
             return found
@@ -143,19 +143,20 @@ class Weight:
         in_full = functools.partial(trials, rows=rows)
         return fastest(trials(left, min(rows, _ROWS_IN_A_SAMPLE)), in_full, self.bits.device)
 
-    def _path(self, way: Hashable, dtype: torch.dtype) -> Any:
-        owned = self._owned(_owner(way, dtype)[0], dtype)
-        return owned if way in (SPARSE, DENSE) else _cores().TensorCorePath(owned, way)
+    def _function(self, way: Hashable, dtype: torch.dtype, product: str) -> Callable[..., Tensor]:
+        function = getattr(self._path(_path_name(way), dtype), product)
+        return function if way in (SPARSE, DENSE) else functools.partial(function, way)
 
-    def _owned(self, name: Hashable, dtype: torch.dtype) -> Any:
+    def _path(self, name: Hashable, dtype: torch.dtype) -> Any:
         if (name, dtype) not in self._paths:
             make = SparsePath if name == SPARSE else DensePath if name == DENSE else _cores().TensorCores
             self._paths[name, dtype] = make(self.entries, dtype)
         return self._paths[name, dtype]
 
 
-def _owner(way: Hashable, dtype: torch.dtype) -> tuple[Hashable, torch.dtype]:
-    return way if way in (SPARSE, DENSE) else _CORES, dtype
+def _path_name(way: Hashable) -> Hashable:
+    """All of cuSPARSELt's choices share one path."""
+    return way if way in (SPARSE, DENSE) else _CORES
 
 
 def _cores() -> Any:

@@ -85,21 +85,18 @@ class Choice(NamedTuple):
     algorithm: int
 
 
-def result_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.int32 if dtype == torch.int8 else dtype
-
-
 class Plan:
     """For x of `rows` × `inputs` and W of `outputs` × `inputs`, both by rows."""
 
     def __init__(self, rows: int, outputs: int, inputs: int, like: Tensor, choice: Choice, bias: Tensor | None) -> None:
         """The plan keeps the address of `bias`, which needs the weight to come first."""
-        self.choice, self._bias, self._shape, self._dtype = choice, bias, (rows, outputs), result_dtype(like.dtype)
+        self.choice, self._bias, self._shape = choice, bias, (rows, outputs)
+        self._dtype = torch.int32 if like.dtype == torch.int8 else like.dtype
         self._handle = _handle(like.device)
         self._parts: list[tuple[str, Any]] = []
         weakref.finalize(self, _destroy, self._parts).atexit = False
 
-        self._weight = weight = self._matrix("Structured", outputs, inputs, like.dtype, _ROW_MAJOR)
+        weight = self._matrix("Structured", outputs, inputs, like.dtype, _ROW_MAJOR)
         x = self._matrix("Dense", rows, inputs, like.dtype, _ROW_MAJOR)
         shape, operands = ((outputs, rows), (weight, x)) if choice.weight_first else ((rows, outputs), (x, weight))
         y = self._matrix(
