@@ -1,20 +1,20 @@
 """CuPy's solvers."""
 
 import cmath
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import cupy
 import torch
+from cupyx.scipy import sparse
 from cupyx.scipy.sparse import linalg
 from torch import Tensor
 
 from tsolve._solvers.direct import superlu
 from tsolve.backend import Matrix, Task
 from tsolve_scipy.interface import SciPyInterface
-
-from . import arrays
 
 
 class _Exhausted(Exception):
@@ -24,21 +24,36 @@ class _Exhausted(Exception):
 class CuPy(SciPyInterface):
     methods = ("cg", "cgs", "minres", "gmres", "direct")
     devices = ("cuda",)
-    xp, linalg = cupy, linalg
+    xp, linalg, minres_tolerance = cupy, linalg, "tol"
 
     def from_torch(self, tensor: Tensor) -> Any:
-        return arrays.from_torch(tensor)
+        """On torch's stream, so the two libraries need not negotiate one, which takes longer than the exchange."""
+        return cupy.from_dlpack(tensor.__dlpack__(stream=-1))
 
     def to_torch(self, array: Any) -> Tensor:
-        return arrays.to_torch(array)
+        return torch.from_dlpack(array)
 
     @contextmanager
     def working_on(self, device: torch.device) -> Iterator[None]:
-        with super().working_on(device), arrays.on_torch_stream(device):
+        """With one stream for both libraries, their work is in order without an event, and so is the reuse of memory:
+        CuPy, like torch, keeps a pool for each stream."""
+        stream = torch.cuda.current_stream(device.index)
+        with super().working_on(device), torch.cuda.device(device.index), cupy.cuda.Stream.from_external(stream):
             yield
 
     def load(self, A: Matrix) -> Any:
-        return arrays.csr_around(A)
+        """CuPy's constructor waits for the device to check the indices, so it is called once for a pattern. It narrows
+        them to 32 bits where they fit, as tsolve has done already."""
+        if (template := A.kept.get(__name__)) is None:
+            with self.working_on(A.values.device):
+                no_values = cupy.broadcast_to(cupy.zeros(1), A.cols.shape)
+                cols, crow = self.from_torch(A.cols), self.from_torch(A.crow)
+                template = sparse.csr_matrix((no_values, cols, crow), shape=A.shape)
+                template.has_canonical_format, A.kept[__name__] = True, template
+        matrix = copy.copy(template)
+        with torch.cuda.device(A.values.device.index):
+            matrix.data = self.from_torch(A.values)
+        return matrix
 
     def factor(self, A: Matrix) -> Callable[[Tensor, bool], Tensor] | None:
         """As CuPy's `splu` does: SuperLU's factors from the host, and cuSPARSE's sweeps on the device. Its `spsolve`
@@ -56,9 +71,6 @@ class CuPy(SciPyInterface):
                 return self.to_torch(lu.solve(self.from_torch(b), "NH"[adjoint]))
 
         return solve
-
-    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
-        return linalg.minres(A, b, tol=0.0, **options)[0]
 
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any:
         """CuPy finishes every cycle, and divides by zero if the solution is exact before then, as for A = I. The NaN

@@ -61,15 +61,6 @@ class Csr:
     shape: tuple[int, int] = field(metadata={"static": True})
     is_on_cpu: bool = field(metadata={"static": True})
 
-    @staticmethod
-    def around(A: Matrix) -> "Csr":
-        if (indices := A.kept.get(__name__)) is None:
-            on_cusparse = A.cols.is_cuda and len(A.cols) >= _MANY_ENTRIES
-            rows = None if on_cusparse else from_torch(torch.repeat_interleave(A.crow.diff(), output_size=len(A.cols)))
-            indices = A.kept[__name__] = from_torch(A.cols), from_torch(A.crow), rows
-        cols, crow, rows = indices
-        return Csr(from_torch(A.values), cols, crow, rows, A.shape, A.cols.is_cpu)
-
     def __matmul__(self, x: Any) -> Any:
         if x.ndim == 2 and self.is_on_cpu:  # There BCSR has a kernel of its own, which is slow for one column.
             return sparse.BCSR((self.values, self.cols, self.crow), shape=self.shape) @ x
@@ -95,7 +86,13 @@ class Loaded:
     @cached_property
     def csr(self) -> Csr:
         """On torch's own memory."""
-        return Csr.around(self._A)
+        A = self._A
+        if Csr not in A.kept:
+            on_cusparse = A.cols.is_cuda and len(A.cols) >= _MANY_ENTRIES
+            rows = None if on_cusparse else from_torch(torch.repeat_interleave(A.crow.diff(), output_size=len(A.cols)))
+            A.kept[Csr] = from_torch(A.cols), from_torch(A.crow), rows
+        cols, crow, rows = A.kept[Csr]
+        return Csr(from_torch(A.values), cols, crow, rows, A.shape, A.cols.is_cpu)
 
     @cached_property
     def for_loops(self) -> Operator:

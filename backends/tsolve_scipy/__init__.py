@@ -20,7 +20,7 @@ __all__ = ["backend"]
 
 class SciPy(SciPyInterface):
     methods = ("cg", "cgs", "bicgstab", "minres", "gmres", "direct")
-    xp, linalg = np, linalg
+    xp, linalg, minres_tolerance = np, linalg, "rtol"
 
     def from_torch(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
@@ -70,9 +70,6 @@ class SciPy(SciPyInterface):
         # With this kind of callback, maxiter counts steps. With any other it counts cycles.
         counting = {"callback": lambda _: task.report(), "callback_type": "legacy", "maxiter": task.max_iterations}
         return linalg.gmres(A, b, rtol=task.rtol, restart=task.restart, M=M, **counting)[0]
-
-    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
-        return linalg.minres(A, b, rtol=0.0, **options)[0]
 
 
 backend = SciPy()

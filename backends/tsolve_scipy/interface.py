@@ -26,6 +26,8 @@ class SciPyInterface(Backend):
     takes_functions = True
     xp: ModuleType
     linalg: ModuleType
+    minres_tolerance: str
+    """The library's name for that option."""
 
     @abstractmethod
     def from_torch(self, tensor: Tensor) -> Any: ...
@@ -35,10 +37,6 @@ class SciPyInterface(Backend):
 
     @abstractmethod
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
-
-    @abstractmethod
-    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
-        """The library's MINRES with no tolerance."""
 
     def working_on(self, device: torch.device) -> AbstractContextManager[Any]:
         """A breakdown divides by zero. tsolve reports that in its own words."""
@@ -111,7 +109,8 @@ class SciPyInterface(Backend):
 
         try:
             options = {"maxiter": task.max_iterations, "M": on_parts(M, 1 / gain), "callback": after_step}
-            return times(gain, joined(self.minres_to_the_end(on_parts(A, gain), parts, **options)))
+            x, _ = self.linalg.minres(on_parts(A, gain), parts, **{self.minres_tolerance: 0.0}, **options)
+            return times(gain, joined(x))
         except Finished as finished:
             return finished.x
         except ValueError as error:

@@ -6,7 +6,7 @@ owner wait for the reader, so the host does, before the source can be freed or o
 
 from typing import Any
 
-from tsolve_cupy import arrays  # If CuPy is missing, this says how to install it.
+import tsolve_cupy  # noqa: F401 (if CuPy is missing, this says how to install it)
 
 # isort: split
 import cupy
@@ -25,7 +25,7 @@ _INDICES = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": (
 def borrow(array: Any) -> Tensor:
     """On the array's memory, unless that is strided: torch cannot take negative strides."""
     with array.device:
-        return arrays.to_torch(cupy.ascontiguousarray(array))
+        return torch.from_dlpack(cupy.ascontiguousarray(array))
 
 
 def read(A: Any) -> Stored:
