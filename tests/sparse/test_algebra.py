@@ -15,7 +15,7 @@ from test_derivative_modes import MODES
 from torch.autograd import gradcheck, gradgradcheck
 
 import tsolve
-from tsolve._sparse.indices import fill
+from tsolve._sparse.indices import symbolic
 
 
 def block_diag(*blocks):
@@ -98,8 +98,8 @@ def test_any_small_shape_and_offset(m, k, n, offset, batch):
 @pytest.mark.parametrize("shape", [(9, 12, 8), (3, 0, 3), (0, 3, 3), (1, 20, 20)])
 def test_the_symbolic_product_in_chunks_equals_scipy_s(shape, chunk, device):
     A, B = scattered(shape[:2])[0].pattern, scattered(shape[1:])[0].pattern
-    expected = fill.by_scipy(A._structure, B._structure, 1)
-    found = fill.by_sorting(A.to(device)._structure, B.to(device)._structure, 1, chunk)
+    expected = symbolic.product_by_scipy(A._structure, B._structure, 1)
+    found = symbolic.product_by_sorting(A.to(device)._structure, B.to(device)._structure, 1, chunk)
     assert (found.rows.tolist(), found.cols.tolist()) == (expected.rows.tolist(), expected.cols.tolist())
 
 

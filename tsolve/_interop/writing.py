@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._sparse.algebra import Stored, coalesce
+from .._sparse.algebra import Stored, coalesce, values_at
 from .._sparse.indices import symbolic
 from .._sparse.indices.members import Coordinates, split_compressed, unravel
 from .._sparse.indices.notations import expand_blocks
@@ -53,12 +53,11 @@ def csr(matrix: Stored) -> tuple[Tensor, Tensor, Tensor]:
 
 def bsr(matrix: Stored, down: int, across: int) -> tuple[Tensor, Tensor, Tensor]:
     """The blocks that hold an entry, filled up with zeros, and their row pointers and columns."""
-    (pattern, values), (height, width) = matrix, matrix.pattern._shape
-    settings, outer = (pattern._count, down, across), values.shape[:-1]
+    pattern, (height, width) = matrix.pattern, matrix.pattern._shape
+    settings = pattern._count, down, across
     blocks = Pattern._derived(_occupied, [pattern], (*pattern._batch, height // down, width // across), settings)
     filled = Pattern._derived(_filled, [blocks], pattern.shape, settings)
-    values = filled._resample(pattern, values.reshape(outer.numel(), pattern.nnz))
-    return values.view(*outer, blocks.nnz, down, across), *_compressed(blocks)
+    return values_at(filled, matrix).unflatten(-1, (blocks.nnz, down, across)), *_compressed(blocks)
 
 
 def _occupied(entries: Structure, count: int, down: int, across: int) -> Coordinates:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .dense_products import sampled
 from .indices import symbolic
-from .operands import accumulator_dtype, broadcast_batches, common_dtype, converted, is_dense
+from .operands import accumulator_dtype, broadcast_batches, common_dtype, converted, folded_values, is_dense
 from .pattern import Pattern
 
 Elementwise = Callable[[Tensor, Any], Tensor]
@@ -63,12 +63,11 @@ def _systems(values: Tensor, outer: Sequence[int]) -> Tensor:
     return values.expand(*outer, values.shape[-1]).reshape(math.prod(outer), values.shape[-1])
 
 
-def _at(target: Pattern, matrix: Stored) -> Tensor:
-    """The matrix's values at the target's entries."""
+def values_at(target: Pattern, matrix: Stored) -> Tensor:
+    """The matrix's values at the target's entries. They may be its own tensor."""
     if target._is(matrix.pattern):
         return matrix.values
-    outer = matrix.values.shape[:-1]
-    return target._resample(matrix.pattern, _systems(matrix.values, outer)).view(*outer, target.nnz)
+    return target._resample(matrix.pattern, folded_values(matrix.values)).view(*matrix.values.shape[:-1], target.nnz)
 
 
 def combine(operation: Elementwise, a: Stored, b: Stored) -> Stored:
@@ -79,7 +78,7 @@ def combine(operation: Elementwise, a: Stored, b: Stored) -> Stored:
     if a.pattern._is(b.pattern) and a.pattern._index_dtype == b.pattern._index_dtype:
         return Stored(a.pattern, operation(a.values, b.values))
     union = Pattern._derived(symbolic.union, [a.pattern, b.pattern], a.pattern.shape, [a.pattern._count])
-    return Stored(union, operation(_at(union, a), _at(union, b)))
+    return Stored(union, operation(values_at(union, a), values_at(union, b)))
 
 
 def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
@@ -128,7 +127,7 @@ def multiply(a: Stored, b: Stored, backend: str) -> Stored:
 
 def coalesce(a: Stored) -> Stored:
     pattern = Pattern._derived(symbolic.distinct, [a.pattern], a.pattern.shape, [a.pattern._count])
-    return Stored(pattern, _at(pattern, a))
+    return Stored(pattern, values_at(pattern, a))
 
 
 def _as_offset(name: str, offset: Any, pattern: Pattern) -> int:
@@ -141,7 +140,7 @@ def _as_offset(name: str, offset: Any, pattern: Pattern) -> int:
 def triangle(a: Stored, diagonal: int, *, upper: bool) -> Stored:
     settings = a.pattern._count, _as_offset("diagonal", diagonal, a.pattern), int(upper)
     pattern = Pattern._derived(symbolic.triangle, [a.pattern], a.pattern.shape, settings)
-    return Stored(pattern, _at(pattern, a))
+    return Stored(pattern, values_at(pattern, a))
 
 
 def diagonal_pattern(pattern: Pattern, offset: int = 0) -> tuple[Pattern, int]:
@@ -154,7 +153,7 @@ def diagonal_pattern(pattern: Pattern, offset: int = 0) -> tuple[Pattern, int]:
 
 def diagonal(a: Stored, offset: int) -> Tensor:
     pattern, length = diagonal_pattern(a.pattern, offset)
-    values = _at(pattern, a)
+    values = values_at(pattern, a)
     return (values.clone() if values is a.values else values).reshape(*a.shape()[:-2], length)
 
 

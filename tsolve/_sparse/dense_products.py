@@ -26,9 +26,8 @@ def times_dense(pattern: Pattern, values: Tensor, x: Tensor, backend: str = NATI
     systems, batch = math.prod(values.shape[:-1]), (*values.shape[:-1], *pattern._batch)
     values, stacked = values.reshape(systems, pattern.nnz), pattern._count * width
     if x.ndim > 1 and x.shape[:-2] == batch:  # Nothing is broadcast.
-        return pattern._product(values, x.reshape(systems, stacked, x.shape[-1]), backend).view(
-            *batch, height, x.shape[-1]
-        )
+        y = pattern._product(values, x.reshape(systems, stacked, x.shape[-1]), backend)
+        return y.view(*batch, height, x.shape[-1])
     fold = Fold(batch, broadcast_batches(batch, x.shape[:-2], "the operands"), x.shape[-1] if x.ndim > 1 else None)
     matrices, columns = fold.tasks
     y = pattern._product(values, fold.dense(x).reshape(systems, stacked, columns), backend)

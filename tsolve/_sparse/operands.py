@@ -122,11 +122,8 @@ class Fold:
         """A task as the user would index it, such as "system 2, column 0". Empty if there is only b."""
         if not self.batch:
             return "" if self.columns is None else f"column {column}"
-        folded: tuple[Any, ...] = (
-            *np.unravel_index(system, self._own_shape),
-            0,
-            *np.unravel_index(column, self._shared_shape),
-        )
+        own, shared = np.unravel_index(system, self._own_shape), np.unravel_index(column, self._shared_shape)
+        folded: tuple[Any, ...] = *own, 0, *shared
         *member, _, column = (int(folded[self._order.index(axis)]) for axis in range(len(folded)))
         parts = [f"system {member[0] if len(member) == 1 else tuple(member)}"]
         return ", ".join(parts if self.columns is None else [*parts, f"column {column}"])

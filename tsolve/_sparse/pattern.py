@@ -16,11 +16,10 @@ from .backend_products import structure_for
 from .backends import NATIVE
 from .indices import derived, notations, recent, symbolic
 from .indices.members import split
-from .indices.resampling import Resampling
 from .indices.structure import Structure
 from .indices.validation import as_indices, check_batch_shape, check_shape, check_size
-from .resample import resample
-from .traced import TracedResampling, TracedStructure, coordinates, oriented
+from .resample import Resampling, TracedResampling, resample
+from .traced import TracedStructure, coordinates, oriented
 
 
 def handle_from(
@@ -120,9 +119,8 @@ class Pattern:
 
     def _transposed(self) -> "Pattern":
         shape = *self._batch, self._shape[1], self._shape[0]
-        return Pattern._holding(
-            self._handle, shape, self._entries, self._index_dtype, self._device, not self._is_transposed
-        )
+        fields = shape, self._entries, self._index_dtype, self._device, not self._is_transposed
+        return Pattern._holding(self._handle, *fields)
 
     @property
     def shape(self) -> torch.Size:

@@ -5,12 +5,11 @@ conversion leaves behind the kernel that it ran, and torch's own guard on its op
 dtypes, devices, shapes, strides, dispatch keys and whether they require grad, all in one call.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Product
 from .._torch.autograd import is_batched_gradient, is_recorded
 from .._torch.internals import is_transforming, is_wrapped
 from .._torch.shortcuts import TensorGuards, is_zero_tensor
@@ -20,12 +19,6 @@ from .products import product
 _MAX_SHORTCUTS = 4
 
 T = TypeVar("T")
-
-
-class _Shortcut(NamedTuple):
-    guards: Any
-    multiply: Product
-    order: Tensor | None
 
 
 def repeat_product(structure: Structure, values: Tensor, x: Any) -> Tensor | None:
@@ -61,5 +54,4 @@ def remember_product(structure: Structure, values: Tensor, x: Tensor) -> None:
     _, order, runs = orientation.sorting
     if runs is None and values.dtype == x.dtype:
         multiply = orientation.kernels.product(orientation.product_layout, x.dtype, x.shape)
-        shortcut = _Shortcut(guards, multiply, order)
-        orientation.shortcuts = with_shortcut(shortcut, orientation.shortcuts)
+        orientation.shortcuts = with_shortcut((guards, multiply, order), orientation.shortcuts)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._torch.compile import StandIn, behind, later, like
 from .backend_products import structure_for
-from .indices.resampling import Resampling
 from .indices.structure import Structure
 
 
@@ -41,15 +40,3 @@ class TracedStructure(StandIn):
     def sampled_sparse_product(self, u: StandIn, u_values: Tensor, v: StandIn, v_values: Tensor) -> Tensor:
         output = like(u_values, u_values.shape[0], self.entries)
         return self._record("sampled_sparse_product", (u, u_values, v, v_values), output)[0]
-
-
-class TracedResampling(StandIn):
-    def __init__(self, target: TracedStructure, source: TracedStructure) -> None:
-        super().__init__(later(Resampling, target, source))
-        self._target, self._source = target, source
-
-    def adjoint(self) -> "TracedResampling":
-        return TracedResampling(self._source, self._target)
-
-    def apply(self, values: Tensor) -> Tensor:
-        return self._record("apply", (values,), like(values, values.shape[0], self._target.entries))[0]

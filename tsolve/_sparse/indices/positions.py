@@ -38,7 +38,3 @@ def scipy_graph(structure: Structure) -> Any:
 
     starts, cols = (indices.cpu().numpy() for indices in structure.by_rows.sorting.csr)
     return csr_array((np.ones(len(cols), bool), cols, starts), shape=structure.shape)
-
-
-def distinct_positions(structure: Structure) -> Tensor:
-    return flattened(*distinct_entries(structure), structure.shape)

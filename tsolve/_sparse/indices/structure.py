@@ -55,11 +55,10 @@ class Orientation:
         if order is None:
             return None
         with untracked(order.device):
-            in_order = (
-                torch.arange(len(order), dtype=order.dtype, device=order.device)
-                if runs is None
-                else expand_starts(runs, len(order))
-            )
+            if runs is None:
+                in_order = torch.arange(len(order), dtype=order.dtype, device=order.device)
+            else:
+                in_order = expand_starts(runs, len(order))
             return torch.empty_like(order).index_put_((order,), in_order)
 
     @cached_property

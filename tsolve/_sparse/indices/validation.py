@@ -82,6 +82,5 @@ def check_starts(name: str, starts: Tensor, rows: int, entries: int, *, padded: 
     if falls.any():
         at = int(falls.nonzero()[0])
         raise ValueError(f"{name} falls from {int(starts[at])} to {int(starts[at + 1])} at {name}[{at + 1}]")
-    raise ValueError(
-        f"{name} must end {'within' if padded else 'at'} the number of entries, {entries}, got {int(starts[-1])}"
-    )
+    where = "within" if padded else "at"
+    raise ValueError(f"{name} must end {where} the number of entries, {entries}, got {int(starts[-1])}")
