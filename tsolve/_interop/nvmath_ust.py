@@ -17,15 +17,6 @@ from .._sparse.indices.validation import check_range, check_starts
 from . import is_matrix, read_matrix, reading
 
 
-class _Level(NamedTuple):
-    number: int
-    kind: Any
-    parameter: Any
-    size: int
-    pos: Tensor
-    crd: Tensor
-
-
 class _Nodes(NamedTuple):
     parents: Tensor
     """Which of the nodes one level up each is under."""
@@ -42,13 +33,13 @@ def read(A: Any) -> Stored:
     if A._binary_metadata is not None:
         raise ValueError(f"a {A.tensor_format.name} tensor made with binary=True cannot be read: convert without it")
     stored = _borrow(A.val).flatten()
-    levels = [_level(A, number, stored.device) for number in range(A.num_levels)]
+    levels = [level if isinstance(level, tuple) else (level, None) for level in A.tensor_format.levels.values()]
     positions, coordinates = stored.new_zeros(1, dtype=torch.int64), list[Tensor]()
-    for level in levels:
-        parents, own, positions = _descend(level, positions)
+    for number, (kind, parameter) in enumerate(levels):
+        parents, own, positions = _descend(A, number, kind, parameter, positions)
         coordinates = [*(above[parents] for above in coordinates), own]
     indices = torch.stack(A.tensor_format.lvl2dim(coordinates))
-    if any(level.kind == LevelFormat.RANGE for level in levels):  # Diagonals run over the edges.
+    if any(kind == LevelFormat.RANGE for kind, _ in levels):  # Diagonals run over the edges.
         inside = ((indices >= 0) & (indices < indices.new_tensor(shape)[:, None])).all(0)
         indices, positions = indices[:, inside], positions[inside]
     values = _take("val", reading.numbers(stored), positions)
@@ -68,18 +59,10 @@ def _borrow(array: Any) -> Tensor:
     return borrow(array)
 
 
-def _level(A: Any, number: int, device: torch.device) -> _Level:
-    format = list(A.tensor_format.levels.values())[number]
-    kind, parameter = format if isinstance(format, tuple) else (format, None)
-    nothing = torch.zeros(0, dtype=torch.int64, device=device)
-    pos, crd = (nothing if array is None else _borrow(array).long() for array in (A.pos(number), A.crd(number)))
-    return _Level(number, kind, parameter, A.levels[number], pos, crd)
-
-
-def _descend(level: _Level, above: Tensor) -> _Nodes:
-    """The children of the nodes at these positions."""
-    number, kind, parameter, size, pos, crd = level
-    pos_name, crd_name = f"pos({number})", f"crd({number})"
+def _descend(A: Any, number: int, kind: Any, parameter: Any, above: Tensor) -> _Nodes:
+    """The children, in the level of that number, of the nodes at these positions."""
+    pos, crd = (above[:0] if array is None else _borrow(array).long() for array in (A.pos(number), A.crd(number)))
+    size, pos_name, crd_name = A.levels[number], f"pos({number})", f"crd({number})"
     if not len(above):
         return _Nodes(above, above, above)
     if kind in (LevelFormat.DENSE, LevelFormat.BATCH, LevelFormat.RANGE):
