@@ -14,7 +14,7 @@ from torch import func, nn
 from tsolve.nn import SparseLinear
 from tsolve.nn import _tensor_cores as tensor_cores
 from tsolve.nn import _weight as weight
-from tsolve.nn._entries import MaskEntries
+from tsolve.nn._paths import MaskEntries
 
 STRUCTURES = ["unstructured", "2:4", (2, 3)]
 every_structure = pytest.mark.parametrize("structure", STRUCTURES, ids=str)

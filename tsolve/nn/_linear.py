@@ -17,7 +17,6 @@ from . import _derivatives as derivatives
 from . import _masks as masks
 from ._cache import WeightCache
 from ._masks import Structure
-from ._traced import linear as traced_linear
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
 _DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
@@ -99,9 +98,8 @@ class SparseLinear(nn.Module):
         if self._structure == "2:4":
             masks.check_two_of_four(mask)
         self.values = nn.Parameter(weight.detach()[mask], weight.requires_grad)
-        self.register_parameter(
-            "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        )
+        own_bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        self.register_parameter("bias", own_bias)
         self.register_buffer("mask", masks.packed(mask))
         self._start_afresh()
 
@@ -170,7 +168,7 @@ class SparseLinear(nn.Module):
 
     def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            return traced(traced_linear, self._handle, self.mask, values, x, bias)
+            return traced(derivatives.traced_linear, self._handle, self.mask, values, x, bias)
         if is_transforming():
             return derivatives.linear(self._cache.checked(unwrap(self.mask), values), values, x, bias)
         weight = self._cache.checked(self.mask, values)

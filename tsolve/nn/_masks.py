@@ -1,5 +1,6 @@
 """Which weights a layer keeps: chosen by magnitude, checked, and packed into bits."""
 
+import itertools
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,9 +44,7 @@ def _in_groups(matrix: Tensor, size: int) -> Tensor:
 def two_of_four(scores: Tensor) -> Tensor:
     """The two largest of each four along a row. Ties go to the earlier."""
     a, b, c, d = _in_groups(scores, 4).unbind(2)
-    ab, ac, ad, bc, bd, cd = (
-        (left >= right).byte() for left, right in ((a, b), (a, c), (a, d), (b, c), (b, d), (c, d))
-    )
+    ab, ac, ad, bc, bd, cd = ((left >= right).byte() for left, right in itertools.combinations((a, b, c, d), 2))
     wins = ab + ac + ad, 1 - ab + bc + bd, 2 - ac - bc + cd, 3 - ad - bd - cd
     return (torch.stack(wins, 2) >= 2).flatten(1)[:, : scores.shape[1]]
 

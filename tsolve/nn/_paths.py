@@ -1,16 +1,76 @@
-"""The general and the dense way to each of a layer's three products. All operands and results are row-major."""
+"""The sparse and the dense path of a layer's products, and what all paths share. Their tensors are row-major."""
+
+from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from .._sparse.indices.structure import Structure
 from .._torch.internals import int8_matmul
 from .._torch.untracked import untracked
-from ._entries import MaskEntries
-from ._mirror import Mirror
+from ._masks import unpacked
 
 # On the CPU the rows of x go through in blocks whose transpose stays in the cache.
 _ROWS_AT_ONCE = 64
+
+
+def narrowed(places: Tensor, size: int) -> Tensor:
+    return places.int() if size < 2**31 else places
+
+
+class MaskEntries:
+    """A mask's indices in the forms that the paths need, each built on first use. It lives as long as its Weight."""
+
+    def __init__(self, bits: Tensor, inputs: int) -> None:
+        self.bits, self.shape = bits, (len(bits), inputs)
+
+    def mask(self) -> Tensor:
+        return unpacked(self.bits, self.shape[1])
+
+    @cached_property
+    def places(self) -> Tensor:
+        """In the flattened dense weight."""
+        with untracked(self.bits.device):
+            return narrowed(self.mask().flatten().nonzero().squeeze(1), self.shape[0] * self.shape[1])
+
+    @cached_property
+    def structure(self) -> Structure:
+        with untracked(self.bits.device):
+            rows, cols = torch.nonzero(self.mask(), as_tuple=True)
+            return Structure.from_coordinates(rows, cols, self.shape)
+
+    def keep_only(self, *, places: bool, structure: bool) -> None:
+        for name, is_needed in (("places", places), ("structure", structure)):
+            if not is_needed:
+                vars(self).pop(name, None)
+
+
+class Mirror:
+    """A copy of a layer's values in the layout that a library needs, brought up to date before each use.
+
+    A tensor's version counter misses edits through `.data`, as in weight averaging. So every use compares the values.
+    """
+
+    def __init__(self, target: Tensor, places: Tensor | None) -> None:
+        """Value i belongs at target[places[i]], or at target[i]. The target is flat, and starts as zeros."""
+        self._target, self._places = target, places
+        self._last = target.new_zeros(0 if places is None else len(places))
+        self._scatter: Callable[[Tensor], None] | None = None
+        if places is not None and target.is_cuda and torch.version.hip is None:
+            from .._kernels.cuda.formats.mirror import scatter_of_changes
+
+            self._scatter = scatter_of_changes(self._last, places, target)
+
+    def refresh(self, values: Tensor) -> None:
+        if self._places is None:
+            self._target.copy_(values)
+        elif self._scatter is not None:
+            self._scatter(values)
+        elif not torch.equal(values, self._last):
+            self._target[self._places] = values
+            self._last.copy_(values)
 
 
 class SparsePath:

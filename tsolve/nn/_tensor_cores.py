@@ -17,9 +17,8 @@ from .._kernels.cuda.products.cusparselt import ALIGNMENT, TILE, Choice, Plan, R
 from .._kernels.cuda.runtime.launcher import Plans
 from .._torch.shortcuts import current_device
 from .._torch.untracked import untracked
-from ._entries import MaskEntries, narrowed
 from ._masks import two_of_four
-from ._mirror import Mirror
+from ._paths import MaskEntries, Mirror, narrowed
 
 _DTYPES = torch.float16, torch.bfloat16, torch.int8
 
@@ -62,9 +61,8 @@ class TensorCores:
 
     def _plan(self, rows: int, choice: Choice, has_bias: bool) -> Plan:
         if (plan := self._plans.get(key := (rows, choice, has_bias))) is None:
-            plan = self._plans.keep(
-                key, Plan(rows, *self._padded, self._bias, choice, self._bias if has_bias else None)
-            )
+            bias = self._bias if has_bias else None
+            plan = self._plans.keep(key, Plan(rows, *self._padded, self._bias, choice, bias))
         return plan
 
     def choices(self, rows: int) -> Iterator[Choice]:

@@ -11,8 +11,7 @@ from torch import Tensor
 from .._kernels import plain
 from .._torch.shortcuts import current_stream, is_deterministic
 from .._torch.untracked import untracked
-from ._entries import MaskEntries
-from ._paths import DensePath, SparsePath
+from ._paths import DensePath, MaskEntries, SparsePath
 from ._search import Trials, fastest
 
 SPARSE, DENSE, _CORES = "sparse", "dense", "tensor cores"
