@@ -20,12 +20,10 @@ def compressed_indices(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def _refilled(matrix: Tensor, values: Tensor) -> Tensor:
     """A sparse tensor with the same indices, layout and index dtype."""
     if matrix.layout == torch.sparse_coo:
-        indices, coalesced = coo_indices(matrix), matrix.is_coalesced()
-        return torch.sparse_coo_tensor(indices, values, matrix.shape, is_coalesced=coalesced, check_invariants=False)
-    first, second = compressed_indices(matrix)
-    return torch.sparse_compressed_tensor(
-        first, second, values, matrix.shape, layout=matrix.layout, check_invariants=False
-    )
+        stacked, coalesced = coo_indices(matrix), matrix.is_coalesced()
+        return torch.sparse_coo_tensor(stacked, values, matrix.shape, is_coalesced=coalesced, check_invariants=False)
+    indices = compressed_indices(matrix)
+    return torch.sparse_compressed_tensor(*indices, values, matrix.shape, layout=matrix.layout, check_invariants=False)
 
 
 class StoredValues(torch.autograd.Function):
@@ -55,9 +53,9 @@ class StoredValues(torch.autograd.Function):
                 first_copies = order[runs[:-1]].long()
                 values_bar = torch.zeros_like(values_bar).index_copy(0, first_copies, values_bar[first_copies])
         values_bar = values_bar.resolve_conj().contiguous()
-        return Refill.apply(values_bar, matrix.detach()) if torch.is_grad_enabled() else _refilled(
-            matrix, values_bar
-        ), None
+        if torch.is_grad_enabled():
+            return Refill.apply(values_bar, matrix.detach()), None
+        return _refilled(matrix, values_bar), None
 
 
 class Refill(torch.autograd.Function):

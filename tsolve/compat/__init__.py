@@ -159,11 +159,10 @@ def sparse_block_diag_split(sparse_block_diag_tensor: Tensor, *shapes: tuple[int
     tops, lefts = ([0, *itertools.accumulate(sizes)] for sizes in zip(*shapes, strict=True))
     entries = whole.pattern.rows, whole.pattern.cols, whole.values
     counts = torch.searchsorted(entries[0], entries[0].new_tensor(tops)).diff().tolist()
+    parts = zip(*(tensor.split(counts) for tensor in entries), strict=True)
 
     blocks = []
-    for shape, top, left, rows, cols, values in zip(
-        shapes, tops, lefts, *(t.split(counts) for t in entries), strict=False
-    ):
+    for shape, top, left, (rows, cols, values) in zip(shapes, tops, lefts, parts, strict=False):
         inside = (left <= cols) & (cols < left + shape[1])
         block = tsolve.SparseMatrix(tsolve.Pattern(rows[inside] - top, cols[inside] - left, shape), values[inside])
         blocks.append(block.to_torch(layout).to(dtype))

@@ -39,9 +39,8 @@ def sparse_solve_c4t(
     backend = "cupy" if matrix.device.type == "cuda" else "scipy"
     for solver in (solve, transpose_solve):
         if not (solver is None or callable(solver) or solver in _C4T_SOLVERS):
-            raise ValueError(
-                f"unknown solver {solver!r}: choose from {', '.join(map(repr, _C4T_SOLVERS))} or a callable"
-            )
+            names = ", ".join(map(repr, _C4T_SOLVERS))
+            raise ValueError(f"unknown solver {solver!r}: choose from {names} or a callable")
     if not callable(solve) and transpose_solve in (None, solve or "spsolve"):
         return _named(solve or "spsolve", backend, kwargs)(matrix, B)
 

@@ -60,9 +60,8 @@ def cost_of_factoring(structure: Structure, *, cholesky: bool, is_complex: bool)
     members, itemsize = max(1, structure.members), 16 if is_complex else 8
     n, stored = structure.shape[0] / members, structure.entries / members
     if structure.entries + structure.shape[0] < WORTH_COMPILING:
-        return Cost(
-            _bytes_for_superlu(n, stored, n * n / 2, itemsize), _SUPERLU.work(n, 4 * stored, 0, is_complex=is_complex)
-        )
+        work = _SUPERLU.work(n, 4 * stored, 0, is_complex=is_complex)
+        return Cost(_bytes_for_superlu(n, stored, n * n / 2, itemsize), work)
 
     analysis = _analysis(structure, cholesky=cholesky)
     entries, multiply_adds = analysis.entries / members, analysis.multiply_adds / members

@@ -99,9 +99,8 @@ class Plan:
         weight = self._matrix("Structured", outputs, inputs, like.dtype, _ROW_MAJOR)
         x = self._matrix("Dense", rows, inputs, like.dtype, _ROW_MAJOR)
         shape, operands = ((outputs, rows), (weight, x)) if choice.weight_first else ((rows, outputs), (x, weight))
-        y = self._matrix(
-            "Dense", *shape, self._dtype, _COLUMN_MAJOR if choice.weight_first == choice.row_major else _ROW_MAJOR
-        )
+        order = _COLUMN_MAJOR if choice.weight_first == choice.row_major else _ROW_MAJOR
+        y = self._matrix("Dense", *shape, self._dtype, order)
         self._product, accumulator = _opaque(), _IN_INT32 if like.dtype == torch.int8 else _IN_FLOAT32
         _call("MatmulDescriptorInit", self._handle, self._product, _PLAIN, _TRANSPOSED, *operands, y, y, accumulator)
         if bias is not None:
