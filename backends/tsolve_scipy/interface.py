@@ -26,6 +26,8 @@ class SciPyInterface(Backend):
     takes_functions = True
     xp: ModuleType
     linalg: ModuleType
+    minres_tolerance: str
+    """The library's name for that option."""
 
     @abstractmethod
     def from_torch(self, tensor: Tensor) -> Any: ...
@@ -34,14 +36,7 @@ class SciPyInterface(Backend):
     def to_torch(self, array: Any) -> Tensor: ...
 
     @abstractmethod
-    def cgs(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
-
-    @abstractmethod
     def gmres(self, A: Any, b: Any, M: Any, task: Task) -> Any: ...
-
-    @abstractmethod
-    def minres_to_the_end(self, A: Any, b: Any, **options: Any) -> Any:
-        """The library's MINRES with no tolerance."""
 
     def working_on(self, device: torch.device) -> AbstractContextManager[Any]:
         """A breakdown divides by zero. tsolve reports that in its own words."""
@@ -71,7 +66,7 @@ class SciPyInterface(Backend):
         solver = getattr(self.linalg, task.method)
         return solver(A, b, rtol=task.rtol, maxiter=task.max_iterations, M=M, callback=task.report)[0]
 
-    cg = bicgstab = as_it_is
+    cg = cgs = bicgstab = as_it_is
 
     def operator(self, matvec: Callable[[Any], Any], like: Any) -> Any:
         return self.linalg.LinearOperator((len(like), len(like)), matvec=matvec, dtype=like.dtype)
@@ -114,7 +109,8 @@ class SciPyInterface(Backend):
 
         try:
             options = {"maxiter": task.max_iterations, "M": on_parts(M, 1 / gain), "callback": after_step}
-            return times(gain, joined(self.minres_to_the_end(on_parts(A, gain), parts, **options)))
+            x, _ = self.linalg.minres(on_parts(A, gain), parts, **{self.minres_tolerance: 0.0}, **options)
+            return times(gain, joined(x))
         except Finished as finished:
             return finished.x
         except ValueError as error:

@@ -6,7 +6,7 @@ owner wait for the reader, so the host does, before the source can be freed or o
 
 from typing import Any
 
-from tsolve_cupy import arrays  # If CuPy is missing, this says how to install it.
+import tsolve_cupy  # noqa: F401 (if CuPy is missing, this says how to install it)
 
 # isort: split
 import cupy
@@ -15,7 +15,6 @@ from cupyx.scipy import sparse
 from torch import Tensor
 
 from .._sparse.algebra import Stored
-from .._sparse.operands import accumulator_dtype
 from . import reading, writing
 
 _FORMATS = ("csr", "csc", "coo")
@@ -26,7 +25,7 @@ _INDICES = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": (
 def borrow(array: Any) -> Tensor:
     """On the array's memory, unless that is strided: torch cannot take negative strides."""
     with array.device:
-        return arrays.to_torch(cupy.ascontiguousarray(array))
+        return torch.from_dlpack(cupy.ascontiguousarray(array))
 
 
 def read(A: Any) -> Stored:
@@ -45,16 +44,13 @@ def read(A: Any) -> Stored:
 
 def write(matrix: Stored, format: str) -> Any:
     writing.check_format(format, _FORMATS, "CuPy")
-    (pattern, values), shape = writing.detached(matrix), matrix.shape()
+    values, shape = matrix.values, matrix.shape()
     if len(shape) > 2:
         raise ValueError(f"CuPy has no batches of sparse matrices, and this one has shape {shape}")
     if not values.is_cuda:
         raise ValueError(f"CuPy's matrices are on a GPU, but this one is on {values.device}: move it with .to(device)")
     with torch.cuda.device(values.device), cupy.cuda.Device(values.device.index):
-        parts = writing.like_scipy(Stored(pattern, values.to(accumulator_dtype(values.dtype))), format, _to_cupy)
-        result = getattr(sparse, f"{format}_array")(parts, shape=shape)
-    result.has_canonical_format = True
-    return result
+        return writing.like_scipy(matrix, sparse, format, _to_cupy)
 
 
 def _to_cupy(tensor: Tensor) -> Any:

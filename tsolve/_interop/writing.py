@@ -4,16 +4,18 @@ They may be the matrix's own memory, so that the one copy is made by the library
 """
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._sparse.algebra import Stored, coalesce
+from .._sparse.algebra import Stored, coalesce, values_at
 from .._sparse.indices import symbolic
 from .._sparse.indices.members import Coordinates, split_compressed, unravel
 from .._sparse.indices.notations import expand_blocks
 from .._sparse.indices.structure import Structure
+from .._sparse.operands import accumulator_dtype
 from .._sparse.pattern import Pattern
 
 
@@ -51,12 +53,11 @@ def csr(matrix: Stored) -> tuple[Tensor, Tensor, Tensor]:
 
 def bsr(matrix: Stored, down: int, across: int) -> tuple[Tensor, Tensor, Tensor]:
     """The blocks that hold an entry, filled up with zeros, and their row pointers and columns."""
-    (pattern, values), (height, width) = matrix, matrix.pattern._shape
-    settings, outer = (pattern._count, down, across), values.shape[:-1]
+    pattern, (height, width) = matrix.pattern, matrix.pattern._shape
+    settings = pattern._count, down, across
     blocks = Pattern._derived(_occupied, [pattern], (*pattern._batch, height // down, width // across), settings)
     filled = Pattern._derived(_filled, [blocks], pattern.shape, settings)
-    values = filled._resample(pattern, values.reshape(outer.numel(), pattern.nnz))
-    return values.view(*outer, blocks.nnz, down, across), *_compressed(blocks)
+    return values_at(filled, matrix).unflatten(-1, (blocks.nnz, down, across)), *_compressed(blocks)
 
 
 def _occupied(entries: Structure, count: int, down: int, across: int) -> Coordinates:
@@ -78,10 +79,16 @@ def _compressed(pattern: Pattern) -> tuple[Tensor, Tensor]:
     return starts.to(dtype), cols.to(dtype)
 
 
-def like_scipy(matrix: Stored, format: str, copy: Callable[[Tensor], Any]) -> tuple[Any, ...]:
-    """The first argument of SciPy's and CuPy's constructors of COO, CSR and CSC."""
+def like_scipy(matrix: Stored, library: ModuleType, format: str, copy: Callable[[Tensor], Any]) -> Any:
+    """A COO, CSR or CSC array of SciPy's or CuPy's `sparse` module. Neither has half precision."""
+    pattern, values = detached(matrix)
+    matrix = Stored(pattern, values.to(accumulator_dtype(values.dtype)))
     if format == "coo":
         values, indices = coo(matrix)
-        return copy(values), tuple(map(copy, indices))
-    values, starts, others = csr(transposed(matrix) if format == "csc" else matrix)
-    return copy(values), copy(others), copy(starts)
+        arrays: tuple[Any, ...] = copy(values), tuple(map(copy, indices))
+    else:
+        values, starts, others = csr(transposed(matrix) if format == "csc" else matrix)
+        arrays = copy(values), copy(others), copy(starts)
+    result = getattr(library, f"{format}_array")(arrays, shape=matrix.shape())
+    result.has_canonical_format = True
+    return result

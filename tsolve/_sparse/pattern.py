@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.compile import Expression, behind, computed, later, make, now, traced
+from .._torch.compile import Expression, behind, computed, function, later, make, now, traced
 from .._torch.handles import handle_for, resolve
 from .._torch.untracked import unwrap
 from . import products
@@ -16,11 +16,10 @@ from .backend_products import structure_for
 from .backends import NATIVE
 from .indices import derived, notations, recent, symbolic
 from .indices.members import split
-from .indices.resampling import Resampling
 from .indices.structure import Structure
 from .indices.validation import as_indices, check_batch_shape, check_shape, check_size
-from .resample import resample
-from .traced import TracedResampling, TracedStructure, coordinates, derive, oriented, recognised
+from .resample import Resampling, TracedResampling, resample
+from .traced import TracedStructure, coordinates, oriented
 
 
 def handle_from(
@@ -28,7 +27,7 @@ def handle_from(
 ) -> Tensor:
     """The handle of the structure that the indices describe."""
     if torch.compiler.is_compiling():
-        return make(later(recognised, notation.__name__, [now(unwrap, given) for given in indices], sizes))
+        return make(later(recent.recognise, function(notation), [now(unwrap, given) for given in indices], sizes))
     if look_up:
         return handle_for(recent.recognise(notation, indices, sizes))
     return handle_for(Structure.from_coordinates(*notations.read(notation, indices, sizes)))
@@ -120,9 +119,8 @@ class Pattern:
 
     def _transposed(self) -> "Pattern":
         shape = *self._batch, self._shape[1], self._shape[0]
-        return Pattern._holding(
-            self._handle, shape, self._entries, self._index_dtype, self._device, not self._is_transposed
-        )
+        fields = shape, self._entries, self._index_dtype, self._device, not self._is_transposed
+        return Pattern._holding(self._handle, *fields)
 
     @property
     def shape(self) -> torch.Size:
@@ -226,7 +224,7 @@ class Pattern:
             return Pattern._around(structure, index_dtype, shape)
         from .._torch import dynamo
 
-        handle = make(later(derive, operation.__name__, [operand._later for operand in operands], settings))
+        handle = make(later(derived.structure, function(operation), [operand._later for operand in operands], settings))
         entries = dynamo.with_a_row_for_each_entry(handle).shape[0] if entries is None else entries
         return Pattern._holding(handle, shape, entries, index_dtype, operands[0]._device)
 

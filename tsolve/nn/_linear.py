@@ -17,7 +17,6 @@ from . import _derivatives as derivatives
 from . import _masks as masks
 from ._cache import WeightCache
 from ._masks import Structure
-from ._traced import linear as traced_linear
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
 _DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
@@ -91,15 +90,16 @@ class SparseLinear(nn.Module):
         nn.Module.__init__(self)
         self._structure, self._save_memory = masks.checked_structure(structure), bool(save_memory)
         sparsity = masks.checked_sparsity(sparsity, self._structure, prune=prune)
-        _check_parameters(weight, bias)
+        if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
+            raise ValueError("the weight has no values yet, so it cannot be pruned")
+        _check_dtypes(weight, bias)
         self.out_features, self.in_features = weight.shape
         mask = masks.choose(weight.detach(), sparsity, self._structure)
         if self._structure == "2:4":
             masks.check_two_of_four(mask)
         self.values = nn.Parameter(weight.detach()[mask], weight.requires_grad)
-        self.register_parameter(
-            "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        )
+        own_bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        self.register_parameter("bias", own_bias)
         self.register_buffer("mask", masks.packed(mask))
         self._start_afresh()
 
@@ -168,7 +168,7 @@ class SparseLinear(nn.Module):
 
     def _on_rows(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            return traced(traced_linear, self._handle, self.mask, values, x, bias)
+            return traced(derivatives.traced_linear, self._handle, self.mask, values, x, bias)
         if is_transforming():
             return derivatives.linear(self._cache.checked(unwrap(self.mask), values), values, x, bias)
         weight = self._cache.checked(self.mask, values)
@@ -243,12 +243,6 @@ class SparseLinear(nn.Module):
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
-
-
-def _check_parameters(weight: Tensor, bias: Tensor | None) -> None:
-    if isinstance(weight, nn.parameter.UninitializedParameter) or weight.is_meta:
-        raise ValueError("the weight has no values yet, so it cannot be pruned")
-    _check_dtypes(weight, bias)
 
 
 def _check_dtypes(weight: Tensor, bias: Tensor | None) -> None:

@@ -5,7 +5,6 @@ row-major order, followed by their positions, and only the values change. That l
 when the weight is first compressed. Where the test fails, every call compresses anew.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -18,9 +17,8 @@ from .._kernels.cuda.products.cusparselt import ALIGNMENT, TILE, Choice, Plan, R
 from .._kernels.cuda.runtime.launcher import Plans
 from .._torch.shortcuts import current_device
 from .._torch.untracked import untracked
-from ._entries import MaskEntries, narrowed
 from ._masks import two_of_four
-from ._mirror import Mirror
+from ._paths import MaskEntries, Mirror, narrowed
 
 _DTYPES = torch.float16, torch.bfloat16, torch.int8
 
@@ -39,6 +37,8 @@ def _starts_with(compressed: Tensor, values: Tensor) -> bool:
 
 class TensorCores:
     """A weight that is compressed in one dtype, padded with zeros to sizes that the library takes."""
+
+    name = "2:4 tensor cores"
 
     def __init__(self, entries: MaskEntries, dtype: torch.dtype) -> None:
         self._shape, self._padded = entries.shape, (_whole_tiles(entries.shape[0]), _whole_tiles(entries.shape[1]))
@@ -61,9 +61,8 @@ class TensorCores:
 
     def _plan(self, rows: int, choice: Choice, has_bias: bool) -> Plan:
         if (plan := self._plans.get(key := (rows, choice, has_bias))) is None:
-            plan = self._plans.keep(
-                key, Plan(rows, *self._padded, self._bias, choice, self._bias if has_bias else None)
-            )
+            bias = self._bias if has_bias else None
+            plan = self._plans.keep(key, Plan(rows, *self._padded, self._bias, choice, bias))
         return plan
 
     def choices(self, rows: int) -> Iterator[Choice]:
@@ -93,10 +92,3 @@ class TensorCores:
         y = plan(self._compressed if self._dense is None else plan.compress(self._dense), x)
         y = (y if y.shape == (rows, outputs) else y[:rows, :outputs]).contiguous()
         return y if bias is None or is_fused else y.add_(bias)
-
-
-class TensorCorePath:
-    name = "2:4 tensor cores"
-
-    def __init__(self, cores: TensorCores, choice: Choice) -> None:
-        self.forward = functools.partial(cores.forward, choice)
