@@ -1,10 +1,11 @@
 """The banner and the size line of a Matrix Market file."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from ._text import has_content, malformed, read_line
+from ._text import check_padding, has_content, malformed, read_line
 
 _BANNER_WORDS = {
     "object": ("matrix", "vector"),
@@ -35,7 +36,7 @@ class Header:
 
 def read_header(text: TextIO) -> Header:
     """Leaves `text` at the line after the sizes."""
-    lines = enumerate(iter(lambda: read_line(text), ""), start=1)
+    lines = _numbered_lines(text)
     banner = next(((number, line) for number, line in lines if line.strip()), None)
     if banner is None:
         raise ValueError("the file is empty")
@@ -51,6 +52,14 @@ def read_header(text: TextIO) -> Header:
         raise malformed(*size_line, f"a {symmetry} matrix must be square")
     entries = _array_entries(shape, symmetry) if layout == "array" else sizes[-1]
     return Header(layout == "array", field, symmetry, shape, entries, lines=size_line[0])
+
+
+def _numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    characters = 0
+    for number, line in enumerate(iter(lambda: read_line(text), ""), start=1):
+        characters += len(line)
+        check_padding(number, characters, 0)
+        yield number, line
 
 
 def _parse_banner(number: int, line: str) -> tuple[str, str, str, str]:

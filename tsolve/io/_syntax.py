@@ -12,7 +12,7 @@ from typing import TextIO
 import numpy as np
 
 from ._header import Header
-from ._text import blocks, has_content, malformed
+from ._text import blocks, check_padding, has_content, malformed
 
 _INDEX = r"\+?[0-9]+"
 _INTEGER = r"[+-]?[0-9]+"
@@ -25,7 +25,7 @@ _UNUSUAL = re.compile(r"^[ \t]*$|[%dD]|(?<![eE])\+")
 def check_body(text: TextIO, header: Header) -> set[int]:
     """Returns the numbers of the blocks that must be simplified before SciPy can read them."""
     entry = _entry_grammar(header)
-    unusual, entries, first_line, previous = set(), 0, header.lines + 1, ""
+    unusual, entries, characters, first_line, previous = set(), 0, 0, header.lines + 1, ""
     for number, block in enumerate(blocks(text)):
         outlines = _outlines(block)
         distinct = [outline.decode() for outline in set(outlines)]
@@ -38,7 +38,8 @@ def check_body(text: TextIO, header: Header) -> set[int]:
             raise malformed(first_line, block, f"the file looks truncated: {problem}")
         if any(map(_UNUSUAL.search, distinct)):
             unusual.add(number)
-        first_line, previous = first_line + len(outlines), block
+        characters, first_line, previous = characters + len(block), first_line + len(outlines), block
+        check_padding(first_line - header.lines - 1, characters, entries)
     if entries < header.entries:
         claim = f"the header claims {header.entries:,} entries but the file holds {entries:,}"
         raise ValueError(f"{claim}: it is truncated, or the header is wrong")

@@ -14,6 +14,10 @@ _GZIP_MAGIC = b"\x1f\x8b"
 BLOCK_SIZE = 2**17
 _LONGEST_LINE = 2**24
 
+# Gzip packs a gigabyte of blank lines into a megabyte, so the text must stay in proportion to the entries in it.
+_SPARE_LINES, _LINES_PER_ENTRY = 2**20, 4
+_SPARE_CHARACTERS, _CHARACTERS_PER_ENTRY = 2**25, 2**10
+
 
 @contextmanager
 def decoded(file: io.BufferedReader) -> Iterator[TextIO]:
@@ -45,6 +49,17 @@ def blocks(text: TextIO) -> Iterator[str]:
     while block := text.read(BLOCK_SIZE) + read_line(text):
         end = block.rfind("\n") + 1
         yield from filter(None, (block[:end], block[end:]))
+
+
+def check_padding(lines: int, characters: int, entries: int) -> None:
+    """For the header or the body, as far as it has been read."""
+    most_lines = _SPARE_LINES + _LINES_PER_ENTRY * entries
+    most_characters = _SPARE_CHARACTERS + _CHARACTERS_PER_ENTRY * entries
+    if lines > most_lines or characters > most_characters:
+        limit = f"{most_lines:,} lines" if lines > most_lines else f"{most_characters:,} characters"
+        raise ValueError(
+            f"there are too many blank lines, comments or spaces: more than {limit} hold {entries:,} entries"
+        )
 
 
 def has_content(line: str) -> bool:
