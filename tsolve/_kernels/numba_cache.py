@@ -1,11 +1,15 @@
 """Keep Numba's machine code on disk, wherever the package is installed and however many processes start at once."""
 
 import hashlib
+import pickle
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class _OneFileEach(IndexDataCacheFile):
@@ -15,6 +19,17 @@ class _OneFileEach(IndexDataCacheFile):
     def _name(self, key: Any) -> str:
         digest = hashlib.sha256(repr((key, numba.__version__)).encode()).digest()
         return self._data_name(int.from_bytes(digest[:12]))
+
+    def _dump(self, content: Any) -> bytes:
+        """Damaged machine code would load and then crash, so each file ends with its own checksum."""
+        pickled = super()._dump(content)
+        return pickled + hashlib.sha256(pickled).digest()
+
+    def _load_data(self, name: str) -> Any:
+        stored = Path(self._data_path(name)).read_bytes()
+        if hashlib.sha256(pickled := stored[:-_DIGEST_BYTES]).digest() != stored[-_DIGEST_BYTES:]:
+            raise ValueError(f"{name} fails its checksum")
+        return pickle.loads(pickled)
 
     def save(self, key: Any, data: Any) -> None:
         try:
