@@ -21,6 +21,7 @@ from ._sparse.dirichlet import dirichlet
 from ._sparse.errors import PrecisionWarning, SolveError
 from ._sparse.matrix import SparseMatrix, as_sparse
 from ._sparse.pattern import Pattern
+from ._torch.fork import register_fork_handlers as _register_fork_handlers
 
 __all__ = [
     "AMG",
@@ -69,3 +70,5 @@ _sys.modules[_info.Info.__module__] = _info
 
 # Both are loaded through constructors that check their arguments, so `weights_only=True` may admit them.
 _add_safe_globals([Pattern, SparseMatrix])
+
+_register_fork_handlers()
