@@ -14,7 +14,7 @@ from ...backend import Matrix
 from ..protocol import Problem, Result, table_of
 from .cholesky_batch import CholeskyFactors
 from .device_factors import Solve
-from .worker import WorkerThread, stop_if
+from .worker import Worker, stop_if
 
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _SHIFT = 1e-13
@@ -57,7 +57,7 @@ class Factors:
         """
         self._matrices, self._factor, self._device, self._admit_singular = matrices, factor, device, admit_singular
         self.cholesky = cholesky
-        self._worker = WorkerThread()
+        self._worker = Worker()
         self._factors = self._worker.kept
 
     def _singular(self, wanted: Mask) -> Mask:

@@ -1,17 +1,20 @@
-"""A thread that makes factors and later drops them.
+"""Threads that make factors and later drop them.
 
-SuperLU and the ordering cannot be interrupted, so the caller only waits for this thread, and hears Ctrl-C. And SciPy
+SuperLU and the ordering cannot be interrupted, so the caller only waits for such a thread, and hears Ctrl-C. And SciPy
 leaks factors that one thread made and another frees, which autograd's worker threads would otherwise do.
 """
 
 import atexit
 import ctypes
+import os
 import queue
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import torch
 
 T = TypeVar("T")
 
@@ -24,46 +27,81 @@ _busy: set[threading.Thread] = set()
 
 
 class _Job:
-    def __init__(self, work: Callable[[threading.Event], None]) -> None:
+    def __init__(self, work: Callable[[threading.Event], None], pending: "set[_Job]") -> None:
         self.finished, self.cancelled = threading.Event(), threading.Event()
         self.errors: list[Exception] = []
-        self._work = [work]
+        self._work, self._pending = [work], pending
+        pending.add(self)
 
     def run(self) -> None:
         _busy.add(threading.current_thread())
         try:
             self._work.pop()(self.cancelled)  # Popped, so that an idle thread keeps nothing of its owner alive.
-        except Exception as error:  # Raised again in the caller's thread.
-            self.errors.append(error)
+        except Exception as error:
+            if not self.cancelled.is_set():  # The caller raises it again. Its traceback keeps the owner alive.
+                self.errors.append(error)
         _busy.discard(threading.current_thread())
+        self._pending.discard(self)
         self.finished.set()
 
 
-def _serve(jobs: "queue.SimpleQueue[_Job | None]", kept: dict[int, Any]) -> None:
+def _serve(calls: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
     # SciPy lists SuperLU's memory in this thread's state. If exit or a fork destroys that list while it has entries,
     # it raises inside the interpreter's own clean-up. A reference from this frame keeps it alive instead.
     _thread_state = ctypes.cast(_thread_state_address(), ctypes.py_object).value
-    while (job := jobs.get()) is not None:
-        job.run()
-    kept.clear()
+    torch.get_num_threads()  # A thread's first call fixes its own count.
+    for call in iter(calls.get, None):
+        call()
 
 
-class WorkerThread:
-    """It starts on first use, and ends when this object is dropped."""
+class _Thread:
+    """It makes calls in their order, and ends when this object is dropped."""
+
+    def __init__(self) -> None:
+        self.pending: set[_Job] = set()
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_serve, args=(self._calls,), daemon=True)
+        self._torch_threads = torch.get_num_threads()
+        self._thread.start()
+        weakref.finalize(self, self._calls.put, None).atexit = False
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+
+    @property
+    def is_alive(self) -> bool:
+        """A forked child has lost it."""
+        return self._thread.is_alive()
+
+    @property
+    def is_available(self) -> bool:
+        """A running thread does not follow `torch.set_num_threads`, and the count can change the bits of a factor."""
+        return self.is_alive and not self.pending and self._torch_threads == torch.get_num_threads()
+
+
+_threads: "weakref.WeakSet[_Thread]" = weakref.WeakSet()
+_lock = threading.Lock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Worker:
+    """Runs all its jobs in one thread. On first use it takes an idle one, and starts one only if all are busy."""
 
     def __init__(self) -> None:
         self.kept: dict[int, Any] = {}
         """Emptied by the thread once this object is gone."""
-        self._thread: threading.Thread | None = None
+        self._thread: _Thread | None = None
 
     def run(self, work: Callable[[threading.Event], None]) -> None:
         """Call work(cancelled) in the thread. The event is set if the caller stops waiting."""
-        if self._thread is None or not self._thread.is_alive():  # A forked child has lost it.
-            self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-            self._thread = threading.Thread(target=_serve, args=(self._jobs, self.kept), daemon=True)
-            self._thread.start()
-            weakref.finalize(self, self._jobs.put, None).atexit = False
-        self._jobs.put(job := _Job(work))
+        with _lock:
+            if self._thread is None or not self._thread.is_alive:
+                self._thread = next((thread for thread in _threads if thread.is_available), None) or _Thread()
+                _threads.add(self._thread)
+                weakref.finalize(self, self._thread.post, self.kept.clear).atexit = False
+            self._thread.post((job := _Job(work, self._thread.pending)).run)
         try:
             while not job.finished.wait(_SIGNAL_POLL_SECONDS):
                 pass
@@ -74,9 +112,9 @@ class WorkerThread:
 
 
 def interruptibly(work: Callable[[threading.Event], T]) -> T:
-    """work(cancelled), in a thread of its own."""
+    """work(cancelled), in another thread."""
     results: list[T] = []
-    WorkerThread().run(lambda cancelled: results.append(work(cancelled)))
+    Worker().run(lambda cancelled: results.append(work(cancelled)))
     return results[0]
 
 
