@@ -89,6 +89,14 @@ def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypat
     assert compiler.machine_code(SMALL, (9, 0)) == code
 
 
+def test_a_cached_file_with_a_page_of_zeros_is_replaced(empty_cache):
+    code = compiler.machine_code(SMALL, (9, 0))
+    (stored,) = empty_cache.iterdir()
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:4096] + bytes(4096) + whole[8192:])
+    assert compiler.machine_code(SMALL, (9, 0)) == code and stored.read_bytes() == whole
+
+
 def test_a_cache_that_cannot_be_written_only_warns(empty_cache):
     empty_cache.write_text("a file where the folder should be")
     with pytest.warns(UserWarning, match="TSOLVE_CACHE_DIR"):

@@ -47,6 +47,20 @@ class Reader:
         self._assumed = []
         return arrays[: len(tables)]
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether every assumption so far has been found true."""
+        return not self._assumed
+
+    def on_next_read(self, table: Tensor, use: Callable[[Reals], None]) -> None:
+        """Have use(table) called without a wait of its own. It is an assumption that cannot be wrong."""
+
+        def rule(array: Reals) -> int:
+            use(array)
+            return 0
+
+        self._assumed.append((None, table, rule, 0))
+
     def confirm(self, obstacle: str) -> None:
         """Call this before work that cannot be discarded or captured. `obstacle` tells the user why not."""
         if self.is_capturing:

@@ -1,5 +1,6 @@
 """A batch of sparse matrices as a form and as an operator."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -110,6 +111,19 @@ class StoredOperator(SquareOperator):
         self.n, self.kernels, self._is_prepared = given.n, given.by_rows.kernels, False
         if reader.is_capturing:
             self.kernels.keep_for_replay(given)
+
+    def on_copy(self, values: Tensor) -> "StoredOperator":
+        """The same operator, reading this copy of `given_values` in place of the user's memory."""
+        twin = copy.copy(self)
+        twin.given_values, twin.values = values, values.conj() if self.is_adjoint else values
+        return twin
+
+    def adjoint(self) -> "StoredOperator":
+        """The other one of A and Aᴴ, ready for products."""
+        other = StoredOperator(self.given, self.given_values, self.reader, adjoint=not self.is_adjoint)
+        other.states, other.shared_states = {}, self.shared_states
+        other.prepare()
+        return other
 
     @property
     def entries(self) -> "StoredOperator":

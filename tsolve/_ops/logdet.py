@@ -15,7 +15,8 @@ from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
 from .._solvers.direct.determinant import log_determinants, transposed_inverse
 from .._solvers.options import Options
-from .._solvers.request import RAISE, Context, Request, Setup, solver_for
+from .._solvers.request import RAISE, Context, Request, Setup, saved_tensors, setup_for_checkpoint, solver_for
+from .._solvers.sharing import SHARING
 from .._sparse.errors import SolveError
 from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.operands import Fold, folded_values
@@ -79,7 +80,11 @@ def _computed(request: Request, function: Callable[..., Tensor], values: Tensor)
         return SolveError(f"logdet failed{place and f' for {place}'}: {cause}.")
 
     def work(setup: Setup) -> Tensor:
-        return function(context.options.factorisation(), setup.operator(values, adjoint=False), failure)
+        A = setup.operator(values, adjoint=False)
+        # A small solve takes a Cholesky factor only if there is one, so sharing with it would change its bits.
+        if SHARING in A.shared_states:
+            A.shared_states[SHARING] = "logdet"
+        return function(context.options.factorisation(), A, failure)
 
     return context.run([values], values.device, work)
 
@@ -138,14 +143,14 @@ class _LogDet(_Mapped):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.request, ctx.members, values = inputs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(values)
+        ctx.save_for_backward(values, *setup_for_checkpoint(ctx))
         ctx.save_for_forward(values)
 
     @staticmethod
     def backward(ctx: Any, result_bar: Tensor | None) -> tuple[None, None, Tensor | None]:
         if result_bar is None:
             return None, None, None
-        derivative = _Derivative.apply(ctx.request, *ctx.saved_tensors)
+        derivative = _Derivative.apply(ctx.request, *saved_tensors(ctx))
         if not retains_graph():
             ctx.request.release()
         return None, None, _at_each_entry(ctx.request.form.structure, ctx.members, result_bar) * derivative.conj()

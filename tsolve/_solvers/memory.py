@@ -16,6 +16,9 @@ _NEGLIGIBLE = 2**26
 SHARE = 0.8
 """Of the free memory, that "auto" may plan to use."""
 
+# Of the memory that would be free without them, that the states which wait for a backward pass may take.
+_SHARE_OF_WAITING_STATES = 0.5
+
 
 def _lines(path: Path) -> list[str]:
     """None if this system lacks the file or hides it."""
@@ -69,3 +72,18 @@ def fits(needed: float, device: torch.device) -> bool:
         return needed <= available_memory()
     free = torch.cuda.mem_get_info(device)[0]
     return needed <= free or needed <= free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def is_negligible(size: int) -> bool:
+    return size <= _NEGLIGIBLE
+
+
+def beyond_budget(held: int, device: torch.device) -> float:
+    """By how many bytes the waiting states exceed their budget. On a GPU they may be in either memory."""
+    if is_negligible(held):
+        return 0
+    free = available_memory()
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = min(free, torch.cuda.mem_get_info(device)[0] + unused)
+    return held - _SHARE_OF_WAITING_STATES * (held + free)

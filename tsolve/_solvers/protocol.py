@@ -26,6 +26,7 @@ from .._sparse.indices.structure import Structure
 from .._sparse.operands import is_single
 from .info import Record
 from .repeat import Quick, Repeat
+from .sharing import SHARING, shared_state
 
 Task = tuple[int, int]
 """A system and one of its columns."""
@@ -161,6 +162,12 @@ class LinearSolver(ABC):
     serves_adjoint = False
     """Whether one state serves A and Aᴴ. Any other is made for each, and is dropped with the packed matrix."""
 
+    is_shared = False
+    """Whether such a state is so costly that calls with equal values share it, as `sharing.py` describes."""
+
+    has_orientation = True
+    """Whether a state that is made from Aᴴ differs from one that is made from A."""
+
     shortcut: Callable[[Any, Tensor, Tensor, bool], Quick | None] | None = None
     """shortcut(form, values, b, adjoint) solves with the user's arrays as they are, which spares the host the views and
     objects of a set-up. If it returns None, the call starts again with `solve`."""
@@ -186,15 +193,24 @@ class LinearSolver(ABC):
 
     def state_for(self, A: Any) -> Any:
         """Analyse and set up, unless that was done before."""
+        if self.is_shared and SHARING in A.shared_states:
+            return shared_state(self, A)
         states, key = A.shared_states if self.serves_adjoint else A.states, self.state_key
         if key not in states:
-            if self.capture_obstacle is not None:
-                A.reader.confirm(self.capture_obstacle)
-            symbolic = None
-            if type(self).analyse is not LinearSolver.analyse:
-                symbolic = derived.once(self.analyse, self._analysed(A), key=(type(self), self.analysis_settings))
-            states.setdefault(key, self.setup(symbolic, A))
+            states.setdefault(key, self.new_state(A))
         return states[key]
+
+    def new_state(self, A: Any) -> Any:
+        if self.capture_obstacle is not None:
+            A.reader.confirm(self.capture_obstacle)
+        symbolic = None
+        if type(self).analyse is not LinearSolver.analyse:
+            symbolic = derived.once(self.analyse, self._analysed(A), key=(type(self), self.analysis_settings))
+        return self.setup(symbolic, A)
+
+    def bytes_of(self, state: Any, structure: Structure) -> int:
+        """The size of a shared state so far. One that has none is never dropped for the budget."""
+        return 0
 
     def _analysed(self, A: Any) -> Structure:
         return A.structure
@@ -235,7 +251,7 @@ class LinearSolver(ABC):
 class Factorisation(LinearSolver):
     """A solver that is exact but for rounding, so that it fails only on a singular matrix."""
 
-    needs_entries = needs_whole_matrix = serves_adjoint = True
+    needs_entries = needs_whole_matrix = serves_adjoint = is_shared = True
 
     admits_singular = False
     """Whether to factor a nearby matrix for a singular one. Refinement then converges if b is in the range."""

@@ -7,6 +7,7 @@ context, which also makes the solves that the call's derivatives need.
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from types import FrameType
@@ -24,6 +25,8 @@ from .._operators.ranks import ALONE
 from .._operators.stored import StoredForm
 from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold
+from .._torch.autograd import is_checkpointed
+from .._torch.handles import handle_for, resolve
 from .._torch.shortcuts import may_autocast
 from .auto import Auto
 from .info import Info, Record
@@ -32,6 +35,7 @@ from .options import Options
 from .protocol import LinearSolver, Problem, Result
 from .refine import Refined
 from .repeat import Quick, Repeat
+from .sharing import SHARING, drop_waiting_states
 
 T = TypeVar("T")
 
@@ -60,11 +64,16 @@ def solver_for(form: Form, options: Options) -> LinearSolver:
 class Setup:
     """All that is computed from one set of values: A and Aᴴ as operators, and the states of the solvers on them."""
 
-    def __init__(self, form: Form, params: Sequence[Tensor], device: torch.device, *, may_assume: bool) -> None:
+    def __init__(
+        self, form: Form, params: Sequence[Tensor], device: torch.device, sharing_key: Any, *, may_assume: bool
+    ) -> None:
         self._form, self.params = form, params
         self.reader = Reader(device, form.memory, may_assume=may_assume and form.ranks is ALONE)
         self.operators: dict[bool, Operator] = {}
         self._shared_states: dict[Any, Any] = {}
+        # Ranks must all set up or all not, and a captured graph must hold its own set-up.
+        if sharing_key is not None and form.ranks is ALONE and not self.reader.is_capturing:
+            self._shared_states[SHARING] = sharing_key
 
     def operator(self, like: Tensor, *, adjoint: bool) -> Any:
         if (A := self.operators.get(adjoint)) is None:
@@ -98,10 +107,11 @@ class Context:
         self._setup: Setup | None = None
 
     def new_setup(self, params: Sequence[Tensor], device: torch.device, *, may_assume: bool = False) -> Setup:
+        key = None if self.reusable else self.options  # A Solver's factors are its own, and are never dropped.
         if self._guarded:
-            return Setup(self.form, [param.detach() for param in params], device, may_assume=may_assume)
+            return Setup(self.form, [param.detach() for param in params], device, key, may_assume=may_assume)
         with torch.inference_mode(False):  # A later solve may want a gradient.
-            return Setup(self.form, [param.detach().clone() for param in params], device, may_assume=may_assume)
+            return Setup(self.form, [param.detach().clone() for param in params], device, key, may_assume=may_assume)
 
     def run(self, params: Sequence[Tensor], device: torch.device, work: Callable[[Setup], T]) -> T:
         """work(setup), with the kept set-up if the params are unchanged."""
@@ -113,6 +123,10 @@ class Context:
         try:
             return work(setup)
         except WrongAssumption:
+            self._setup = setup = None
+        except (MemoryError, torch.OutOfMemoryError):
+            if ranks is not ALONE or not drop_waiting_states():
+                raise
             self._setup = setup = None
         self._setup = setup = self.new_setup(params, device)
         return work(setup)
@@ -126,6 +140,40 @@ class Context:
         if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             return False
         return (self._guarded and _memory_of(old) == _memory_of(new)) or torch.equal(old, new)
+
+
+# The latest calls under a checkpoint keep their set-ups, so that the next ones can share their states.
+_MOST_CHECKPOINTED = 4
+_checkpointed: list[weakref.ref[Context]] = []
+
+
+def setup_for_checkpoint(ctx: Any) -> tuple[Tensor, ...]:
+    """A handle of the set-up for an autograd node to save, if it is under a checkpoint.
+
+    That keeps the first pass's nodes, but drops their saved tensors and later gives them the recomputation's. So a
+    set-up that only the handle keeps is freed after the first pass, and the backward pass finds the recomputed one.
+    """
+    global _checkpointed
+    ctx.saves_setup = False
+    if not is_checkpointed() or not isinstance(ctx.request, Request):
+        return ()
+    context = ctx.request.context
+    if context.reusable or not context.form.has_entries or context.form.ranks is not ALONE:
+        return ()
+    latest = [context, *(other for reference in _checkpointed if (other := reference()) not in (None, context))]
+    ctx.saves_setup, _checkpointed = True, [weakref.ref(other) for other in latest[:_MOST_CHECKPOINTED]]
+    for other in latest[_MOST_CHECKPOINTED:]:
+        other.release()
+    return (handle_for(context._setup),)
+
+
+def saved_tensors(ctx: Any) -> Sequence[Tensor]:
+    """Those of the node, apart from that handle, whose set-up goes to the node's context."""
+    if not ctx.saves_setup:
+        return ctx.saved_tensors
+    *tensors, handle = ctx.saved_tensors
+    ctx.request.context._setup = resolve(handle)
+    return tensors
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:

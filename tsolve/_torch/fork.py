@@ -1,7 +1,8 @@
 """Keep torch's OpenMP runtime usable in a forked child.
 
-GNU's runtime leaves the child a record of the forking thread's workers, but not the workers, so the child's first parallel
-operation waits for ever. OpenMP 5 can end those workers before the fork. Each process then starts its own when it needs them.
+GNU's runtime leaves the child a record of the forking thread's workers, but not the workers, so the child's first
+parallel operation waits for ever. OpenMP 5 can end those workers before the fork. Each process then starts its own
+when it needs them.
 """
 
 import ctypes

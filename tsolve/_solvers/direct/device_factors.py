@@ -111,6 +111,11 @@ class DeviceFactors:
         row_order, column_order = (_uploaded(moves.argsort(), device) for moves in (lu.perm_r, lu.perm_c))
         return cls((step(lu.L, False), step(lu.U, True)), row_order, column_order, 1)
 
+    @property
+    def nbytes(self) -> int:
+        """The schedules take about as much as the values."""
+        return 2 * sum(values.nbytes for _, values, _ in self._steps)
+
     def __call__(self, b: Tensor, adjoint: bool) -> Tensor:
         way = -1 if adjoint else 1
         first_order, last_order = self._orders[::way]

@@ -9,10 +9,12 @@ import torch
 
 from ..._kernels.interface import Mask, Status
 from ..._kernels.portable import widen
+from ..._sparse.indices.structure import Structure
 from ..._sparse.systems import CsrMatrices
 from ...backend import Matrix
 from ..protocol import Problem, Result, table_of
 from .cholesky_batch import CholeskyFactors
+from .cost import cost_of_factoring
 from .device_factors import Solve
 from .worker import Worker, stop_if
 
@@ -59,6 +61,17 @@ class Factors:
         self.cholesky = cholesky
         self._worker = Worker()
         self._factors = self._worker.kept
+
+    def nbytes(self, structure: Structure) -> int:
+        """Of the factors so far. Any that do not know their size, such as another library's, count as LU's estimate."""
+        cholesky = {} if self.cholesky is None else self.cholesky.factors.copy()
+        factors = self._factors.copy() | {system: factor for system, factor in cholesky.items() if factor is not None}
+        sizes = [getattr(factor, "nbytes", None) for factor in factors.values() if factor is not None]
+        total = sum(filter(None, sizes))
+        if opaque := sizes.count(None):
+            is_complex = self._matrices[0].values.is_complex()
+            total += opaque * cost_of_factoring(structure, cholesky=False, is_complex=is_complex).bytes
+        return total
 
     def _singular(self, wanted: Mask) -> Mask:
         """Factor the wanted systems, and say which of them have a zero pivot."""

@@ -65,6 +65,7 @@ class Direct(Factorisation):
 
     name, least_time = "direct", (5e5, 300, 30)
     capture_obstacle = "a factorisation runs on the host. Name a Krylov method, with a preconditioner if it is slow"
+    has_orientation = False
 
     def _analysed(self, A: StoredOperator) -> Structure:
         return A.given
@@ -84,6 +85,9 @@ class Direct(Factorisation):
 
     def solve(self, state: Factors, problem: Problem) -> Result:
         return state.solve(problem)
+
+    def bytes_of(self, state: Factors, structure: Structure) -> int:
+        return state.nbytes(structure)
 
     def is_factored(self, state: Factors) -> bool:
         cholesky = state.cholesky

@@ -1,6 +1,5 @@
 """Sparse LU by SciPy's SuperLU, on the host."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -54,12 +53,16 @@ def lower_upper(A: Matrix) -> Any:
     return _superlu(matrix)
 
 
-def _solve(lu: Any, b: Tensor, adjoint: bool) -> Tensor:
-    return torch.from_numpy(lu.solve(b.numpy(), "NH"[adjoint]))
+class _HostFactors:
+    def __init__(self, lu: Any, A: Matrix) -> None:
+        self._lu, self.nbytes = lu, lu.nnz * (A.values.itemsize + 4)  # Each entry has an index.
+
+    def __call__(self, b: Tensor, adjoint: bool) -> Tensor:
+        return torch.from_numpy(self._lu.solve(b.numpy(), "NH"[adjoint]))
 
 
 def factor(A: Matrix) -> Solve | None:
-    return None if (lu := lower_upper(A)) is None else functools.partial(_solve, lu)
+    return None if (lu := lower_upper(A)) is None else _HostFactors(lu, A)
 
 
 def factor_for(device: torch.device, A: Matrix) -> Solve | None:
@@ -69,4 +72,4 @@ def factor_for(device: torch.device, A: Matrix) -> Solve | None:
     rows, cols = lu.L.tocoo(copy=False).coords
     if suits_device(rows, cols, A.shape[0], lu.nnz, device):
         return DeviceFactors.of_superlu(lu, device)
-    return by_way_of_host(functools.partial(_solve, lu))
+    return by_way_of_host(_HostFactors(lu, A))

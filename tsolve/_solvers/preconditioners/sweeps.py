@@ -31,15 +31,24 @@ class SweepState(ABC):
             arranged = self._arranged[adjoint] = self.kernels.arrange_sweeps(*self.sweeps(adjoint=adjoint))
         return arranged
 
+    @property
+    def nbytes(self) -> int:
+        """Of the values in the sweeps that have been arranged. Their patterns belong to the matrix's."""
+        values = [sweep.values for arranged in list(self._arranged.values()) for sweep in arranged.steps]
+        return sum({id(tensor): tensor.nbytes for tensor in values if tensor is not None}.values())
+
 
 class SweepPreconditioner(Preconditioner):
     """Its state is a SweepState. Each rank of a sharded matrix has one for its diagonal block, or None if empty."""
 
-    needs_entries = serves_adjoint = True
+    needs_entries = serves_adjoint = is_shared = True
 
     def state_for(self, A: StoredOperator) -> Any:
         with A.ranks.together():
             return super().state_for(A) if A.structure.shape[0] else None
+
+    def bytes_of(self, state: SweepState, structure: Structure) -> int:
+        return state.nbytes
 
     def _analysed(self, A: StoredOperator) -> Structure:
         return check_narrow(A.structure)
