@@ -13,7 +13,7 @@ import scipy.sparse.linalg
 import torch
 from test_runtime import linux_only, run_python
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tsolve
 from tsolve._kernels import cpu, kernels_for
@@ -326,6 +326,22 @@ def test_a_checkpoint_keeps_the_factors_of_one_run(step, is_one_matrix, device, 
     expected, found = all_runs(run), all_runs(lambda *inputs: checkpoint(run, *inputs, use_reentrant=False))
     assert torch.equal(found, expected) and not alive(set_ups)
     assert max(held) <= (1 if is_one_matrix else 5) and len(set_ups) <= (6 if is_one_matrix else 2 * 18)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "direct"}, {"preconditioner": "amg"}], ids=str)
+def test_a_selective_checkpoint_accepts_a_pass_that_finds_the_set_up_ready(options, device):
+    A, b = diffusion(8, device)
+
+    def run(A, solve, logdet):
+        return solve(A * 2, solve(A, b)) * logdet(A)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])
+
+    ours = A, lambda A, u: tsolve.solve(A, u, rtol=1e-11, **options), tsolve.logdet
+    found = checkpoint(run, *ours, use_reentrant=False, context_fn=contexts)
+    expected = run(A.to_dense(), torch.linalg.solve, torch.logdet)
+    torch.testing.assert_close(*(with_gradient(x, A.values, b) for x in (found, expected)))
 
 
 IN_A_CHILD = """

@@ -86,7 +86,7 @@ def _computed(request: Request, function: Callable[..., Tensor], values: Tensor)
             A.shared_states[SHARING] = "logdet"
         return function(context.options.factorisation(), A, failure)
 
-    return context.run([values], values.device, work)
+    return autograd.unseen_by_checkpoint(context.run, [values], values.device, work)
 
 
 def _value(request: Any, members: int, values: Tensor) -> Tensor:

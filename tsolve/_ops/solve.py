@@ -283,7 +283,10 @@ class _Solve(autograd.OutputSavingPrimitive):
     def forward(
         request: Any, role: str, adjoint: bool, varies_params: bool, b: Tensor, x0: Tensor | None, *params: Tensor
     ) -> tuple[Tensor, Any]:
-        return request.solve(role, adjoint, varies_params, b, x0, params)
+        arguments = role, adjoint, varies_params, b, x0, params
+        if isinstance(request, Request):
+            return autograd.unseen_by_checkpoint(request.solve, *arguments)
+        return request.solve(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .handles import handle_for, resolve
-from .internals import is_transforming, is_wrapped, unwrapped
+from .internals import is_transforming, is_wrapped, outside_dispatch_modes, unwrapped
 from .shortcuts import any_requires_grad, saved_tensors_hooks, unwrap_dead_wrappers
 
 
@@ -81,6 +81,14 @@ def is_checkpointed() -> bool:
     """Whether what is saved now goes to a checkpoint, in its first pass or in its recomputation."""
     hooks = saved_tensors_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def unseen_by_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A selective checkpoint demands the same operations in both passes, but one of them may find a set-up ready."""
+    if not is_checkpointed():
+        return function(*arguments)
+    with outside_dispatch_modes():
+        return function(*arguments)
 
 
 Mapped = tuple[Tensor | None, int | None]

@@ -6,9 +6,13 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.utils._python_dispatch import _disable_current_modes
 
 outside_transforms = torch._C._DisableFuncTorch
 """A context in which the transforms of torch.func, such as grad and vmap, see no operation."""
+
+outside_dispatch_modes = _disable_current_modes
+"""A context in which no TorchDispatchMode sees an operation."""
 
 is_transforming = torch._C._are_functorch_transforms_active
 is_wrapped = _functorch.is_functorch_wrapped_tensor
