@@ -86,9 +86,12 @@ class Scaling(NamedTuple):
 
     rows: Tensor
     columns: Tensor
-    depth: Tensor
-    """For each system, how far the units of its equations may differ from these, as a factor of at most 1. Zero says
-    that they are known to be right."""
+    spread: Tensor
+    """For each system, the factor by which the units of its equations may differ from these."""
+
+
+# Up to this spread, no row hides another. That of a Laplacian is 2.
+EVEN_SPREAD = 64
 
 
 class Step(NamedTuple):
@@ -237,6 +240,8 @@ class SmallSolve(NamedTuple):
     by_modulus: bool
     """Whether Jacobi divides by the diagonal's modulus."""
     test_symmetry: bool = False
+    is_uneven: bool = False
+    """If so, the residual is the equilibrated one, with R = C = 1 and the spread of the matrix."""
 
 
 Execution = Callable[[Tensor, Tensor], tuple[Tensor, list[Reals]]]
@@ -333,7 +338,8 @@ class Kernels(Protocol):
         """The same for a matrix whose large rows would hide its small ones. It has no `scale`.
 
         Row i is weighted by 1 / (|A||x| + |b|)ᵢ, which no scaling of rows or columns changes (Skeel, 1980). To resolve
-        a solution that decays to nothing would take long, so the weight is at most Rᵢ / (depth · max |R b|).
+        a solution that decays to nothing would take long, so the weight is at most Rᵢ · spread / max |R b|. On an
+        even system it is Rᵢ.
 
         Until the weighted residual is at its rounding floor, the rows that have reached theirs are dropped from r. No
         correction could reduce them, and they would hide the others from the next run.

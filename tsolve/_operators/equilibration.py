@@ -56,9 +56,9 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling] | None:
     common, opposite = ((logs[0] + logs[1]) / 2).round_(), ((logs[0] - logs[1]) / 2).round_()
     factors = torch.stack((common + opposite, common - opposite)).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
     rows, columns = factors = torch.ldexp(torch.ones_like(factors), factors)
-    depth = (ranks.largest(factors).sqrt() * ranks.largest(1 / factors).sqrt()).prod(0).reciprocal()
+    spread = (ranks.largest(factors).sqrt() * ranks.largest(1 / factors).sqrt()).prod(0)
     at_entries = A.whole.sampled_product(*factors.view(2, len(moduli), factors[0].numel() // len(moduli), 1))
-    return (widen(A.given_values) * at_entries).to(A.given_values.dtype), Scaling(rows, columns, depth)
+    return (widen(A.given_values) * at_entries).to(A.given_values.dtype), Scaling(rows, columns, spread)
 
 
 def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import (
+    EVEN_SPREAD,
     MAX_EXPONENT,
     MODERATE_EXPONENT,
     R_NORM,
@@ -36,9 +37,8 @@ from .ranks import ALONE
 # What set-up must know of the values, as the bits of one decision.
 UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN, NEEDS_SCALING = 1, 2, 4, 8, 16, 32
 
-# Up to the first spread of its rows, no row of a matrix hides another. That of a Laplacian is 2. Up to the second,
-# solvers do as well on the matrix as on a scaled copy, unless they have no diagonal to divide by.
-_EVEN_SPREAD, _HARMLESS_SPREAD = 64, 2**20
+# Up to this spread, solvers do as well on a matrix as on a scaled copy, unless they have no diagonal to divide by.
+_HARMLESS_SPREAD = 2**20
 
 
 class StoredForm(Form):
@@ -93,7 +93,7 @@ def traits_of(n: int, table: Reals) -> int:
     least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
     (filled, lowest, *_), (_, highest, *_, negative, zero, spread) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
-    if spread > _EVEN_SPREAD:
+    if spread > EVEN_SPREAD:
         traits |= UNEVEN | NEEDS_SCALING * (spread > _HARMLESS_SPREAD or zero > 0)
     return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
@@ -145,13 +145,6 @@ class StoredOperator(SquareOperator):
         twin.given_values, twin.values = values, values.conj() if self.is_adjoint else values
         return twin
 
-    def adjoint(self) -> "StoredOperator":
-        """The other one of A and Aᴴ, ready for products."""
-        other = StoredOperator(self.given, self.given_values, self.reader, adjoint=not self.is_adjoint)
-        other.states, other.shared_states = {}, self.shared_states
-        other.prepare()
-        return other
-
     @property
     def entries(self) -> "StoredOperator":
         return self
@@ -197,9 +190,8 @@ class StoredOperator(SquareOperator):
     @cached_property
     def own_scaling(self) -> Scaling:
         """For solvers that work on this operator as it is."""
-        ones, spread = torch.ones_like(self.like, dtype=torch.float64), self.statistics_table[-1]
-        columns = ones if self.scale is None else ones * self.scale[:, None]
-        return Scaling(ones, columns, (spread > _EVEN_SPREAD) / spread.clip(min=1))
+        ones = torch.ones_like(self.like, dtype=torch.float64)
+        return Scaling(ones, ones if self.scale is None else ones * self.scale[:, None], self.statistics_table[-1])
 
     def product_with(self, values: Tensor, x: Tensor, *, adjoint: bool) -> Tensor:
         """The product of another matrix, or of its adjoint, whose values are in the order of `given_values`."""

@@ -57,9 +57,9 @@ class _Study:
         self._x, self._b = goal.scaled_solution(x), goal.scaled_side()
         self.has_failed = np.zeros(budget.shape, bool)
         # An error counts against the terms of its own row, so that a part with small units does not escape.
-        sizes, scaling = self._magnitudes(self._x), self._A.scaling
-        depth = 1 if scaling is None else scaling.depth[:, None, None]
-        self._sizes = sizes.maximum(depth * self._A.ranks.largest(sizes)[..., None])
+        sizes, scaling = self._magnitudes(self._x), goal.scaling
+        spread = 1 if scaling is None else scaling.spread[:, None, None]
+        self._sizes = sizes.maximum(self._A.ranks.largest(sizes)[..., None] / spread)
 
     def solution(self) -> Tensor:
         scaling = self._A.scaling
@@ -73,18 +73,18 @@ class _Study:
         """
         eps, r = torch.finfo(self._goal.b.dtype).eps, self._A.precise_residual(self._b, self._x)
         target, miss = max(self._goal.rtol, eps) * self._largest_in_range(self._b), self._largest_in_range(r)
-        error, first = np.full(wanted.shape, np.inf), None
-        for _ in range(_MOST_CORRECTIONS):
+        error, least = np.full(wanted.shape, np.inf), np.full(wanted.shape, eps)
+        for count in range(_MOST_CORRECTIONS):
             correction, size = self._solve(r, wanted)
+            if count == 0 and self._A.entries is None:  # Its residual is no more precise than the solve's was.
+                least = size
             correction = correction.where(torch.from_numpy(wanted[..., None]).to(r.device), 0)
             self._x, r = self._x + correction, self._A.precise_residual(r, correction)
-            before, miss, first = miss, self._largest_in_range(r), size if first is None else first
+            before, miss = miss, self._largest_in_range(r)
             has_halved, error = (size < 0.5 * error) | (miss < 0.5 * before), np.where(wanted, size, error)
             if not (wanted := wanted & has_halved & np.isfinite(size) & ((size > eps) | (miss > target))).any():
                 break
-        # Without entries the first residual was no more precise than the solve's, so x has not become better.
-        error = np.maximum(error, first if self._A.entries is None else eps)
-        return np.where(miss <= target, error, np.inf)
+        return np.where(miss <= target, np.maximum(error, least), np.inf)
 
     def _largest_in_range(self, r: Tensor) -> Reals:
         nullspace = self._goal.nullspace

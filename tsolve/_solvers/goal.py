@@ -129,7 +129,7 @@ class Goal:
         # A replay may meet an uneven matrix where its warm-up did not.
         if self.scaling is None and (self.A.reader.is_capturing or (self.A.is_uneven and not self.is_fixed_budget)):
             own = self.A.own_scaling
-            self.scaling = own._replace(depth=0 * own.depth) if self.is_fixed_budget else own
+            self.scaling = own._replace(spread=0 * own.spread) if self.is_fixed_budget else own
         self.b, self.x0 = plain(problem.b), None if problem.x0 is None else plain(problem.x0)
         self.nullspace: NullSpace | None = self.scaled.nullspace
         if self.nullspace is not None:

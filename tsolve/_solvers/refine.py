@@ -105,7 +105,7 @@ class Refined(LinearSolver):
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
             return None, None
-        if A.scale is not None or options.working_operator(A) is not A:
+        if A.scale is not None or not (options.is_fixed_budget or A.equilibrated() is A):
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
@@ -127,9 +127,9 @@ class Refined(LinearSolver):
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
             record, small = inner.record_for(A), inner.as_small_solve(state, posed)
-            if small is None or A.has_zero_diagonal or is_uneven or steps.max() > small.steps:
+            if small is None or A.has_zero_diagonal or steps.max() > small.steps:
                 return Result(residual.x, report, record=record), None
-            repeat = Repeat(small, rtol, budget if is_fixed else None, record)
+            repeat = Repeat(small._replace(is_uneven=is_uneven), rtol, budget if is_fixed else None, record)
             return Result(residual.x, report, record=record, repeat=repeat), None
         if not _is_moderate(unit).all():
             return None, None

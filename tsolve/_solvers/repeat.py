@@ -45,13 +45,13 @@ class Repeat:
             return None
         tasks = plain(b if b.ndim == 1 else form.to_tasks(b, "forward"))
         x, (statistics, state, norms) = execute(orientation.gather(values), tasks)
-        n, (_, b_norms, r_norms, _), rows = tasks.shape[-1], norms.tolist(), []
-        for (status, steps), r, size in zip(state[:, : ITERATIONS + 1].tolist(), r_norms, b_norms, strict=True):
-            is_met = r <= self._rtol * size
+        n, progress, rows = tasks.shape[-1], state[:, : ITERATIONS + 1].tolist(), []
+        for (status, steps), (_, size, r, _, *weighted) in zip(progress, norms.T.tolist(), strict=True):
+            is_met = r <= self._rtol * size and (not weighted or weighted[1] <= self._rtol * weighted[0])
             if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
                 rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
         harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | UNEVEN | NEEDS_SCALING
-        is_usual = len(rows) == len(state) and not traits_of(n, statistics) & ~harmless
+        is_usual = len(rows) == len(state) and traits_of(n, statistics) & ~harmless == UNEVEN * self._solve.is_uneven
         if is_usual and (symmetry is None or symmetry_of(n, statistics) == symmetry):
             return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), rows, self._names
         self._executions[adjoint] = None

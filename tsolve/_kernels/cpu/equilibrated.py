@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..interface import FLOOR_IN_EPSILONS
+from ..interface import EVEN_SPREAD, FLOOR_IN_EPSILONS
 from .matrix import unit_of
 from .rows import Rows, column_of, entries_of, matrix_of
 from .scalars import wide
@@ -29,7 +29,8 @@ def equilibrated_residual(
     limits = np.finfo(rhs.real.dtype)
     for task in tasks:
         system, b, x, r = task // columns, rhs[task], iterate[task], remainder[task]
-        R, C, depth = scaling[0][system], scaling[1][system], scaling[2][system]
+        R, C, spread = scaling[0][system], scaling[1][system], scaling[2][system]
+        is_uneven = spread > EVEN_SPREAD
         A, a = matrix_of(pattern, values, b.size, system)
         rows = share_rows(team, A[0])
 
@@ -55,8 +56,8 @@ def equilibrated_residual(
                         bound += abs(term)
                 r_i, side = wide(b[row]) - product, abs(wide(b[row]))
                 miss, weight = abs(r_i), R[row] * scaled_unit
-                if depth > 0:  # Where x underflows, its rounding errors are no longer relative.
-                    weight = 1 / max(bound + side, max(depth / scaled_unit, limits.tiny / C[row]) / R[row])
+                if is_uneven:  # Where x underflows, its rounding errors are no longer relative.
+                    weight = 1 / max(bound + side, max(1 / spread / scaled_unit, limits.tiny / C[row]) / R[row])
                 is_at_floor, scaled = miss * weight <= limits.eps, (scaled_unit * (R[row] * miss)) ** 2
                 r[row] = 0 if drops and is_at_floor else further * (scaled_unit * (R[row] * r_i))
                 b2, r2, bound2 = b2 + (side * unit) ** 2, r2 + (miss * unit) ** 2, bound2 + (bound * unit) ** 2
@@ -70,9 +71,9 @@ def equilibrated_residual(
             squares = total(team, b2, r2, bound2) + total(team, weighted_b2, weighted_r2, weighted_bound2)
             whole, with_all, without_some = total(team, scaled_b2, scaled_r2, kept_r2)
             floor = FLOOR_IN_EPSILONS * limits.eps * (math.sqrt(squares[3]) + math.sqrt(squares[5]))
-            drops = depth > 0 and math.sqrt(squares[4]) > floor
+            drops = is_uneven and math.sqrt(squares[4]) > floor
             left = math.sqrt(without_some if drops else with_all)
-            further = unit_of(left) if depth > 0 else 1.0
+            further = unit_of(left) if is_uneven else 1.0
             if team.rank == 0:
                 for field, value in enumerate(squares):
                     norms[1 + field, task] = math.sqrt(value)

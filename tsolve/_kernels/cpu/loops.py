@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..interface import (
+    ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
     STATE_WIDTH,
     STATUS,
@@ -24,6 +25,7 @@ from ..interface import (
 )
 from .bicgstab import bicgstab
 from .cg import cg
+from .equilibrated import equilibrated_residual
 from .gmres import gmres
 from .interleaving import Interleaving, interleaving_for
 from .layout import OffsetCsr
@@ -95,6 +97,7 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         return None
     tasks, vectors, pattern = systems * columns, solve.method.work_vectors(None), (layout.work, layout.rows)
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(solve.dtype).eps if solve.test_symmetry else -1.0
+    ones = np.ones((systems, n))
 
     def execute(values: Tensor, b: Tensor) -> tuple[Tensor, list[Reals]]:
         a = values.numpy().reshape(-1, layout.entries)
@@ -102,7 +105,7 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         state = solve.state.reshape(tasks, -1).copy()
         diagonal = np.empty((systems, n), a.dtype)
         found = np.empty((len(Statistics._fields), systems))
-        norms = np.empty((4, tasks))
+        norms = np.empty((ALL_NORMS if solve.is_uneven else 4, tasks))
         statistics(systems, *pattern, a, allowed, diagonal, found)
         diagonal = (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else diagonal[:, :0]
         with np.errstate(all="ignore"):
@@ -110,7 +113,11 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         iterate, x, r = np.zeros(rhs.shape, a.dtype), np.empty_like(rhs), np.empty_like(rhs)
         work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), a.dtype)
         run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)
-        residual(tasks, *pattern, a, columns, norms[0, :0], rhs, iterate, rhs[:0], x, r, norms)
+        if solve.is_uneven:
+            scaling, step = (ones, ones, found[-1]), (iterate, rhs[:0], norms[0, :0])
+            equilibrated_residual(tasks, *pattern, a, columns, scaling, step, rhs, x, r, norms)
+        else:
+            residual(tasks, *pattern, a, columns, norms[0, :0], rhs, iterate, rhs[:0], x, r, norms)
         return torch.from_numpy(x.reshape(b.shape)), [found, state, norms]
 
     return execute

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..interface import FLOOR_IN_EPSILONS, MAX_EXPONENT, Residual, Scaling, Step
+from ..interface import EVEN_SPREAD, FLOOR_IN_EPSILONS, MAX_EXPONENT, Residual, Scaling, Step
 
 Products = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From x to A x and |A||x|, in double precision."""
@@ -63,7 +63,8 @@ def equilibrated_residual_from(
     def norms_of(weights: Tensor, *vectors: Tensor) -> Tensor:
         return total(torch.stack([vector_norm(vector * weights, dim=-1) for vector in vectors]).square()).sqrt()
 
-    rows, columns, depth = scaling.rows[:, None], scaling.columns[:, None], scaling.depth[:, None, None]
+    rows, columns, spread = scaling.rows[:, None], scaling.columns[:, None], scaling.spread[:, None, None]
+    is_uneven = spread > EVEN_SPREAD
     x, limits = torch.zeros_like(b) if step.x is None else step.x, torch.finfo(b.dtype)
     if step.correction is not None and step.unit is not None:
         x = (widen(step.correction) * columns / step.unit[..., None]).add_(x).to(b.dtype)
@@ -77,14 +78,14 @@ def equilibrated_residual_from(
     scaled_unit = unit_of(largest(side * rows))[..., None]
 
     # Where x underflows, its rounding errors are no longer relative.
-    least = (depth / scaled_unit).maximum(limits.tiny / columns) / rows
-    weights = torch.where(depth > 0, (bound + side).maximum(least).reciprocal_(), rows * scaled_unit)
+    least = (1 / spread / scaled_unit).maximum(limits.tiny / columns) / rows
+    weights = torch.where(is_uneven, (bound + side).maximum(least).reciprocal_(), rows * scaled_unit)
     plain, weighted = norms_of(unit, side, miss, bound), norms_of(weights, side, miss, bound)
     is_above_floor = weighted[1] > FLOOR_IN_EPSILONS * limits.eps * (weighted[0] + weighted[2])
-    is_dropped = (is_above_floor[..., None] & (depth > 0)) & (miss * weights <= limits.eps)
+    is_dropped = (is_above_floor[..., None] & is_uneven) & (miss * weights <= limits.eps)
     r = (r * rows).mul_(scaled_unit).masked_fill_(is_dropped, 0)
     remainder, whole = norms_of(torch.ones_like(unit), r, side * rows * scaled_unit)
-    further = torch.where(depth > 0, unit_of(remainder)[..., None], 1)
+    further = torch.where(is_uneven, unit_of(remainder)[..., None], 1)
     remainder = remainder / (whole + (whole == 0))
     norms = unit[None, ..., 0], plain, weighted, remainder[None], (scaled_unit * further)[None, ..., 0]
     return Residual(x, r.mul_(further).to(b.dtype), torch.cat(norms))

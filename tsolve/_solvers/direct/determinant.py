@@ -51,7 +51,7 @@ def transposed_inverse(solver: Factorisation, A: StoredOperator, failure: Failur
         result = result.cpu()
         interruptibly(functools.partial(_invert, factors, bounds, result.numpy()))
     if factors and (scaling := A.equilibrated().scaling) is not None:  # A⁻ᵀ = R (R A C)⁻ᵀ C.
-        is_factored = torch.zeros_like(scaling.depth, dtype=torch.bool)[:, None]
+        is_factored = torch.zeros_like(scaling.spread, dtype=torch.bool)[:, None]
         is_factored[list(factors)] = True
         rows, columns = (side.where(is_factored, 1).view(len(result), -1, 1) for side in scaling[:2])
         result = result.to(A.values.device) * orientation.kernels.sampled_rows(

@@ -5,7 +5,7 @@
 constexpr double SMALLEST_NORMAL = sizeof(Real) == 4 ? 0x1p-126 : 0x1p-1022;
 
 struct Scaling {
-  const double *rows, *columns, *depth;
+  const double *rows, *columns, *spread;
 };
 
 // A null `x` or `correction` stands for zero.
@@ -20,7 +20,8 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   A.select(launch);
   const int64 system = launch.system(), base = launch.task() * A.n;
   const double *rows = scaling.rows + system * A.n, *columns = scaling.columns + system * A.n;
-  const double depth = scaling.depth[system];
+  const double spread = scaling.spread[system];
+  const bool is_uneven = spread > EVEN_SPREAD;
   const Value* b = rhs + base;
   Value *x = iterate + base, *r = remainder + base;
 
@@ -38,8 +39,9 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   // Call visit(i, bᵢ − (A x)ᵢ, |bᵢ|, (|A||x|)ᵢ, the row's weight).
   const auto for_each_row = [&](auto visit) {
     const auto finish = [&](Index i, Value b_i, Pair<Wide, double> sums) {
-      const double side = modulus(widen(b_i)), least = fmax(depth / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
-      const double weight = depth > 0 ? 1 / fmax(sums.second + side, least) : rows[i] * scaled_unit;
+      const double side = modulus(widen(b_i));
+      const double least = fmax(1 / spread / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
+      const double weight = is_uneven ? 1 / fmax(sums.second + side, least) : rows[i] * scaled_unit;
       visit(i, widen(b_i) - sums.first, side, sums.second, weight);
     };
     const auto term = [=](Value a, Index col) {
@@ -67,9 +69,9 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   plain = team.sum(plain), weighted = team.sum(weighted), whole = sqrt(team.sum(whole));
   for (int k = 0; k < 4; ++k) plain.at[k] = sqrt(plain.at[k]), weighted.at[k] = sqrt(weighted.at[k]);
 
-  const bool drops = depth > 0 && weighted.at[1] > FLOOR_IN_EPSILONS * EPSILON * (weighted.at[0] + weighted.at[2]);
-  const double left = drops ? weighted.at[3] : plain.at[3], further = depth > 0 ? unit_of(left) : 1;
-  if (depth > 0) {
+  const bool drops = is_uneven && weighted.at[1] > FLOOR_IN_EPSILONS * EPSILON * (weighted.at[0] + weighted.at[2]);
+  const double left = drops ? weighted.at[3] : plain.at[3], further = is_uneven ? unit_of(left) : 1;
+  if (is_uneven) {
     for_each_row([&](Index i, Wide r_i, double, double, double weight) {
       r[i] = drops && modulus(r_i) * weight <= EPSILON ? Value(0) : Value(further * (scaled_unit * (rows[i] * r_i)));
     });
