@@ -210,12 +210,15 @@ class Goal:
         return np.where(plain.r <= self.atol * reached.norms[UNIT], weighted.r, self.target * (weighted.b / plain.b))
 
     def is_met(self, reached: Iterate, steps: Counts | int = 0) -> Mask:
-        """A method works on ‖R r‖, and only a restart can mend what that norm has missed. After many steps, a restart
-        would lose much, and the error of x exceeds any residual by a condition number of about their square. So if
-        ‖R r‖ passes, the weighted residual may miss by a like factor, as long as it keeps half the digits."""
-        rtol = self.target / reached.plain.b
-        allowance = np.fmax(1, np.fmin((steps / MANY_STEPS) ** 2, rtol**-0.5) * (reached.remainder <= rtol))
-        return (reached.plain.r <= self.target) & (reached.weighted.r <= allowance * self.weighted_target(reached))
+        """If ‖R r‖ passes, the weighted residual may miss in two cases, as long as it keeps half the digits.
+
+        At its rounding floor, every equation holds as well as it can. And after many steps, a restart would lose much,
+        while the error of x exceeds any residual by a condition number of about their square.
+        """
+        rtol, excuse = self.target / reached.plain.b, (steps / MANY_STEPS) ** 2
+        excuse = np.fmin(np.where(reached.weighted.is_at_floor, np.inf, excuse), rtol**-0.5)
+        allowance = np.fmax(1, excuse * (reached.remainder <= rtol))
+        return (reached.plain.r <= self.target) & (reached.weighted.r / allowance <= self.weighted_target(reached))
 
     def is_at_floor(self, reached: Iterate) -> Mask:
         """Whether rounding is all that keeps it from passing."""

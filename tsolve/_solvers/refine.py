@@ -43,8 +43,8 @@ _MAX_REFINEMENTS = 10
 # Up to this many unknowns a factorisation takes a moment whatever its fill, so a failure is worth one.
 _CHEAP_TO_DIAGNOSE = 2000
 
-# The weighted residual of an uneven matrix is often a few times the plain one. A deeper first run spares a second.
-_MARGIN_IF_UNEVEN = 1 / 8
+# The weighted residual of an uneven matrix is often a little above the plain one. A deeper first run spares a second.
+_MARGIN_IF_UNEVEN = 0.5
 
 # The compiled loops count their steps in doubles.
 _COUNTABLE = 2**53

@@ -50,8 +50,9 @@ struct Standing {
     target = fmax(goal.rtol * plain.b, goal.atol * unit);
     weighted_target = plain.r <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
     const double rtol = target / plain.b, excess = steps / MANY_STEPS;
-    const double allowance = remainder <= rtol ? fmax(1., fmin(excess * excess, rsqrt(rtol))) : 1;
-    is_met = plain.r <= target && weighted.r <= allowance * weighted_target;
+    const double excuse = weighted.is_at_floor() ? rsqrt(rtol) : fmin(excess * excess, rsqrt(rtol));
+    const double allowance = remainder <= rtol ? fmax(1., excuse) : 1;
+    is_met = plain.r <= target && weighted.r / allowance <= weighted_target;
     is_at_floor = (plain.r <= target || plain.is_at_floor()) && (weighted.r <= weighted_target || weighted.is_at_floor());
   }
 };
