@@ -5,14 +5,14 @@ own plan, so it takes the steps that it would take alone. Only a costly state co
 was made from the same bits. The calls own these states, and everything here refers to them weakly.
 """
 
-import dataclasses
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._kernels import plain
 from .._kernels.interface import Reals
 from .._operators.stored import StoredOperator
 from .._torch.shortcuts import current_stream, is_deterministic
@@ -25,6 +25,7 @@ _MOST_COMPARED = _MOST_UNWEIGHED = 8
 
 # These options say when to stop and what to show, so no state depends on them.
 _IRRELEVANT = {"rtol", "atol", "max_iterations", "history", "progress"}
+_PLAIN = {str, bool, int, float, type(None)}
 
 
 class _Peers:
@@ -94,8 +95,8 @@ def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
     label, tensors = _inputs(solver, A)
     may_wait = solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
     checksum = int(_bits(tensors[0]).sum(dtype=torch.int32)) if may_wait else None
-    if (index := A.given.by_rows.kept.get(_Peers)) is None:
-        index = A.given.by_rows.kept.setdefault(_Peers, weakref.WeakValueDictionary())
+    kept = A.given.by_rows.kept
+    index = kept[_Peers] if _Peers in kept else kept.setdefault(_Peers, weakref.WeakValueDictionary())
     peers = index.setdefault((label, checksum), _Peers())
     candidates = peers.usable()
     for shared, (state, originals) in candidates if may_wait else ():
@@ -138,28 +139,32 @@ def _inputs(solver: Any, A: StoredOperator) -> tuple[Hashable, list[Tensor]]:
     stream = current_stream(device.index) if device.type == "cuda" else None
     modes = stream, torch.get_num_threads(), is_deterministic(), torch.is_inference_mode_enabled()
     operator = A.given_values, solver.has_orientation and A.is_adjoint
-    leaves = list(_leaves((operator, A.shared_states[SHARING], type(solver), *vars(solver).values(), modes)))
-    label = tuple((leaf.dtype, leaf.shape, leaf.device) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    return label, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    label, tensors = [type(solver), *modes], list[Tensor]()
+    _describe((*operator, A.shared_states[SHARING], *vars(solver).values()), label, tensors)
+    return tuple(label), tensors
 
 
-def _leaves(item: Any) -> Iterator[Any]:
+def _describe(items: Iterable[Any], label: list[Any], tensors: list[Tensor]) -> None:
     """Options are compared field by field, and a function of the user's by its identity."""
-    if isinstance(item, (tuple, list)):
-        for part in item:
-            yield from _leaves(part)
-    elif not callable(item) and dataclasses.is_dataclass(item):
-        yield type(item)
-        names = [field.name for field in dataclasses.fields(item) if field.name not in _IRRELEVANT]
-        yield from _leaves([getattr(item, name) for name in names])
-    else:
-        yield item if isinstance(item, Hashable) and not callable(item) else id(item)
+    for item in items:
+        if type(item) in _PLAIN:
+            label += (item,)
+        elif isinstance(item, Tensor):
+            label += item.dtype, item.shape, item.device
+            tensors.append(item)
+        elif isinstance(item, (tuple, list)):
+            _describe(item, label, tensors)
+        elif not callable(item) and (fields := getattr(item, "__dataclass_fields__", None)) is not None:
+            label += (type(item),)
+            _describe([getattr(item, name) for name in fields if name not in _IRRELEVANT], label, tensors)
+        else:
+            label += (item if isinstance(item, Hashable) and not callable(item) else id(item),)
 
 
 def _bits(tensor: Tensor) -> Tensor:
     """Compared as numbers, 0 would equal −0 and NaN would not equal itself."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.int32 if tensor.itemsize >= 4 else torch.uint8)
+    flat = plain(tensor).as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.int32 if tensor.itemsize >= 4 else torch.uint8)
 
 
 def _all_waiting() -> list[_Shared]:
