@@ -358,9 +358,15 @@ IN_A_CHILD = """
 def test_a_child_that_is_forked_after_threaded_work_solves_on_new_patterns():
     """The second child stands for an OpenMP runtime that cannot end its workers."""
     code = """
+    def means(side):
+        return torch.ones(side**2, 400, dtype=torch.float64).mean(1)  # Large enough for torch to use its threads.
+
+    def total():
+        return means(21).sum().item()
+
     def solve_all(side):
         A = tsolve.gallery.poisson((side, side))
-        b = torch.ones(side**2, 400, dtype=A.dtype).mean(1)  # Large enough for torch to use its threads.
+        b = means(side)
         for options in [{}, {"method": "direct"}]:
             x = tsolve.solve(A, b.requires_grad_(), **options)
             found = torch.stack((x, *torch.autograd.grad(x.sum(), b)), 1)
@@ -369,10 +375,11 @@ def test_a_child_that_is_forked_after_threaded_work_solves_on_new_patterns():
 
     torch.set_num_threads(3)
     print(solve_all(20), in_a_child(solve_all, 21), solve_all(22))
+    print(all(in_a_child(total) == 441 for _ in range(10)))  # The workers that start in a child must not race.
     tsolve._torch.fork._pause = lambda: False
     print(in_a_child(solve_all, 23))
     """
-    assert run_python(IN_A_CHILD + code).split() == ["3", "3", "3", "1"]
+    assert run_python(IN_A_CHILD + code).split() == ["3", "3", "3", "True", "1"]
 
 
 @linux_only

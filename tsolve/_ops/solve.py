@@ -26,7 +26,7 @@ from .._solvers.preconditioners.block_jacobi import BlockJacobi
 from .._solvers.preconditioners.multigrid.preconditioner import AMG
 from .._solvers.preconditioners.nested import InnerSolver
 from .._solvers.protocol import LinearSolver
-from .._solvers.request import RAISE, REPORT, Context, Request, saved_tensors, setup_for_checkpoint, solver_for
+from .._solvers.request import RAISE, REPORT, Context, Request, solver_for
 from .._sparse.indices.members import stacked, unstacked
 from .._sparse.matrix import SparseMatrix, as_sparse
 from .._sparse.operands import (
@@ -278,15 +278,12 @@ def _derivative_solve(
     return _Solve.apply(*settings, b, None, *params)[0]
 
 
-class _Solve(autograd.OutputSavingPrimitive):
+class _Solve(autograd.Primitive):
     @staticmethod
     def forward(
         request: Any, role: str, adjoint: bool, varies_params: bool, b: Tensor, x0: Tensor | None, *params: Tensor
     ) -> tuple[Tensor, Any]:
-        arguments = role, adjoint, varies_params, b, x0, params
-        if isinstance(request, Request):
-            return autograd.unseen_by_checkpoint(request.solve, *arguments)
-        return request.solve(*arguments)
+        return request.solve(role, adjoint, varies_params, b, x0, params)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
@@ -294,14 +291,15 @@ class _Solve(autograd.OutputSavingPrimitive):
         ctx.set_materialize_grads(False)
         if output[1] is not None:
             ctx.mark_non_differentiable(output[1])
-        _Solve.save(ctx, (output[0], *params), setup_for_checkpoint(ctx))
+        ctx.save_for_backward(output[0], *params)
+        ctx.save_for_forward(output[0], *params)
 
     @staticmethod
     def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         needed, request = ctx.needs_input_grad, ctx.request
         if x_bar is None:
             return (None,) * len(needed)
-        (x, *params), wanted = saved_tensors(ctx), needed[6:]
+        (x, *params), wanted = ctx.saved_tensors, needed[6:]
         b_bar = _derivative_solve(request, "adjoint", not ctx.adjoint, any(wanted), x_bar, params)
         if not retains_graph():
             request.release()  # Or the factors would live as long as anything computed from x.

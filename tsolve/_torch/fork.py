@@ -7,6 +7,7 @@ when it needs them.
 
 import ctypes
 import os
+import threading
 
 import torch
 
@@ -32,6 +33,10 @@ def _before_fork() -> None:
 def _in_child() -> None:
     if _has_stale_workers:
         torch.set_num_threads(1)
+    elif torch.get_num_threads() > 1:
+        # The first new thread to call torch replaces another of its pools, without a lock. Two workers would race.
+        (first := threading.Thread(target=torch.get_num_threads)).start()
+        first.join()
 
 
 def register_fork_handlers() -> None:
