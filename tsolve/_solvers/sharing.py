@@ -94,11 +94,14 @@ def shared_state(solver: Any, A: StoredOperator) -> Any:
 def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
     label, tensors = _inputs(solver, A)
     may_wait = solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
-    checksum = int(_bits(tensors[0]).sum(dtype=torch.int32)) if may_wait else None
     kept = A.given.by_rows.kept
     index = kept[_Peers] if _Peers in kept else kept.setdefault(_Peers, weakref.WeakValueDictionary())
+    # In a plain training loop each state is the only one, and goes without a checksum.
+    checksum = int(_bits(tensors[0]).sum(dtype=torch.int32)) if may_wait and index else None
     peers = index.setdefault((label, checksum), _Peers())
     candidates = peers.usable()
+    if checksum is not None and (unsummed := index.get((label, None))) is not None:
+        candidates += unsummed.usable()
     for shared, (state, originals) in candidates if may_wait else ():
         if all(map(torch.equal, map(_bits, originals), map(_bits, tensors))):
             return shared, state
@@ -139,7 +142,8 @@ def _inputs(solver: Any, A: StoredOperator) -> tuple[Hashable, list[Tensor]]:
     stream = current_stream(device.index) if device.type == "cuda" else None
     modes = stream, torch.get_num_threads(), is_deterministic(), torch.is_inference_mode_enabled()
     operator = A.given_values, solver.has_orientation and A.is_adjoint
-    label, tensors = [type(solver), *modes], list[Tensor]()
+    label: list[Any] = [type(solver), *modes]
+    tensors: list[Tensor] = []
     _describe((*operator, A.shared_states[SHARING], *vars(solver).values()), label, tensors)
     return tuple(label), tensors
 

@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.1
 
+# Starting a thread takes a tenth of a small solve's time, so one waits this long for the next step of a loop.
+_LINGER_SECONDS = 0.02
+
 _thread_state_address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 
 # Threads that are inside a job. At exit, those are the ones whose caller was interrupted.
@@ -45,28 +48,38 @@ class _Job:
         self.finished.set()
 
 
-def _serve(calls: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+_Calls = queue.SimpleQueue[tuple[Callable[[], None], "_Thread"] | None]
+"""Each call keeps its thread's object alive. None ends the thread."""
+
+
+def _serve(calls: _Calls) -> None:
     # SciPy lists SuperLU's memory in this thread's state. If exit or a fork destroys that list while it has entries,
     # it raises inside the interpreter's own clean-up. A reference from this frame keeps it alive instead.
     _thread_state = ctypes.cast(_thread_state_address(), ctypes.py_object).value
     torch.get_num_threads()  # A thread's first call fixes its own count.
-    for call in iter(calls.get, None):
-        call()
+    latest = calls.get()
+    while latest is not None:
+        latest[0]()
+        try:
+            latest = calls.get(timeout=_LINGER_SECONDS)
+        except queue.Empty:
+            del latest
+            latest = calls.get()
 
 
 class _Thread:
-    """It makes calls in their order, and ends when this object is dropped."""
+    """It makes calls in their order, and ends soon after this object is dropped."""
 
     def __init__(self) -> None:
         self.pending: set[_Job] = set()
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._calls: _Calls = queue.SimpleQueue()
         self._thread = threading.Thread(target=_serve, args=(self._calls,), daemon=True)
         self._torch_threads = torch.get_num_threads()
         self._thread.start()
         weakref.finalize(self, self._calls.put, None).atexit = False
 
     def post(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
+        self._calls.put((call, self))
 
     @property
     def is_alive(self) -> bool:
