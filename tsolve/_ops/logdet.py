@@ -15,7 +15,7 @@ from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
 from .._solvers.direct.determinant import log_determinants, transposed_inverse
 from .._solvers.options import Options
-from .._solvers.request import RAISE, Context, Request, Setup, saved_tensors, setup_for_checkpoint, solver_for
+from .._solvers.request import RAISE, Context, Request, Setup, solver_for
 from .._solvers.sharing import SHARING
 from .._sparse.errors import SolveError
 from .._sparse.matrix import SparseMatrix, square_matrix
@@ -26,6 +26,7 @@ from .._torch.capture import refuse_capture
 from .._torch.compile import StandIn, later, like, record, traced
 from .._torch.handles import resolve
 from .._torch.shortcuts import retains_graph
+from . import checkpoints
 from . import traced as tracing
 from .solve import context_for
 
@@ -86,7 +87,8 @@ def _computed(request: Request, function: Callable[..., Tensor], values: Tensor)
             A.shared_states[SHARING] = "logdet"
         return function(context.options.factorisation(), A, failure)
 
-    return autograd.unseen_by_checkpoint(context.run, [values], values.device, work)
+    arguments = [values], values.device, work
+    return checkpoints.unseen(context.run, *arguments) if autograd.is_checkpointed() else context.run(*arguments)
 
 
 def _value(request: Any, members: int, values: Tensor) -> Tensor:
@@ -143,14 +145,18 @@ class _LogDet(_Mapped):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.request, ctx.members, values = inputs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(values, *setup_for_checkpoint(ctx))
+        ctx.save_for_backward(values)
         ctx.save_for_forward(values)
+        ctx.saves_setup = False
+        if isinstance(ctx.request, Request) and autograd.is_checkpointed():
+            checkpoints.save(ctx, values)
 
     @staticmethod
     def backward(ctx: Any, result_bar: Tensor | None) -> tuple[None, None, Tensor | None]:
         if result_bar is None:
             return None, None, None
-        derivative = _Derivative.apply(ctx.request, *saved_tensors(ctx))
+        saved = checkpoints.saved(ctx) if ctx.saves_setup else ctx.saved_tensors
+        derivative = _Derivative.apply(ctx.request, *saved)
         if not retains_graph():
             ctx.request.release()
         return None, None, _at_each_entry(ctx.request.form.structure, ctx.members, result_bar) * derivative.conj()

@@ -46,6 +46,7 @@ from .._torch.compile import eagerly, traced
 from .._torch.handles import resolve
 from .._torch.internals import is_mapped, is_transforming
 from .._torch.shortcuts import retains_graph
+from . import checkpoints
 from . import traced as tracing
 
 MethodOption = str | GMRES | Callable[[Any, Tensor], Tensor]
@@ -264,7 +265,7 @@ def with_info(x: Tensor, report: Tensor, fold: Fold, record: Record | Tensor) ->
 def differentiable_solve(request: Any, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]) -> tuple[Tensor, Any]:
     """x, and its report if the request keeps one. `request` may be a stand-in, and b is (copies, n, columns).
     One stored system may also come by itself, with (entries,) values and b of shape (n,) or (n, columns)."""
-    return _Solve.apply(request, "forward", False, False, b, x0, *params)
+    return _primitive(request).apply(request, "forward", False, False, b, x0, *params)
 
 
 def _derivative_solve(
@@ -275,7 +276,11 @@ def _derivative_solve(
         return _derivative_solve(*settings, as_system(b), [param[None] for param in params]).view(b.shape)
     if autograd.is_batched_gradient(b):
         return autograd.on_each_slice(lambda b, _: _derivative_solve(*settings, b, params), b, b)
-    return _Solve.apply(*settings, b, None, *params)[0]
+    return _primitive(request).apply(*settings, b, None, *params)[0]
+
+
+def _primitive(request: Any) -> type[autograd.Primitive]:
+    return _CheckpointedSolve if type(request) is Request and autograd.is_checkpointed() else _Solve
 
 
 class _Solve(autograd.Primitive):
@@ -288,6 +293,7 @@ class _Solve(autograd.Primitive):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
         ctx.request, _, ctx.adjoint, _, _, _, *params = inputs
+        ctx.saves_setup = False
         ctx.set_materialize_grads(False)
         if output[1] is not None:
             ctx.mark_non_differentiable(output[1])
@@ -299,7 +305,7 @@ class _Solve(autograd.Primitive):
         needed, request = ctx.needs_input_grad, ctx.request
         if x_bar is None:
             return (None,) * len(needed)
-        (x, *params), wanted = ctx.saved_tensors, needed[6:]
+        (x, *params), wanted = checkpoints.saved(ctx) if ctx.saves_setup else ctx.saved_tensors, needed[6:]
         b_bar = _derivative_solve(request, "adjoint", not ctx.adjoint, any(wanted), x_bar, params)
         if not retains_graph():
             request.release()  # Or the factors would live as long as anything computed from x.
@@ -320,7 +326,7 @@ class _Solve(autograd.Primitive):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
         size, settings, operands = info.batch_size, inputs[:4], list(zip(inputs[4:], dims[4:], strict=True))
-        apply = functools.partial(_Solve.apply, *settings)
+        apply = functools.partial(_primitive(settings[0]).apply, *settings)
         if all(dim is None for dim in dims[6:]):  # One matrix: its factors serve the whole batch.
             return autograd.as_more_columns(lambda b, x0: apply(b, x0, *inputs[6:]), operands[:2], size)
         if settings[0].form.has_entries:
@@ -330,3 +336,15 @@ class _Solve(autograd.Primitive):
         xs, reports = zip(*itertools.starmap(apply, slices), strict=True)
         report, report_dim = (None, None) if reports[0] is None else (torch.stack(reports), 0)
         return (torch.stack(xs), report), (0, report_dim)
+
+
+class _CheckpointedSolve(checkpoints.OutputSaving, _Solve):
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Any]:
+        return checkpoints.unseen(_Solve.forward, *inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+        _Solve.setup_context(ctx, inputs, output)
+        checkpoints.watch(ctx)
+        checkpoints.save(ctx, output[0], *inputs[6:])

@@ -7,7 +7,6 @@ context, which also makes the solves that the call's derivatives need.
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from types import FrameType
@@ -25,8 +24,6 @@ from .._operators.ranks import ALONE
 from .._operators.stored import StoredForm
 from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold
-from .._torch.autograd import is_checkpointed
-from .._torch.handles import handle_for, resolve
 from .._torch.shortcuts import may_autocast
 from .auto import Auto
 from .info import Info, Record
@@ -136,44 +133,17 @@ class Context:
         if not self.reusable:
             self._setup = None
 
+    def lend(self) -> Setup | None:
+        return self._setup
+
+    def adopt(self, setup: Setup | None) -> None:
+        """That of an equal call. Like any other, it is used only if its params are unchanged."""
+        self._setup = setup
+
     def _unchanged(self, old: Tensor, new: Tensor) -> bool:
         if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             return False
         return (self._guarded and _memory_of(old) == _memory_of(new)) or torch.equal(old, new)
-
-
-# The latest calls under a checkpoint keep their set-ups, so that the next ones can share their states.
-_MOST_CHECKPOINTED = 4
-_checkpointed: list[weakref.ref[Context]] = []
-
-
-def setup_for_checkpoint(ctx: Any) -> tuple[Tensor, ...]:
-    """A handle of the set-up for an autograd node to save, if it is under a checkpoint.
-
-    That keeps the first pass's nodes, but drops their saved tensors and later gives them the recomputation's. So a
-    set-up that only the handle keeps is freed after the first pass, and the backward pass finds the recomputed one.
-    """
-    global _checkpointed
-    ctx.saves_setup = False
-    if not is_checkpointed() or not isinstance(ctx.request, Request):
-        return ()
-    context = ctx.request.context
-    if context.reusable or not context.form.has_entries or context.form.ranks is not ALONE:
-        return ()
-    latest = [context, *(other for reference in _checkpointed if (other := reference()) not in (None, context))]
-    ctx.saves_setup, _checkpointed = True, [weakref.ref(other) for other in latest[:_MOST_CHECKPOINTED]]
-    for other in latest[_MOST_CHECKPOINTED:]:
-        other.release()
-    return (handle_for(context._setup),)
-
-
-def saved_tensors(ctx: Any) -> Sequence[Tensor]:
-    """Those of the node, apart from that handle, whose set-up goes to the node's context."""
-    if not ctx.saves_setup:
-        return ctx.saved_tensors
-    *tensors, handle = ctx.saved_tensors
-    ctx.request.context._setup = resolve(handle)
-    return tensors
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:

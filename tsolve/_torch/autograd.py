@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .handles import handle_for, resolve
-from .internals import is_transforming, is_wrapped, outside_dispatch_modes, unwrapped
+from .internals import is_transforming, is_wrapped, unwrapped
 from .shortcuts import any_requires_grad, saved_tensors_hooks, unwrap_dead_wrappers
 
 
@@ -46,49 +45,10 @@ class Primitive(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
 
-_saving: ContextVar[list[Any]] = ContextVar("saving")
-"""The autograd nodes of the innermost call that may save its output."""
-
-
-class OutputSavingPrimitive(Primitive):
-    """A primitive that saves its own output, by `save`.
-
-    Until torch has packed the saved tensors, the node refers to its output and the output to its node. Checkpointing
-    ends a recomputation by raising from that packing, which would leave the whole recomputed graph in a cycle.
-    """
-
-    @classmethod
-    def apply(cls, *arguments: Any) -> Any:
-        token = _saving.set(nodes := list[Any]())
-        try:
-            return super().apply(*arguments)
-        except BaseException:
-            for ctx in nodes:
-                ctx.save_for_backward()
-                ctx.save_for_forward()
-            raise
-        finally:
-            _saving.reset(token)
-
-    @staticmethod
-    def save(ctx: Any, for_both_modes: Sequence[Tensor], for_backward: Sequence[Tensor]) -> None:
-        _saving.get().append(ctx)
-        ctx.save_for_backward(*for_both_modes, *for_backward)
-        ctx.save_for_forward(*for_both_modes)
-
-
 def is_checkpointed() -> bool:
     """Whether what is saved now goes to a checkpoint, in its first pass or in its recomputation."""
     hooks = saved_tensors_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-
-
-def unseen_by_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A selective checkpoint demands the same operations in both passes, but one of them may find a set-up ready."""
-    if not is_checkpointed():
-        return function(*arguments)
-    with outside_dispatch_modes():
-        return function(*arguments)
 
 
 Mapped = tuple[Tensor | None, int | None]
