@@ -129,6 +129,24 @@ def test_time_steps_with_the_default_method_factor_once(given, set_ups, factoris
     assert len(factorisations) == len(set_ups) == 1
 
 
+@pytest.mark.parametrize("options", [{"method": "direct"}, {"preconditioner": "amg"}], ids=["direct", "amg"])
+def test_the_solves_of_an_uneven_matrix_share_its_equilibration(options, device, set_ups):
+    A, b = diffusion(24, device)
+    units = 2.0 ** torch.randint(12, b.shape, device=device)
+    scaled = A.with_values(A.values * units[A.pattern.rows] * units[A.pattern.cols])
+
+    def large_tensors():
+        return sum(type(thing) is torch.Tensor and thing.shape == (1, len(A.values)) for thing in gc.get_objects())
+
+    xs, counts = [], []
+    for _ in range(4):
+        xs.append(units * tsolve.solve(scaled, units * b, **options))
+        counts.append(large_tensors())
+    assert alive(set_ups) == 1 and counts[3] - counts[2] == 1  # That is a view of A's own values.
+    found, expected = (with_gradient(x, A.values, b) for x in (sum(xs) / 4, torch.linalg.solve(A.to_dense(), b)))
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
 def test_factors_go_with_the_last_graph_that_uses_them(set_ups):
     A, b = diffusion()
     first, second = (tsolve.solve(A, b, method="direct") for _ in range(2))

@@ -40,6 +40,9 @@ UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN, NEEDS_SCA
 # Up to this spread, solvers do as well on a matrix as on a scaled copy, unless they have no diagonal to divide by.
 _HARMLESS_SPREAD = 2**20
 
+FIND_EQUILIBRATION = "find equilibration"
+"""The key in `shared_states` of a function that may take the equilibration from an earlier call."""
+
 
 class StoredForm(Form):
     """Its one param is the (copies, entries) values."""
@@ -107,6 +110,12 @@ def symmetry_of(n: int, table: Reals) -> int:
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:
     return (widen(values) * scale).to(values.dtype)
+
+
+def _own_equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
+    if equilibration not in A.shared_states:
+        A.shared_states.setdefault(equilibration, equilibration(A))
+    return A.shared_states[equilibration]
 
 
 def _mirrored(scaling: Scaling) -> Scaling:
@@ -181,10 +190,12 @@ class StoredOperator(SquareOperator):
 
     def equilibrated(self) -> Self:
         if Scaling not in self.shared_states:  # A and Aᴴ share their factors, so they must be scaled alike.
-            self.shared_states.setdefault(Scaling, equilibration(self) if self._traits & NEEDS_SCALING else None)
-        if (found := self.shared_states[Scaling]) is None:
+            self.shared_states.setdefault(Scaling, bool(self._traits & NEEDS_SCALING))
+        if not self.shared_states[Scaling]:
             return self
-        self._equilibrated = self._equilibrated or self._relative(*found, adjoint=self.is_adjoint)
+        if self._equilibrated is None:
+            values, scaling = self.shared_states.get(FIND_EQUILIBRATION, _own_equilibration)(self)
+            self._equilibrated = self._relative(values, scaling, adjoint=self.is_adjoint)
         return self._equilibrated
 
     @cached_property

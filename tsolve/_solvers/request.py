@@ -21,7 +21,7 @@ from .._kernels.interface import FIRST_FAILURE, STATUS, Reals, Status
 from .._kernels.readback import Reader, WrongAssumption
 from .._operators.protocol import Form, Operator
 from .._operators.ranks import ALONE
-from .._operators.stored import StoredForm
+from .._operators.stored import FIND_EQUILIBRATION, StoredForm
 from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold
 from .._torch.shortcuts import may_autocast
@@ -32,7 +32,7 @@ from .options import Options
 from .protocol import LinearSolver, Problem, Result
 from .refine import Refined
 from .repeat import Quick, Repeat
-from .sharing import SHARING, drop_waiting_states
+from .sharing import SHARING, drop_waiting_states, shared_equilibration
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Setup:
         self._shared_states: dict[Any, Any] = {}
         # Ranks must all set up or all not, and a captured graph must hold its own set-up.
         if sharing_key is not None and form.ranks is ALONE and not self.reader.is_capturing:
-            self._shared_states[SHARING] = sharing_key
+            self._shared_states = {SHARING: sharing_key, FIND_EQUILIBRATION: shared_equilibration}
 
     def operator(self, like: Tensor, *, adjoint: bool) -> Any:
         if (A := self.operators.get(adjoint)) is None:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .._kernels import plain
-from .._kernels.interface import Reals
+from .._kernels.interface import Reals, Scaling
+from .._operators.equilibration import equilibration
 from .._operators.stored import StoredOperator
 from .._torch.shortcuts import current_stream, is_deterministic
 from . import memory
@@ -91,6 +92,20 @@ def shared_state(solver: Any, A: StoredOperator) -> Any:
     return state
 
 
+class _Equilibration:
+    """As much of a solver as it takes to share the equilibrated values, which are as large as A's."""
+
+    state_key, has_orientation, capture_obstacle = "equilibration", True, None
+    new_state = staticmethod(equilibration)
+
+    def bytes_of(self, state: tuple[Tensor, Scaling], structure: Any) -> int:
+        return sum(tensor.nbytes for tensor in (state[0], *state[1]))
+
+
+def shared_equilibration(A: StoredOperator) -> tuple[Tensor, Scaling]:
+    return shared_state(_Equilibration(), A)
+
+
 def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
     label, tensors = _inputs(solver, A)
     may_wait = solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
@@ -141,7 +156,7 @@ def _inputs(solver: Any, A: StoredOperator) -> tuple[Hashable, list[Tensor]]:
     device = A.values.device
     stream = current_stream(device.index) if device.type == "cuda" else None
     modes = stream, torch.get_num_threads(), is_deterministic(), torch.is_inference_mode_enabled()
-    operator = A.given_values, solver.has_orientation and A.is_adjoint
+    operator = A.given_values, solver.has_orientation and (A.is_adjoint, A.scaling)
     label: list[Any] = [type(solver), *modes]
     tensors: list[Tensor] = []
     _describe((*operator, A.shared_states[SHARING], *vars(solver).values()), label, tensors)
