@@ -5,6 +5,7 @@ and in damp, so the derivative rules of a solve serve, to any order. K is Hermit
 second appearance gives the gradient's term in the residual.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import plain
+from .._kernels.indexing import expand_starts
 from .._kernels.interface import MAX_EXPONENT
 from .._kernels.portable import widen
 from .._kernels.probes import probe
@@ -21,6 +23,10 @@ from .._sparse.indices.structure import Orientation, Structure
 from .functions import LinearMap, VectorMap, checked
 from .matrix_free import MatrixFree
 from .protocol import Form, Operator
+
+# The products from which the norms of a LinearOperator's rows are estimated. With this many, even the worst of a million
+# estimates is within a factor of about five.
+_SAMPLES = 8
 
 
 class Layout(NamedTuple):
@@ -220,7 +226,8 @@ class DampedOperator(Operator):
         else:
             scale = self.scale.view(-1, layout.members)
             scale = scale if layout.members == 1 else scale[:, form.rows // layout.height]
-            products = _stored_products(form, widen(params[0]) * scale)
+            self._values = widen(params[0]) * scale
+            products = _stored_products(form, self._values)
         self._lengthen, self._shorten = products[::-1] if layout.is_wide else products
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -231,6 +238,34 @@ class DampedOperator(Operator):
             return self._shorten(y)
         length = self.layout.long_side
         return self._shorten(y[..., :length]).addcmul_(self.damp, y[..., length:])
+
+    def with_scaled_columns(self, factors: Tensor) -> "DampedOperator":
+        """M · diag(factors), for its products alone."""
+        scaled, lengthen, shorten = copy.copy(self), self._lengthen, self._shorten
+        scaled._lengthen, scaled._shorten = lambda x: lengthen(factors * x), lambda y: factors * shorten(y)
+        scaled.damp = self.damp * factors
+        return scaled
+
+    def sizes(self, factors: Tensor, *, of_rows: bool) -> Tensor:
+        """The size of each row of M · diag(factors), or of each column of diag(factors) · M, leaving out the damp.
+
+        That is the largest modulus of an entry, or for a LinearOperator an estimate of the 2-norm. Both the factors
+        and the result are (systems, 1, length).
+        """
+        form, layout = self._form, self.layout
+        if isinstance(form, MatrixFree):
+            signs = torch.stack([probe(factors, seed) for seed in range(_SAMPLES)])
+            images = (self._lengthen if of_rows else self._shorten)(factors * signs).abs()
+            unit = unit_for(images.amax(1, keepdim=True))
+            return (images * unit).square().mean(1, keepdim=True).sqrt() / unit
+        orientation = form.by_cols if of_rows == layout.is_wide else form.by_rows
+        csr, magnitudes = orientation.sorting.csr, orientation.gather(self._values).abs()
+        magnitudes = magnitudes * factors.reshape(len(magnitudes), -1).index_select(1, csr.cols)
+        lines = expand_starts(csr.starts, len(csr.cols)).long().expand_as(magnitudes)
+        largest = magnitudes.new_zeros(len(magnitudes), orientation.height).scatter_reduce_(
+            1, lines, magnitudes, "amax"
+        )
+        return largest.view(len(factors), 1, -1)
 
     def stored_columns(self) -> Tensor:
         """A (systems, 1, n) mask of the columns of M in which A has an entry."""

@@ -1,1 +1,1 @@
-"""Least squares by LSMR, to a bound on the error of x."""
+"""Least squares in any units, to a bound on the error of x."""

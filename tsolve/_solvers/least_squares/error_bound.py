@@ -10,7 +10,14 @@ rounding errors. With r itself, those would be divided by σ² where they deserv
 
 σ is LSMR's estimate, and a singular value far below the others shows only once the residual is small. So a run
 goes on until its backward error is the square of the tolerance, too.
+
+Where the problem has been scaled, a few elements may dominate ‖x‖ and hide the errors of the rest, as those that a
+heavy row pins do. So the error is also measured in other units, as ‖Ex‖ for a diagonal E ≤ 1. There the bound leaves out
+‖r − s‖, which amounts to a change of each entry of A and b by rounding, and so has the same effect in any units.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +29,8 @@ from ..._operators.functions import LinearMap
 from ..goal import highest_floor
 from ..options import Options
 from ..protocol import Problem, Result, default_iteration_limit
-from .lsmr import Progress, Spectrum, StoppingRule
+from ..refine import refine
+from .lsmr import LSMR, Progress, Spectrum, StoppingRule
 
 # A backward error of this many epsilons may be all rounding. Below it, LSMR on a rank-deficient matrix starts to
 # take the rounding errors for singular values.
@@ -42,13 +50,38 @@ def _size(x_norm: Reals, b_norm: Reals, spectrum: Spectrum) -> Reals:
     return np.maximum(x_norm, np.where(spectrum.largest > 0, b_norm / spectrum.largest, 0))
 
 
+def depth_for(M: DampedOperator, rtol: float) -> float:
+    """The backward error to which a run goes on. A singular value below that fraction of the largest can stay hidden."""
+    return max(rtol**2, torch.finfo(M.dtype).eps, _NOISE_IN_EPSILONS * M.eps)
+
+
+class Units(NamedTuple):
+    """Weights E for the elements of x, each (systems, 1, length) with a largest element of 1."""
+
+    required: Sequence[Tensor] = ()
+    """The tolerance must be met in these units."""
+    desired: Sequence[Tensor] = ()
+    """It is pursued in these for as long as refinement makes progress."""
+
+
+class Prior(NamedTuple):
+    """What is known of M before a solve, as (systems, 1) arrays."""
+
+    spectrum: Spectrum = Spectrum(np.array(np.inf), np.array(0.0))
+    is_stiff: Mask = np.array(False)
+    """Whether M has full rank and rows of very different weights. The residual of a heavy row is far below ‖r‖, so a run
+    goes on to the precision of the products."""
+
+
 class ErrorBound:
     """The stopping test of one refinement, and afterwards its result. It goes on while each round halves the bound.
 
     M and b are of moderate sizes, and in double precision. Where b is zero there is no work.
     """
 
-    def __init__(self, M: DampedOperator, b: Tensor, options: Options, *, adjoint: bool) -> None:
+    def __init__(
+        self, M: DampedOperator, b: Tensor, options: Options, prior: Prior, units: Units, *, adjoint: bool
+    ) -> None:
         self._M, self._b, self._is_fixed_budget, layout = M, b, options.is_fixed_budget, M.layout
         self._A: LinearMap = M.adjoint_product if adjoint else M
         self._AH: LinearMap = M if adjoint else M.adjoint_product
@@ -56,13 +89,17 @@ class ErrorBound:
         self._limit = default_iteration_limit(layout.height + layout.width) if limit is None else min(int(limit), 2**62)
         # The error is relative to this many leading elements of x. The others come from damp.
         self._wanted = layout.long_side if adjoint else layout.short_side
+        self._units, self._depth = units, np.where(prior.is_stiff, _NOISE_IN_EPSILONS * M.eps, depth_for(M, self._rtol))
 
         tasks, (self._b_norm,) = b.shape[:2], _norms(b)
         self.x, self.r = b.new_zeros(*tasks, M.shape[not adjoint]), b
+        self.s = b
+        """The residual of the last correction. Unlike r, it has no rounding errors of the size of b's."""
         self.status, self.iterations = np.where(self._b_norm == 0, 0, RUNNING), np.zeros(tasks, np.int64)
-        self.spectrum = Spectrum(np.full(tasks, np.inf), np.zeros(tasks))
+        self.spectrum = Spectrum(*(np.broadcast_to(end, tasks) for end in prior.spectrum))
         self.error = np.where(self._b_norm == 0, 0, np.inf)
-        """The bound, relative to ‖x‖."""
+        """The bound, relative to ‖x‖, in the worst of the required units."""
+        self._desired_error = self.error
         self.is_consistent = np.ones(tasks, bool)
         """Whether Ax = b, as far as the tolerance can tell."""
 
@@ -70,13 +107,20 @@ class ErrorBound:
         active = self.status == RUNNING
         return Problem(self._M, self.r, budget=(self._limit - self.iterations) * active) if active.any() else None
 
+    def _norms_in(self, units: Sequence[Tensor], x: Tensor) -> tuple[Reals, Reals]:
+        """‖x‖ and ‖b‖, and below them the same for the problem in the unknowns Ex, with its matrix scaled to ‖A‖."""
+        x = x[..., : self._wanted]
+        least = [E.amin(-1, keepdim=True).expand(*x.shape[:2], 1) for E in units]
+        x_norms, factors = np.split(_norms(x, *(E * x for E in units), *least), [1 + len(units)])
+        return x_norms, np.concatenate(([self._b_norm], factors * self._b_norm))
+
     def rule_near(self, correction: Tensor) -> StoppingRule:
-        (x_norm,), rtol, eps = _norms((self.x + correction)[..., : self._wanted]), self._rtol, self._M.eps
-        depth = max(rtol**2, torch.finfo(self._M.dtype).eps, _NOISE_IN_EPSILONS * eps)
+        norms = self._norms_in((*self._units.required, *self._units.desired), self.x + correction)
+        rtol, eps, depth = self._rtol, self._M.eps, self._depth
 
         def should_stop(progress: Progress) -> Mask:
             residual, normal, (smallest, largest) = progress
-            size = _size(x_norm, self._b_norm, progress.spectrum)
+            size = _size(*norms, progress.spectrum).min(0)
             error = np.minimum(residual, normal / smallest) / smallest
             backward_error = np.fmin(residual / size, normal / residual) / largest
             # Half the tolerance leaves room for the recurrence's drift.
@@ -89,29 +133,45 @@ class ErrorBound:
         active, s = self.status == RUNNING, self.r - self._A(run.x)
         self.x, self.iterations = self.x + run.x, self.iterations + run.status.numpy()[..., ITERATIONS].astype(np.int64)
         self.r = self._b - self._A(self.x)
-        x_norm, r_norm, drift, normal = _norms(self.x[..., : self._wanted], self.r, self.r - s, self._AH(s))
+        self.s = s.where(torch.from_numpy(active[..., None]).to(s.device), self.s)
+        r_norm, s_norm, drift, normal = _norms(self.r, s, self.r - s, self._AH(s))
 
         # Before its first step LSMR knows no singular value, and only Aᴴb = 0 shows that x = 0 is right.
-        sigma = np.where(self.iterations > 0, self.spectrum.smallest, 0)
-        size = _size(x_norm, self._b_norm, self.spectrum)
+        sigma = np.where(np.isfinite(self.spectrum.smallest), self.spectrum.smallest, 0)
+        sizes = _size(*self._norms_in((*self._units.required, *self._units.desired), self.x), self.spectrum)
+        size = sizes[0]
         if_consistent = _ratio(r_norm, sigma * size)
         bound = np.minimum(if_consistent, _ratio(drift + _ratio(normal, sigma), sigma * size))
-        self.status = np.where(active, self._verdict(r_norm, normal, size, bound), self.status)
-        self.error = np.where(active, bound, self.error)
+        in_units = np.where(sizes < size, _ratio(np.minimum(s_norm, _ratio(normal, sigma)), sigma * sizes), 0)
+        required = np.maximum(bound, in_units[: 1 + len(self._units.required)].max(0))
+        desired = np.maximum(bound, in_units.max(0))
+        self.status = np.where(active, self._verdict(r_norm, normal, size, bound, required, desired), self.status)
+        self.error, self._desired_error = np.where(active, (required, desired), (self.error, self._desired_error))
         self.is_consistent = np.where(active, if_consistent <= 2 * np.maximum(bound, self._rtol), self.is_consistent)
 
-    def _verdict(self, residual: Reals, normal: Reals, size: Reals, bound: Reals) -> Counts:
+    def _verdict(
+        self, residual: Reals, normal: Reals, size: Reals, bound: Reals, required: Reals, desired: Reals
+    ) -> Counts:
         """The first rule that applies decides."""
-        (smallest, largest), dtype, is_stuck = self.spectrum, self._M.dtype, ~(bound < 0.5 * self.error)
+        (smallest, largest), dtype, is_stuck = self.spectrum, self._M.dtype, ~(desired < 0.5 * self._desired_error)
+        is_spent = self.iterations >= self._limit
         is_at_floor = is_stuck & (normal <= _NOISE_IN_EPSILONS * self._M.eps * largest * (residual + largest * size))
         rules = (
             (~np.isfinite(residual + normal), Status.NON_FINITE),
             (np.full(bound.shape, self._is_fixed_budget), Status.BUDGET_SPENT),
             (smallest <= torch.finfo(dtype).eps * largest, Status.SINGULAR),
-            (bound <= self._rtol, Status.CONVERGED),
-            (self.iterations >= self._limit, Status.ITERATION_LIMIT),
+            (np.where(is_stuck | is_spent, required, desired) <= self._rtol, Status.CONVERGED),
+            (is_spent, Status.ITERATION_LIMIT),
             (is_at_floor & (bound < highest_floor(dtype)), Status.ROUNDING_FLOOR),
             (is_at_floor, Status.SINGULAR),
             (is_stuck, Status.STAGNATED),
         )
         return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], RUNNING)
+
+
+def by_lsmr(
+    M: DampedOperator, b: Tensor, options: Options, prior: Prior = Prior(), units: Units = Units(), *, adjoint: bool
+) -> ErrorBound:
+    """M⁺b or M⁺ᴴb."""
+    refine(LSMR(adjoint=adjoint), fit := ErrorBound(M, b, options, prior, units, adjoint=adjoint), fit)
+    return fit

@@ -9,7 +9,6 @@ So x is the lower part of K⁺(b, 0) for a tall A, and the upper part of K⁺(0,
 keeps the other part, which the derivative for A needs, in the same range.
 """
 
-import dataclasses
 from functools import partial
 
 import numpy as np
@@ -19,18 +18,16 @@ from torch import Tensor
 from ..._kernels import plain
 from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
 from ..._kernels.portable import widen
-from ..._kernels.probes import probe
 from ..._operators.augmented import DampedOperator, unit_for
 from ..._operators.protocol import Form
 from ..info import Record
 from ..messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
 from ..options import Options
 from ..protocol import LinearSolver, Problem, Result, Task, table_of
-from ..refine import refine
-from .error_bound import ErrorBound
 from .lsmr import LSMR
+from .pseudoinverse import Pseudoinverse
 
-_BETTER_CONDITION = "raise damp, or scale A's columns to like sizes"
+_BETTER_CONDITION = "raise damp, or bring the weights of A's rows and columns closer together"
 _CAUSES = {
     Status.ITERATION_LIMIT: ("it reached the iteration limit", f"Raise max_iterations, {_BETTER_CONDITION}"),
     Status.STAGNATED: ("the error stagnated", "Check that A's products are linear, and exact but for rounding"),
@@ -48,14 +45,8 @@ def _leaves_range(rounded: Tensor, exact: Tensor) -> Mask:
     return (size.isinf() | ((size < torch.finfo(size.dtype).tiny) & (exact != 0).any(-1))).cpu().numpy()
 
 
-def _pseudoinverse(M: DampedOperator, b: Tensor, options: Options, *, adjoint: bool) -> ErrorBound:
-    """M⁺b or M⁺ᴴb."""
-    refine(LSMR(adjoint=adjoint), fit := ErrorBound(M, b, options, adjoint=adjoint), fit)
-    return fit
-
-
 class AugmentedSolver(LinearSolver):
-    """Gives K⁺b. Its state holds True once M is known to have full rank."""
+    """Gives K⁺b."""
 
     name, serves_adjoint = LSMR.name, True
 
@@ -63,8 +54,8 @@ class AugmentedSolver(LinearSolver):
         """`whole` is False if A and damp need no derivative. The block with M⁺M⁺ᴴ then counts as zero."""
         self._options, self._whole = options, whole
 
-    def setup(self, symbolic: None, A: DampedOperator) -> set[bool]:
-        return set()
+    def setup(self, symbolic: None, A: DampedOperator) -> Pseudoinverse:
+        return Pseudoinverse(A, self._options)
 
     def floor_warning(self, dtype: torch.dtype) -> str:
         return (
@@ -72,17 +63,17 @@ class AugmentedSolver(LinearSolver):
             "result is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
         )
 
-    def solve(self, state: set[bool], problem: Problem) -> Result:
+    def solve(self, state: Pseudoinverse, problem: Problem) -> Result:
         M, b, options = problem.A, plain(problem.b), self._options
         unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
         is_finite = M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
         is_finite = is_finite & b.isfinite().all(-1, keepdim=True)
         f, g = torch.where(is_finite, widen(b) * unit, 0).split(M.shape, -1)
-        fits = [_pseudoinverse(M, f, options, adjoint=False), _pseudoinverse(M, g, options, adjoint=True)]
+        fits = [state.apply(M, f, adjoint=False), state.apply(M, g, adjoint=True)]
         upper, lower = fits[0].r + fits[1].x, fits[0].x
         if self._whole:
             is_sound = torch.from_numpy(fits[1].status[..., None] < FIRST_FAILURE).to(b.device)
-            fits.append(_pseudoinverse(M, fits[1].x.where(is_sound, 0), options, adjoint=False))
+            fits.append(state.apply(M, fits[1].x.where(is_sound, 0), adjoint=False))
             lower = lower - fits[2].x
 
         exact = torch.cat((upper, lower), -1)
@@ -91,24 +82,11 @@ class AugmentedSolver(LinearSolver):
         table[0, (table[0] < FIRST_FAILURE) & _leaves_range(x, exact)] = Status.OUT_OF_RANGE
         table[0, ~is_finite.squeeze(-1).cpu().numpy()] = Status.NON_FINITE
         explain = partial(_explanation, problem, table)
-        if problem.varies_params and (table[0] < FIRST_FAILURE).all() and not (options.is_fixed_budget or state):
-            rank = np.broadcast_to(self._test_rank(M), table.shape)
+        if problem.varies_params and (table[0] < FIRST_FAILURE).all() and not options.is_fixed_budget:
+            rank = np.broadcast_to(state.test_rank(M), table.shape)
             if (rank[0] >= FIRST_FAILURE).any():
                 table, explain = rank, partial(_rank_explanation, rank)
-            else:
-                state.add(True)
         return Result(x, table_of(*table), record=Record(self.name), explain=explain)
-
-    def _test_rank(self, M: DampedOperator) -> Reals:
-        """For each system, SINGULAR if M's columns are dependent. Then Mᴴy = g has no solution for a random g.
-
-        A column without entries does no harm, since it stays zero. A damp that is more than rounding rules it out.
-        """
-        in_doubt = M.stored_columns() & (M.damp.abs() < torch.finfo(M.dtype).eps ** 0.5)
-        g = widen(probe(M.scale.new_empty(M.shape[1], dtype=M.dtype), 0)) * in_doubt
-        fit = _pseudoinverse(M, g, dataclasses.replace(self._options, rtol=None), adjoint=True)
-        is_deficient = (fit.status < FIRST_FAILURE) & ~fit.is_consistent
-        return np.array((np.where(is_deficient, Status.SINGULAR, fit.status), fit.iterations, fit.error))
 
 
 def _cause(table: Reals, task: Task) -> str:

@@ -1,0 +1,129 @@
+"""Apply M⁺ or M⁺ᴴ: by LSMR on the scaled matrix, and by elimination where bad scaling leaves that short."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._kernels.interface import FIRST_FAILURE, Counts, Reals, Status
+from ..._kernels.portable import widen
+from ..._kernels.probes import probe
+from ..._operators.augmented import DampedOperator, unit_for
+from ..goal import highest_floor
+from ..options import Options
+from .elimination import Elimination
+from .error_bound import by_lsmr
+from .scaling import Scaling
+
+# The limits of elimination: m n² for one matrix, and m n for the whole batch.
+_MOST_WORK, _MOST_ENTRIES = 2**30, 2**24
+
+# Beyond this condition number, LSMR's residual has too few digits in the heavy rows for the gradient for A.
+_STIFF_CONDITION = 2**10
+
+# By this factor the second elimination is readier to call an entry zero, and the error may exceed the difference.
+_MARGIN = 8
+
+
+class Fit(NamedTuple):
+    x: Tensor
+    r: Tensor
+    """The residual, in a solve with M."""
+    status: Counts
+    iterations: Counts
+    error: Reals
+
+
+class Pseudoinverse:
+    """It lives as long as M's values, and so serves the derivatives too. Each call is given M, which it does not keep."""
+
+    def __init__(self, M: DampedOperator, options: Options) -> None:
+        self._options, self._scaling = options, Scaling(M, options)
+        self._eliminations: dict[int, tuple[Elimination, Elimination]] = {}
+        self._rank_table: Reals | None = None
+
+    def apply(self, M: DampedOperator, b: Tensor, *, adjoint: bool) -> Fit:
+        scaling = self._scaling
+        if not (scaling.is_uneven.any() and b.any()):
+            run = by_lsmr(M, b, self._options, adjoint=adjoint)
+            return Fit(run.x, run.r, run.status, run.iterations, run.error)
+
+        D, units = scaling.factors, scaling.units[adjoint]
+        is_uneven, is_refused = (
+            torch.from_numpy(mask[..., None]).to(b.device) for mask in (scaling.is_uneven, scaling.status > 0)
+        )
+        side = D * b if adjoint else b
+        unit = unit_for(side.abs().amax(-1, keepdim=True)).where(is_uneven, 1)
+        side = (side * unit).masked_fill(is_refused, 0)
+        run = by_lsmr(M.with_scaled_columns(D), side, self._options, scaling.prior, units, adjoint=adjoint)
+        is_failed = (is_refused & b.any(-1, keepdim=True))[..., 0].cpu().numpy()
+        fit = Fit(
+            (run.x if adjoint else D * run.x) / unit,
+            run.s.where(is_uneven, run.r) / unit,
+            np.where(is_failed, scaling.status, run.status),
+            np.where(is_failed, scaling.iterations, run.iterations),
+            np.where(is_failed, np.inf, run.error),
+        )
+
+        (height, width), (smallest, largest) = M.shape, scaling.prior.spectrum
+        if height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
+            is_stiff = scaling.prior.is_stiff & (largest > _STIFF_CONDITION * smallest)
+            systems = np.flatnonzero((scaling.is_uneven & (is_stiff | (fit.status > 0))).any(1)).tolist()
+            self._eliminate(M, [system for system in systems if system not in self._eliminations])
+            for system in systems:
+                self._improve(M, fit, b, system, adjoint=adjoint)
+        return fit
+
+    def _eliminate(self, M: DampedOperator, systems: list[int]) -> None:
+        """Factorise each matrix, and a copy whose entries are changed at the level of rounding."""
+        if not systems:
+            return
+        identity = torch.eye(M.shape[1], dtype=torch.promote_types(M.dtype, torch.float64), device=M.scale.device)
+        matrices, noise = M(identity.expand(len(M.scale), -1, -1))[systems].mT.cpu(), 4 * torch.finfo(M.dtype).eps
+        for system, matrix in zip(systems, matrices, strict=True):
+            change = M.eps * probe(matrix.real.new_empty(matrix.numel()), 0).view(matrix.shape)
+            changed = Elimination(matrix * (1 + change), _MARGIN * noise)
+            self._eliminations[system] = Elimination(matrix, noise), changed
+
+    def _improve(self, M: DampedOperator, fit: Fit, b: Tensor, system: int, *, adjoint: bool) -> None:
+        """Put elimination's results in the place of those that are no better. The copy's show their errors."""
+        side, D = b[system].cpu(), self._scaling.factors[system].cpu()
+        (x, r), (other, _) = (factors.solve(side, adjoint=adjoint) for factors in self._eliminations[system])
+        pair = torch.stack((x, x - other))
+        pair = pair[..., : M.layout.long_side] if adjoint else pair / D.where(D > 0, 1)
+        b_norm, error = (D * side if adjoint else side).norm(dim=-1), np.zeros(len(side))
+        for E in (torch.ones_like(D[:, :1]), *(E[system].cpu() for E in self._scaling.units[adjoint].required)):
+            # As in LSMR's bound, x has no digits to get right where b is all but orthogonal to the range.
+            size, difference = (E * pair).norm(dim=-1)
+            size = size.maximum(E.min() * b_norm / M.shape[0] ** 0.5)
+            error = np.maximum(error, (_MARGIN * difference / size).where(difference != 0, 0).numpy())
+
+        rtol = self._options.tolerances(M.dtype, derivative=False)[0]
+        rules = [error <= rtol, error < highest_floor(M.dtype)]
+        status = np.select(rules, [Status.CONVERGED, Status.ROUNDING_FLOOR], Status.SINGULAR)
+        is_better = (status <= fit.status[system]) | (fit.status[system] >= FIRST_FAILURE) & (error < fit.error[system])
+        is_better &= (status == Status.CONVERGED) | (status < fit.status[system]) | (error < fit.error[system])
+        tasks = np.flatnonzero(is_better).tolist()
+        fit.x[system, tasks], fit.r[system, tasks] = x[tasks].to(b.device), r[tasks].to(b.device)
+        fit.status[system, tasks], fit.error[system, tasks] = status[tasks], error[tasks]
+
+    def test_rank(self, M: DampedOperator) -> Reals:
+        """For each system, SINGULAR if M's columns are dependent. Then Mᴴy = g has no solution for a random g.
+
+        A column without entries does no harm, since it stays zero. A damp that is more than rounding rules it out.
+        """
+        if self._rank_table is None:
+            scaled, stored = M.with_scaled_columns(self._scaling.factors), M.stored_columns()
+            in_doubt = stored & (scaled.damp.abs() < torch.finfo(M.dtype).eps ** 0.5)
+            in_doubt[list(self._eliminations)] = False
+            g = widen(probe(M.scale.new_empty(M.shape[1], dtype=M.dtype), 0)) * in_doubt
+            fit = by_lsmr(scaled, g, dataclasses.replace(self._options, rtol=None), adjoint=True)
+            is_deficient = (fit.status < FIRST_FAILURE) & ~fit.is_consistent
+            for system, (factors, _) in self._eliminations.items():
+                is_deficient[system] = factors.rank < int(stored[system].sum())
+            self._rank_table = np.array(
+                (np.where(is_deficient, Status.SINGULAR, fit.status), fit.iterations, fit.error)
+            )
+        return self._rank_table
