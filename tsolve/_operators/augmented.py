@@ -6,7 +6,7 @@ second appearance gives the gradient's term in the residual.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -246,6 +246,27 @@ class DampedOperator(Operator):
         scaled.damp = self.damp * factors
         return scaled
 
+    def _sampled_sizes(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:
+        """Estimates of 2-norms from ever more products with random vectors, starting with two."""
+        product = self._lengthen if of_rows else self._shorten
+        images = (product(factors * probe(factors, seed)).abs() for seed in range(_SAMPLES))
+        norms = next(images)
+        for count, image in enumerate(images, 2):
+            norms = norms.hypot(image)
+            yield norms / count**0.5
+
+    def rough_sizes(self, *, of_rows: bool) -> Iterator[Tensor]:
+        """Cheap measures of the sizes of M's rows or columns, each better than the last. Of stored entries, the 1-norm."""
+        form, layout = self._form, self.layout
+        if isinstance(form, MatrixFree):
+            ones = self.scale.new_ones(1, 1, layout.short_side if of_rows else layout.long_side)
+            yield from self._sampled_sizes(ones, of_rows=of_rows)
+        elif of_rows != layout.is_wide:
+            yield self.row_sizes * self.scale
+        else:
+            ones = self.scale.new_ones(len(self.scale), 1, layout.height)
+            yield _stored_product(form.by_cols, self._values.abs(), form.shape[0])(ones)
+
     def sizes(self, factors: Tensor, *, of_rows: bool) -> Tensor:
         """The size of each row of M · diag(factors), or of each column of diag(factors) · M, leaving out the damp.
 
@@ -254,18 +275,14 @@ class DampedOperator(Operator):
         """
         form, layout = self._form, self.layout
         if isinstance(form, MatrixFree):
-            signs = torch.stack([probe(factors, seed) for seed in range(_SAMPLES)])
-            images = (self._lengthen if of_rows else self._shorten)(factors * signs).abs()
-            unit = unit_for(images.amax(1, keepdim=True))
-            return (images * unit).square().mean(1, keepdim=True).sqrt() / unit
+            *_, best = self._sampled_sizes(factors, of_rows=of_rows)
+            return best
         orientation = form.by_cols if of_rows == layout.is_wide else form.by_rows
         csr, magnitudes = orientation.sorting.csr, orientation.gather(self._values).abs()
         magnitudes = magnitudes * factors.reshape(len(magnitudes), -1).index_select(1, csr.cols)
         lines = expand_starts(csr.starts, len(csr.cols)).long().expand_as(magnitudes)
-        largest = magnitudes.new_zeros(len(magnitudes), orientation.height).scatter_reduce_(
-            1, lines, magnitudes, "amax"
-        )
-        return largest.view(len(factors), 1, -1)
+        largest = magnitudes.new_zeros(len(magnitudes), orientation.height)
+        return largest.scatter_reduce_(1, lines, magnitudes, "amax").view(len(factors), 1, -1)
 
     def stored_columns(self) -> Tensor:
         """A (systems, 1, n) mask of the columns of M in which A has an entry."""

@@ -43,29 +43,38 @@ class _Trapezoid:
         return torch.cat((head, self._H @ head))[self._places]
 
 
+def _drop_noise(schur: Tensor, terms: Tensor, line_noise: float, scratch: Tensor) -> Tensor:
+    """Set the entries that are only rounding errors to zero, and return the largest modulus in each row."""
+    moduli, excess = (array[: schur.numel()].view(schur.shape) for array in scratch)
+    torch.sub(torch.abs(schur, out=moduli), terms, alpha=line_noise, out=excess)
+    if len(rows := (excess.amin(1) < 0).nonzero()[:, 0]):
+        is_in_small_line = (excess.amax(0) <= 0) | (excess[rows].amax(1, keepdim=True) <= 0)
+        is_zero = is_in_small_line | (moduli[rows] <= _ENTRY_NOISE * terms[rows])
+        for array in (schur, moduli, terms):
+            array[rows] = array[rows].masked_fill_(is_zero, 0)
+    return moduli.amax(1)
+
+
 class Elimination:
     """The factors of one tall matrix in double precision, whose entries have the relative uncertainty `noise`."""
 
     def __init__(self, M: Tensor, noise: float) -> None:
-        M, terms, self.rank = M.clone(), M.abs(), 0
+        M = M.clone(memory_format=torch.contiguous_format)
+        terms, self.rank = M.abs(), 0
         rows, cols = (torch.arange(length, device=M.device) for length in M.shape)
+        scratch = terms.new_empty(2, M.numel())
         for k in range(M.shape[1]):
-            schur, moduli = M[k:, k:], M[k:, k:].abs()
-            is_small = moduli <= max(noise, _LINE_NOISE) * terms[k:, k:]
-            is_zero = (moduli <= _ENTRY_NOISE * terms[k:, k:]) | is_small.all(0) | is_small.all(1, keepdim=True)
-            for array in (schur, moduli, terms[k:, k:]):
-                array.masked_fill_(is_zero, 0)
-            i = k + int(moduli.amax(1).argmax())
-            j = k + int(moduli[i - k].argmax())
+            i = k + int(_drop_noise(M[k:, k:], terms[k:, k:], max(noise, _LINE_NOISE), scratch).argmax())
+            j = k + int(M[i, k:].abs().argmax())
             if M[i, j] == 0:
                 break
             for array in (M, terms, rows):
                 array[[k, i]] = array[[i, k]]
             for array in (M.T, terms.T, cols):
                 array[[k, j]] = array[[j, k]]
-            column, row = M[k + 1 :, k].div_(M[k, k].item()), M[k, k + 1 :]
-            M[k + 1 :, k + 1 :].addr_(column, row, alpha=-1)
-            terms[k + 1 :, k + 1 :].addr_(column.abs(), row.abs())
+            column, row = M[k + 1 :, k, None].div_(M[k, k].item()), M[k, k + 1 :]
+            M[k + 1 :, k + 1 :].addcmul_(column, row, value=-1)
+            terms[k + 1 :, k + 1 :].addcmul_(column.abs(), row.abs())
             self.rank += 1
         self._pivots = M.diagonal()[: self.rank, None]
         self._L = _Trapezoid(M[:, : self.rank], rows)

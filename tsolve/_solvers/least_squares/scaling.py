@@ -37,9 +37,22 @@ def _where(condition: Mask, chosen: Tensor, other: Tensor | float) -> Tensor:
     return torch.where(torch.from_numpy(condition[..., None]).to(chosen.device), chosen, other)
 
 
-def _spread(sizes: Tensor) -> Reals:
-    """The ratio of the largest to the smallest that is not zero."""
-    return _on_host(sizes.amax(-1) / sizes.where(sizes > 0, torch.inf).amin(-1))
+def _spread(M: DampedOperator, sizes: Tensor) -> Reals:
+    """The ratio of the largest to the smallest that is not zero, or NaN if M is not finite.
+
+    No singular value is below the damp, so a size counts as at least that.
+    """
+    least, damp = sizes.where(sizes > 0, torch.inf).amin(-1, keepdim=True), M.damp.abs()
+    largest = sizes.amax(-1, keepdim=True).maximum(damp)
+    return _on_host(largest.nan_to_num(torch.nan, torch.nan) / least.maximum(damp))
+
+
+def _may_exceed(M: DampedOperator, spread: float, *, of_rows: bool) -> Mask:
+    """A test that spares a well-scaled matrix all further work."""
+    for sizes in M.rough_sizes(of_rows=of_rows):
+        if not (exceeds := _spread(M, sizes) > spread).any():
+            break
+    return exceeds
 
 
 def _inverse(sizes: Tensor) -> Tensor:
@@ -72,14 +85,17 @@ class Scaling:
         if options.is_fixed_budget:
             return
 
-        rows = M.sizes(ones, of_rows=True)
-        columns = M.sizes(torch.ones_like(rows), of_rows=False)
-        is_finite = _on_host(rows.isfinite().all(-1) & M.damp.isfinite().all(-1)) > 0
-        column_spread = _spread(columns.maximum(M.damp.abs()) * (columns > 0))
         # A spread up to this leaves most of the range that LSMR sees for the condition of the equilibrated matrix.
         harmless = max(_EVEN, depth_for(M, options.tolerances(M.dtype, derivative=False)[0]) ** (-1 / 3))
-        is_weighted = is_finite & (_spread(rows) > harmless)
-        self.is_uneven = is_weighted | (is_finite & (column_spread > _EVEN))
+        is_suspect = _may_exceed(M, harmless, of_rows=True) | _may_exceed(M, _EVEN, of_rows=False)
+        if not is_suspect.any():
+            return
+
+        rows = M.sizes(ones, of_rows=True)
+        columns = M.sizes(torch.ones_like(rows), of_rows=False)
+        column_spread = _spread(M, columns)
+        is_weighted = is_suspect & (_spread(M, rows) > harmless)
+        self.is_uneven = is_weighted | (is_suspect & (column_spread > _EVEN))
         if not self.is_uneven.any():
             return
 
@@ -117,7 +133,9 @@ class Scaling:
         fit = by_lsmr(M.with_scaled_columns(self.factors), image, options, adjoint=False)
         self._record(fit, self.is_uneven)
 
-        unseen, noise = z - fit.x, torch.from_numpy(fit.error[..., None] * z_norm).to(z.device)
+        # Rounding the entries to their dtype turns the null vectors, too.
+        error = np.maximum(fit.error, torch.finfo(M.dtype).eps)
+        unseen, noise = z - fit.x, torch.from_numpy(error[..., None] * z_norm).to(z.device)
         length = torch.linalg.vector_norm(unseen, dim=-1, keepdim=True)
         is_deficient = (self.status == 0) & (_on_host((length > noise.clamp(_UNSEEN, 0.1)).any(1)) > 0)
         if not is_deficient.any():
