@@ -41,6 +41,11 @@ def _norms(*vectors: Tensor) -> Reals:
     return torch.stack([torch.linalg.vector_norm(vector, dim=-1) for vector in vectors]).cpu().numpy()
 
 
+def where(condition: Mask, chosen: Tensor, other: Tensor | float) -> Tensor:
+    """With one condition for each vector."""
+    return torch.where(torch.from_numpy(condition[..., None]).to(chosen.device), chosen, other)
+
+
 def _ratio(a: Reals, b: Reals) -> Reals:
     return np.where(a == 0, 0, a / b)
 
@@ -48,11 +53,6 @@ def _ratio(a: Reals, b: Reals) -> Reals:
 def _size(x_norm: Reals, b_norm: Reals, spectrum: Spectrum) -> Reals:
     """What errors are relative to. Where b is all but orthogonal to the range, x has no digits to get right."""
     return np.maximum(x_norm, np.where(spectrum.largest > 0, b_norm / spectrum.largest, 0))
-
-
-def depth_for(M: DampedOperator, rtol: float) -> float:
-    """The backward error to which a run goes on. A singular value below that fraction of the largest can stay hidden."""
-    return max(rtol**2, torch.finfo(M.dtype).eps, _NOISE_IN_EPSILONS * M.eps)
 
 
 class Units(NamedTuple):
@@ -89,7 +89,8 @@ class ErrorBound:
         self._limit = default_iteration_limit(layout.height + layout.width) if limit is None else min(int(limit), 2**62)
         # The error is relative to this many leading elements of x. The others come from damp.
         self._wanted = layout.long_side if adjoint else layout.short_side
-        self._units, self._depth = units, np.where(prior.is_stiff, _NOISE_IN_EPSILONS * M.eps, depth_for(M, self._rtol))
+        noise, self._units = _NOISE_IN_EPSILONS * M.eps, units
+        self._depth = np.where(prior.is_stiff, noise, max(self._rtol**2, torch.finfo(M.dtype).eps, noise))
 
         tasks, (self._b_norm,) = b.shape[:2], _norms(b)
         self.x, self.r = b.new_zeros(*tasks, M.shape[not adjoint]), b
@@ -100,6 +101,8 @@ class ErrorBound:
         self.error = np.where(self._b_norm == 0, 0, np.inf)
         """The bound, relative to ‖x‖, in the worst of the required units."""
         self._desired_error = self.error
+        self._is_polishing = np.zeros(tasks, bool)
+        """Whether the plain bound is met, and only that in other units is left."""
         self.is_consistent = np.ones(tasks, bool)
         """Whether Ax = b, as far as the tolerance can tell."""
 
@@ -107,47 +110,58 @@ class ErrorBound:
         active = self.status == RUNNING
         return Problem(self._M, self.r, budget=(self._limit - self.iterations) * active) if active.any() else None
 
-    def _norms_in(self, units: Sequence[Tensor], x: Tensor) -> tuple[Reals, Reals]:
-        """‖x‖ and ‖b‖, and below them the same for the problem in the unknowns Ex, with its matrix scaled to ‖A‖."""
-        x = x[..., : self._wanted]
+    def _norms_in(self, x: Tensor) -> tuple[Reals, Reals]:
+        """‖x‖ and ‖b‖, and below them the same for each problem in the unknowns Ex, with its matrix scaled to ‖A‖."""
+        x, units = x[..., : self._wanted], (*self._units.required, *self._units.desired)
         least = [E.amin(-1, keepdim=True).expand(*x.shape[:2], 1) for E in units]
-        x_norms, factors = np.split(_norms(x, *(E * x for E in units), *least), [1 + len(units)])
-        return x_norms, np.concatenate(([self._b_norm], factors * self._b_norm))
+        norms = _norms(x, *(E * x for E in units), *least)
+        return norms[: 1 + len(units)], np.concatenate(([self._b_norm], norms[1 + len(units) :] * self._b_norm))
 
     def rule_near(self, correction: Tensor) -> StoppingRule:
-        norms = self._norms_in((*self._units.required, *self._units.desired), self.x + correction)
+        norms, polishing = self._norms_in(self.x + correction), self._is_polishing
         rtol, eps, depth = self._rtol, self._M.eps, self._depth
+        negligible = np.where(polishing, torch.finfo(self._M.dtype).eps, 0)
 
         def should_stop(progress: Progress) -> Mask:
             residual, normal, (smallest, largest) = progress
-            size = _size(*norms, progress.spectrum).min(0)
+            sizes = _size(*norms, progress.spectrum)
+            size = np.where(polishing, sizes.min(0), sizes[0])
             error = np.minimum(residual, normal / smallest) / smallest
             backward_error = np.fmin(residual / size, normal / residual) / largest
             # Half the tolerance leaves room for the recurrence's drift.
             is_met = (error <= 0.5 * rtol * size) & (backward_error <= depth)
-            return is_met | ~(backward_error > eps)
+            return is_met | ~(backward_error > eps) | (smallest < negligible * largest)
 
         return should_stop
 
     def judge(self, run: Result) -> None:
-        active, s = self.status == RUNNING, self.r - self._A(run.x)
-        self.x, self.iterations = self.x + run.x, self.iterations + run.status.numpy()[..., ITERATIONS].astype(np.int64)
-        self.r = self._b - self._A(self.x)
-        self.s = s.where(torch.from_numpy(active[..., None]).to(s.device), self.s)
-        r_norm, s_norm, drift, normal = _norms(self.r, s, self.r - s, self._AH(s))
+        active, x, s = self.status == RUNNING, self.x + run.x, self.r - self._A(run.x)
+        r = self._b - self._A(x)
+        self.iterations = self.iterations + run.status.numpy()[..., ITERATIONS].astype(np.int64)
+        r_norm, s_norm, drift, normal = _norms(r, s, r - s, self._AH(s))
 
         # Before its first step LSMR knows no singular value, and only Aᴴb = 0 shows that x = 0 is right.
         sigma = np.where(np.isfinite(self.spectrum.smallest), self.spectrum.smallest, 0)
-        sizes = _size(*self._norms_in((*self._units.required, *self._units.desired), self.x), self.spectrum)
+        sizes = _size(*self._norms_in(x), self.spectrum)
         size = sizes[0]
         if_consistent = _ratio(r_norm, sigma * size)
         bound = np.minimum(if_consistent, _ratio(drift + _ratio(normal, sigma), sigma * size))
         in_units = np.where(sizes < size, _ratio(np.minimum(s_norm, _ratio(normal, sigma)), sigma * sizes), 0)
         required = np.maximum(bound, in_units[: 1 + len(self._units.required)].max(0))
         desired = np.maximum(bound, in_units.max(0))
-        self.status = np.where(active, self._verdict(r_norm, normal, size, bound, required, desired), self.status)
-        self.error, self._desired_error = np.where(active, (required, desired), (self.error, self._desired_error))
-        self.is_consistent = np.where(active, if_consistent <= 2 * np.maximum(bound, self._rtol), self.is_consistent)
+        status = self._verdict(r_norm, normal, size, bound, required, desired)
+
+        # Polishing can go deep enough to take rounding errors for singular values. The x before it then stands.
+        is_spoiled = active & self._is_polishing & ((status == Status.SINGULAR) | (bound > self._rtol))
+        self.status[is_spoiled] = np.where(self.error <= self._rtol, Status.CONVERGED, Status.ROUNDING_FLOOR)[is_spoiled]
+        taken = active & ~is_spoiled
+        self.status = np.where(taken, status, self.status)
+        self.error, self._desired_error = np.where(taken, (required, desired), (self.error, self._desired_error))
+        self.is_consistent = np.where(taken, if_consistent <= 2 * np.maximum(bound, self._rtol), self.is_consistent)
+        self._is_polishing = bound <= self._rtol
+        if not taken.all():
+            x, r, s = (where(taken, new, old) for new, old in ((x, self.x), (r, self.r), (s, self.s)))
+        self.x, self.r, self.s = x, r, s
 
     def _verdict(
         self, residual: Reals, normal: Reals, size: Reals, bound: Reals, required: Reals, desired: Reals

@@ -19,7 +19,7 @@ from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
 from ..._kernels.probes import probe
 from ..._operators.augmented import DampedOperator, unit_for
 from ..options import Options
-from .error_bound import ErrorBound, Prior, Units, by_lsmr, depth_for
+from .error_bound import ErrorBound, Prior, Units, by_lsmr, where
 from .lsmr import Spectrum
 
 # Columns whose sizes are within this ratio are left as they are.
@@ -31,10 +31,6 @@ _UNSEEN = 1e-3
 
 def _on_host(per_system: Tensor) -> Reals:
     return per_system.view(-1, 1).cpu().numpy()
-
-
-def _where(condition: Mask, chosen: Tensor, other: Tensor | float) -> Tensor:
-    return torch.where(torch.from_numpy(condition[..., None]).to(chosen.device), chosen, other)
 
 
 def _spread(M: DampedOperator, sizes: Tensor) -> Reals:
@@ -62,7 +58,7 @@ def _inverse(sizes: Tensor) -> Tensor:
 
 def _weights(applies: Mask, sizes: Tensor) -> Tensor:
     """For `Units`. An element whose size is zero is exactly zero, so it may have any weight."""
-    return _where(applies, (sizes / sizes.amax(-1, keepdim=True)).where(sizes > 0, 1), 1)
+    return where(applies, (sizes / sizes.amax(-1, keepdim=True)).where(sizes > 0, 1), 1)
 
 
 def _spectrum(fit: ErrorBound, applies: Mask, other: Spectrum) -> Spectrum:
@@ -85,8 +81,10 @@ class Scaling:
         if options.is_fixed_budget:
             return
 
-        # A spread up to this leaves most of the range that LSMR sees for the condition of the equilibrated matrix.
-        harmless = max(_EVEN, depth_for(M, options.tolerances(M.dtype, derivative=False)[0]) ** (-1 / 3))
+        # LSMR sees singular values down to this fraction of the largest. A harmless spread leaves most of that range for
+        # the condition of the equilibrated matrix.
+        depth = max(options.tolerances(M.dtype, derivative=False)[0] ** 2, torch.finfo(M.dtype).eps)
+        harmless = max(_EVEN, depth ** (-1 / 3))
         is_suspect = _may_exceed(M, harmless, of_rows=True) | _may_exceed(M, _EVEN, of_rows=False)
         if not is_suspect.any():
             return
@@ -100,11 +98,11 @@ class Scaling:
             return
 
         columns = columns.maximum(M.damp.abs())
-        self.factors = _where(self.is_uneven, _inverse(columns), 1)
+        self.factors = where(self.is_uneven, _inverse(columns), 1)
         is_deficient = self._test(M, options)
         # Where the scales hide nothing, LSMR on M itself finds the shortest solution, or reports its own failure.
         is_plain = ~self.is_uneven | (~is_weighted & (column_spread <= harmless) & (is_deficient | (self.status > 0)))
-        self.factors, self.status = _where(is_plain, ones, self.factors), self.status * ~is_plain
+        self.factors, self.status = where(is_plain, ones, self.factors), self.status * ~is_plain
         spectrum = Spectrum(
             *(np.where(is_plain, *ends) for ends in zip(Prior().spectrum, self.prior.spectrum, strict=True))
         )
@@ -124,7 +122,7 @@ class Scaling:
     def _test(self, M: DampedOperator, options: Options) -> Mask:
         """Whether LSMR leaves some directions unseen. Adapts the factors to a null space, and sets the status."""
         z = torch.stack([probe(self.factors, seed) for seed in range(2)]) * (self.factors > 0)
-        z = _where(self.is_uneven, z, 0).to(torch.promote_types(M.dtype, torch.float64))
+        z = where(self.is_uneven, z, 0).to(torch.promote_types(M.dtype, torch.float64))
         z_norm, default = 2 * math.sqrt(M.shape[1]), Options().tolerances(M.dtype, derivative=False)[0]
         # z may be harder than the user's b, for which the limit was chosen.
         limit = None if options.max_iterations is None else 2 * options.max_iterations
@@ -151,9 +149,9 @@ class Scaling:
 
         # A common factor makes some columns small again, so LSMR must show that it still reaches the whole range.
         common = self.factors.where(is_dependent, torch.inf).amin(-1, keepdim=True)
-        self.factors = _where(is_null, common.where(is_dependent, self.factors), self.factors)
+        self.factors = where(is_null, common.where(is_dependent, self.factors), self.factors)
         reached = 10 * _UNSEEN * self.prior.spectrum.smallest
-        fit = by_lsmr(M.with_scaled_columns(self.factors), _where(is_null, image, 0), options, adjoint=False)
+        fit = by_lsmr(M.with_scaled_columns(self.factors), where(is_null, image, 0), options, adjoint=False)
         self._record(fit, is_null)
         missed = _on_host(torch.linalg.vector_norm(fit.r, dim=-1).amax(1))
         self.status[is_null & (self.status == 0) & ~(missed <= reached)] = Status.SINGULAR
