@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import FIRST_FAILURE, Counts, Reals, Status
+from ..._kernels.interface import FIRST_FAILURE, Counts, Mask, Reals, Status
 from ..._kernels.portable import widen
 from ..._kernels.probes import probe
 from ..._operators.augmented import DampedOperator, unit_for
 from ..goal import highest_floor
 from ..options import Options
 from .elimination import Elimination
-from .error_bound import by_lsmr
+from .error_bound import by_lsmr, where
 from .scaling import Scaling
 
 # The limits of elimination: m n² for one matrix, and m n for the whole batch.
 _MOST_WORK, _MOST_ENTRIES = 2**30, 2**24
 
-# Beyond this condition number, LSMR's residual has too few digits in the heavy rows for the gradient for A.
+# Beyond this condition number, one run of LSMR leaves too few digits in the residual of heavy rows for the gradient for A.
 _STIFF_CONDITION = 2**10
 
 # By this factor the second elimination is readier to call an entry zero, and the error may exceed the difference.
@@ -42,39 +42,49 @@ class Pseudoinverse:
     def __init__(self, M: DampedOperator, options: Options) -> None:
         self._options, self._scaling = options, Scaling(M, options)
         self._eliminations: dict[int, tuple[Elimination, Elimination]] = {}
+        self._is_direct = np.zeros((len(M.scale), 1), bool)
+        """Whether elimination has met the tolerance where LSMR did not, so that LSMR need not be tried again."""
         self._rank_table: Reals | None = None
 
-    def apply(self, M: DampedOperator, b: Tensor, *, adjoint: bool) -> Fit:
+    def apply(self, M: DampedOperator, b: Tensor, *, adjoint: bool, exact_residual: bool = False) -> Fit:
+        """M⁺b or M⁺ᴴb. With `exact_residual`, that of each row is accurate in the row's own units."""
         scaling = self._scaling
+        # These elements of b do not affect x, so they must not affect its tolerance.
+        idle = b * scaling.is_empty[adjoint]
+        b = b - idle
         if not (scaling.is_uneven.any() and b.any()):
             run = by_lsmr(M, b, self._options, adjoint=adjoint)
-            return Fit(run.x, run.r, run.status, run.iterations, run.error)
+            return Fit(run.x, run.r + idle, run.status, run.iterations, run.error)
 
-        D, units = scaling.factors, scaling.units[adjoint]
-        is_uneven, is_refused = (
-            torch.from_numpy(mask[..., None]).to(b.device) for mask in (scaling.is_uneven, scaling.status > 0)
-        )
-        side = D * b if adjoint else b
-        unit = unit_for(side.abs().amax(-1, keepdim=True)).where(is_uneven, 1)
-        side = (side * unit).masked_fill(is_refused, 0)
-        run = by_lsmr(M.with_scaled_columns(D), side, self._options, scaling.prior, units, adjoint=adjoint)
-        is_failed = (is_refused & b.any(-1, keepdim=True))[..., 0].cpu().numpy()
-        fit = Fit(
-            (run.x if adjoint else D * run.x) / unit,
-            run.s.where(is_uneven, run.r) / unit,
-            np.where(is_failed, scaling.status, run.status),
-            np.where(is_failed, scaling.iterations, run.iterations),
-            np.where(is_failed, np.inf, run.error),
-        )
-
-        (height, width), (smallest, largest) = M.shape, scaling.prior.spectrum
+        fit, (height, width) = self._by_scaled_lsmr(M, b, adjoint, exact_residual), M.shape
         if height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
-            is_stiff = scaling.prior.is_stiff & (largest > _STIFF_CONDITION * smallest)
-            systems = np.flatnonzero((scaling.is_uneven & (is_stiff | (fit.status > 0))).any(1)).tolist()
+            systems = np.flatnonzero((scaling.is_uneven & (fit.status > 0)).any(1)).tolist()
             self._eliminate(M, [system for system in systems if system not in self._eliminations])
             for system in systems:
                 self._improve(M, fit, b, system, adjoint=adjoint)
-        return fit
+        return fit._replace(r=fit.r + idle)
+
+    def _by_scaled_lsmr(self, M: DampedOperator, b: Tensor, adjoint: bool, exact_residual: bool) -> Fit:
+        scaling, D = self._scaling, self._scaling.factors
+        MD, side = M.with_scaled_columns(D), D * b if adjoint else b
+        is_skipped: Mask = ((scaling.status > 0) | self._is_direct) & b.any(-1).cpu().numpy()
+        unit = where(scaling.is_uneven, unit_for(side.abs().amax(-1, keepdim=True)), 1)
+        side = where(~is_skipped, side * unit, 0)
+        run = by_lsmr(MD, side, self._options, scaling.prior, scaling.units[adjoint], adjoint=adjoint)
+
+        r, (smallest, largest) = where(scaling.is_uneven, run.s, run.r), scaling.prior.spectrum
+        is_coarse = scaling.prior.is_stiff & (largest > _STIFF_CONDITION * smallest) & (run.status < FIRST_FAILURE)
+        if exact_residual and is_coarse.any():
+            # A second projection takes its errors from the size of b's rounding to that of its own.
+            budget = Options(rtol=0, max_iterations=int(run.iterations.max()))
+            r = where(is_coarse, by_lsmr(MD, where(is_coarse, r, 0), budget, adjoint=adjoint).s, r)
+        return Fit(
+            (run.x if adjoint else D * run.x) / unit,
+            r / unit,
+            np.where(is_skipped, np.where(self._is_direct, Status.SINGULAR, scaling.status), run.status),
+            np.where(is_skipped, scaling.iterations, run.iterations),
+            np.where(is_skipped, np.inf, run.error),
+        )
 
     def _eliminate(self, M: DampedOperator, systems: list[int]) -> None:
         """Factorise each matrix, and a copy whose entries are changed at the level of rounding."""
@@ -88,7 +98,7 @@ class Pseudoinverse:
             self._eliminations[system] = Elimination(matrix, noise), changed
 
     def _improve(self, M: DampedOperator, fit: Fit, b: Tensor, system: int, *, adjoint: bool) -> None:
-        """Put elimination's results in the place of those that are no better. The copy's show their errors."""
+        """Replace the results that fell short, where elimination's are better. Those of the copy show their errors."""
         side, D = b[system].cpu(), self._scaling.factors[system].cpu()
         (x, r), (other, _) = (factors.solve(side, adjoint=adjoint) for factors in self._eliminations[system])
         pair = torch.stack((x, x - other))
@@ -103,9 +113,9 @@ class Pseudoinverse:
         rtol = self._options.tolerances(M.dtype, derivative=False)[0]
         rules = [error <= rtol, error < highest_floor(M.dtype)]
         status = np.select(rules, [Status.CONVERGED, Status.ROUNDING_FLOOR], Status.SINGULAR)
-        is_better = (status <= fit.status[system]) | (fit.status[system] >= FIRST_FAILURE) & (error < fit.error[system])
-        is_better &= (status == Status.CONVERGED) | (status < fit.status[system]) | (error < fit.error[system])
-        tasks = np.flatnonzero(is_better).tolist()
+        is_better = (status < FIRST_FAILURE) & ((fit.status[system] >= FIRST_FAILURE) | (error < fit.error[system]))
+        tasks = np.flatnonzero(is_better & (fit.status[system] > 0)).tolist()
+        self._is_direct[system] |= (status == Status.CONVERGED).all()
         fit.x[system, tasks], fit.r[system, tasks] = x[tasks].to(b.device), r[tasks].to(b.device)
         fit.status[system, tasks], fit.error[system, tasks] = status[tasks], error[tasks]
 

@@ -25,6 +25,9 @@ from .lsmr import Spectrum
 # Columns whose sizes are within this ratio are left as they are.
 _EVEN = 32
 
+# In a heavy row, the gradient for A has a relative error of ε times the square of the weight, unless that is provided for.
+_MOST_HARMLESS = 2**14
+
 # The part of z along a null vector is of order 1, and below this for both of two z with a chance of about 1e-6.
 _UNSEEN = 1e-3
 
@@ -43,12 +46,12 @@ def _spread(M: DampedOperator, sizes: Tensor) -> Reals:
     return _on_host(largest.nan_to_num(torch.nan, torch.nan) / least.maximum(damp))
 
 
-def _may_exceed(M: DampedOperator, spread: float, *, of_rows: bool) -> Mask:
-    """A test that spares a well-scaled matrix all further work."""
+def _screen(M: DampedOperator, spread: float, *, of_rows: bool) -> tuple[Mask, Tensor]:
+    """Whether the spread may be exceeded, which spares a well-scaled matrix all further work, and a mask of the zeros."""
     for sizes in M.rough_sizes(of_rows=of_rows):
         if not (exceeds := _spread(M, sizes) > spread).any():
             break
-    return exceeds
+    return exceeds, sizes == 0
 
 
 def _inverse(sizes: Tensor) -> Tensor:
@@ -74,6 +77,8 @@ class Scaling:
         self.factors, self.prior = ones, Prior()
         self.units = {False: Units(), True: Units()}
         """For the solution of the scaled problem, by whether that is the one with Mᴴ."""
+        self.is_empty: dict[bool, Tensor | bool] = {False: False, True: False}
+        """Masks of the rows of zeros, by whether they are those of Mᴴ."""
         self.is_uneven = none
         """Whether the rows or columns differ enough in size to need any of this."""
         self.status, self.iterations = np.zeros((2, *none.shape), np.int64)
@@ -84,8 +89,14 @@ class Scaling:
         # LSMR sees singular values down to this fraction of the largest. A harmless spread leaves most of that range for
         # the condition of the equilibrated matrix.
         depth = max(options.tolerances(M.dtype, derivative=False)[0] ** 2, torch.finfo(M.dtype).eps)
-        harmless = max(_EVEN, depth ** (-1 / 3))
-        is_suspect = _may_exceed(M, harmless, of_rows=True) | _may_exceed(M, _EVEN, of_rows=False)
+        harmless = min(max(_EVEN, depth ** (-1 / 3)), _MOST_HARMLESS)
+        by_rows, is_empty_row = _screen(M, harmless, of_rows=True)
+        by_columns, is_empty_column = _screen(M, _EVEN, of_rows=False)
+        self.is_empty = {
+            False: torch.nn.functional.pad(is_empty_row, (0, M.shape[0] - M.layout.long_side)),
+            True: is_empty_column & (M.damp == 0),
+        }
+        is_suspect = by_rows | by_columns
         if not is_suspect.any():
             return
 

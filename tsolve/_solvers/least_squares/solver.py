@@ -60,7 +60,7 @@ class AugmentedSolver(LinearSolver):
     def floor_warning(self, dtype: torch.dtype) -> str:
         return (
             "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The "
-            "result is as accurate as A's condition allows. Raise rtol or damp, or scale A's columns to like sizes."
+            "result is as accurate as A's condition allows. Raise rtol or damp, or make the weights of A's rows more alike."
         )
 
     def solve(self, state: Pseudoinverse, problem: Problem) -> Result:
@@ -69,7 +69,7 @@ class AugmentedSolver(LinearSolver):
         is_finite = M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
         is_finite = is_finite & b.isfinite().all(-1, keepdim=True)
         f, g = torch.where(is_finite, widen(b) * unit, 0).split(M.shape, -1)
-        fits = [state.apply(M, f, adjoint=False), state.apply(M, g, adjoint=True)]
+        fits = [state.apply(M, f, adjoint=False, exact_residual=self._whole), state.apply(M, g, adjoint=True)]
         upper, lower = fits[0].r + fits[1].x, fits[0].x
         if self._whole:
             is_sound = torch.from_numpy(fits[1].status[..., None] < FIRST_FAILURE).to(b.device)
