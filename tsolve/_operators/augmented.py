@@ -7,6 +7,7 @@ second appearance gives the gradient's term in the residual.
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +25,12 @@ from .functions import LinearMap, VectorMap, checked
 from .matrix_free import MatrixFree
 from .protocol import Form, Operator
 
-# The products from which the norms of a LinearOperator's rows are estimated. With this many, even the worst of a million
-# estimates is within a factor of about five.
+# The products from which the norms of a LinearOperator's rows are estimated. With this many, even the worst of a
+# million estimates is within a factor of about five.
 _SAMPLES = 8
+
+# A row or column of a LinearOperator counts as zero unless it exceeds its rounding errors by this factor.
+_SIGNAL_TO_NOISE = 16
 
 
 class Layout(NamedTuple):
@@ -246,21 +250,18 @@ class DampedOperator(Operator):
         scaled.damp = self.damp * factors
         return scaled
 
-    def _sampled_sizes(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:
-        """Estimates of 2-norms from ever more products with random vectors, starting with two."""
+    def _samples(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:
+        """Products with random vectors. An element's root mean square estimates the 2-norm of its row or column."""
         product = self._lengthen if of_rows else self._shorten
-        images = (product(factors * probe(factors, seed)).abs() for seed in range(_SAMPLES))
-        norms = next(images)
-        for count, image in enumerate(images, 2):
-            norms = norms.hypot(image)
-            yield norms / count**0.5
+        return (product(factors * probe(factors, seed)) for seed in range(_SAMPLES))
 
     def rough_sizes(self, *, of_rows: bool) -> Iterator[Tensor]:
-        """Cheap measures of the sizes of M's rows or columns, each better than the last. Of stored entries, the 1-norm."""
+        """Cheap sizes of M's rows or columns: 1-norms, or for a LinearOperator ever better estimates of 2-norms."""
         form, layout = self._form, self.layout
         if isinstance(form, MatrixFree):
             ones = self.scale.new_ones(1, 1, layout.short_side if of_rows else layout.long_side)
-            yield from self._sampled_sizes(ones, of_rows=of_rows)
+            moduli = map(torch.abs, self._samples(ones, of_rows=of_rows))
+            yield from islice(accumulate(moduli, torch.hypot), 1, None)
         elif of_rows != layout.is_wide:
             yield self.row_sizes * self.scale
         else:
@@ -275,8 +276,11 @@ class DampedOperator(Operator):
         """
         form, layout = self._form, self.layout
         if isinstance(form, MatrixFree):
-            *_, best = self._sampled_sizes(factors, of_rows=of_rows)
-            return best
+            norms = noise = factors.new_zeros(())
+            for image, tripled in zip(*(self._samples(c * factors, of_rows=of_rows) for c in (1, 3)), strict=True):
+                norms, noise = norms.hypot(image.abs()), noise.hypot((image - tripled / 3).abs())
+            # Where a matvec leaves rounding errors in the place of zeros, as an FFT does, they are not linear.
+            return norms * (norms > _SIGNAL_TO_NOISE * noise) / _SAMPLES**0.5
         orientation = form.by_cols if of_rows == layout.is_wide else form.by_rows
         csr, magnitudes = orientation.sorting.csr, orientation.gather(self._values).abs()
         magnitudes = magnitudes * factors.reshape(len(magnitudes), -1).index_select(1, csr.cols)

@@ -27,6 +27,9 @@ def lstsq(
     """The x that minimises ‖b − Ax‖² + damp²‖x‖², and the shortest if there are many. Differentiable in A, b and damp
     to any order.
 
+    The units of A's rows and columns do not matter: a small column or a light row is not dropped, and the rank is
+    that of the equilibrated matrix. "Shortest" and `damp` refer to x in the units given.
+
     Args:
         A: an m × n matrix or a batch of them, as anything that `as_sparse` takes, or a LinearOperator.
         b: of shape (m,), (m, k), (*batch, m) or (*batch, m, k), read as `torch.linalg.solve` reads it.
@@ -34,7 +37,7 @@ def lstsq(
         rtol: a bound on the relative error of x in every column. By default 1e-8 in double and 1e-5 in single
             precision.
         max_iterations: for each run of LSMR, by default max(1000, 10 (m + n)). With rtol=0 it is a fixed budget: that
-            many steps, no error.
+            many steps on the unscaled matrix, no error.
 
     Raises:
         SolveError: if the tolerance was not met, here or in the backward pass. Also for a derivative with respect to

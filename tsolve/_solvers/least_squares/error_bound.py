@@ -12,8 +12,8 @@ rounding errors. With r itself, those would be divided by σ² where they deserv
 goes on until its backward error is the square of the tolerance, too.
 
 Where the problem has been scaled, a few elements may dominate ‖x‖ and hide the errors of the rest, as those that a
-heavy row pins do. So the error is also measured in other units, as ‖Ex‖ for a diagonal E ≤ 1. There the bound leaves out
-‖r − s‖, which amounts to a change of each entry of A and b by rounding, and so has the same effect in any units.
+heavy row pins do. So the error is also measured in other units, as ‖Ex‖ for a diagonal E ≤ 1. There the bound leaves
+out ‖r − s‖, which amounts to a change of each entry of A and b by rounding, and so has the same effect in any units.
 """
 
 from collections.abc import Sequence
@@ -69,8 +69,8 @@ class Prior(NamedTuple):
 
     spectrum: Spectrum = Spectrum(np.array(np.inf), np.array(0.0))
     is_stiff: Mask = np.array(False)
-    """Whether M has full rank and rows of very different weights. The residual of a heavy row is far below ‖r‖, so a run
-    goes on to the precision of the products."""
+    """Whether M has full rank and rows of very different weights. The residual of a heavy row is far below ‖r‖, so a
+    run goes on to the precision of the products."""
 
 
 class ErrorBound:
@@ -153,7 +153,9 @@ class ErrorBound:
 
         # Polishing can go deep enough to take rounding errors for singular values. The x before it then stands.
         is_spoiled = active & self._is_polishing & ((status == Status.SINGULAR) | (bound > self._rtol))
-        self.status[is_spoiled] = np.where(self.error <= self._rtol, Status.CONVERGED, Status.ROUNDING_FLOOR)[is_spoiled]
+        self.status[is_spoiled] = np.where(self.error <= self._rtol, Status.CONVERGED, Status.ROUNDING_FLOOR)[
+            is_spoiled
+        ]
         taken = active & ~is_spoiled
         self.status = np.where(taken, status, self.status)
         self.error, self._desired_error = np.where(taken, (required, desired), (self.error, self._desired_error))
@@ -183,8 +185,11 @@ class ErrorBound:
         return np.select([rule for rule, _ in rules], [int(status) for _, status in rules], RUNNING)
 
 
+_NO_PRIOR, _NO_UNITS = Prior(), Units()
+
+
 def by_lsmr(
-    M: DampedOperator, b: Tensor, options: Options, prior: Prior = Prior(), units: Units = Units(), *, adjoint: bool
+    M: DampedOperator, b: Tensor, options: Options, prior: Prior = _NO_PRIOR, units: Units = _NO_UNITS, *, adjoint: bool
 ) -> ErrorBound:
     """M⁺b or M⁺ᴴb."""
     refine(LSMR(adjoint=adjoint), fit := ErrorBound(M, b, options, prior, units, adjoint=adjoint), fit)

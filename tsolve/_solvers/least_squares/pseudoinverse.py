@@ -20,7 +20,12 @@ from .scaling import Scaling
 # The limits of elimination: m n² for one matrix, and m n for the whole batch.
 _MOST_WORK, _MOST_ENTRIES = 2**30, 2**24
 
-# Beyond this condition number, one run of LSMR leaves too few digits in the residual of heavy rows for the gradient for A.
+# Elimination is accurate in all units at once. So it serves every very stiff system, if m n² and n, summed over the
+# batch, are below these.
+_LITTLE_WORK, _FEW_STEPS = 2**25, 2**9
+
+# Beyond this condition number a stiff system is very stiff: one run of LSMR leaves too few digits in the residual of
+# heavy rows for the gradient for A.
 _STIFF_CONDITION = 2**10
 
 # By this factor the second elimination is readier to call an entry zero, and the error may exceed the difference.
@@ -37,14 +42,16 @@ class Fit(NamedTuple):
 
 
 class Pseudoinverse:
-    """It lives as long as M's values, and so serves the derivatives too. Each call is given M, which it does not keep."""
+    """It lives as long as M's values, and so serves the derivatives too. It keeps no reference to M."""
 
     def __init__(self, M: DampedOperator, options: Options) -> None:
         self._options, self._scaling = options, Scaling(M, options)
         self._eliminations: dict[int, tuple[Elimination, Elimination]] = {}
         self._is_direct = np.zeros((len(M.scale), 1), bool)
-        """Whether elimination has met the tolerance where LSMR did not, so that LSMR need not be tried again."""
+        """Whether elimination has met the tolerance, so that LSMR need not be tried again."""
         self._rank_table: Reals | None = None
+        smallest, largest = self._scaling.prior.spectrum
+        self._is_very_stiff = self._scaling.prior.is_stiff & (largest > _STIFF_CONDITION * smallest)
 
     def apply(self, M: DampedOperator, b: Tensor, *, adjoint: bool, exact_residual: bool = False) -> Fit:
         """M⁺b or M⁺ᴴb. With `exact_residual`, that of each row is accurate in the row's own units."""
@@ -58,7 +65,9 @@ class Pseudoinverse:
 
         fit, (height, width) = self._by_scaled_lsmr(M, b, adjoint, exact_residual), M.shape
         if height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
-            systems = np.flatnonzero((scaling.is_uneven & (fit.status > 0)).any(1)).tolist()
+            is_cheap = len(b) * height * width**2 <= _LITTLE_WORK and len(b) * width <= _FEW_STEPS
+            is_wanted = (scaling.is_uneven & (fit.status > 0)) | (self._is_very_stiff & is_cheap)
+            systems = np.flatnonzero(is_wanted.any(1)).tolist()
             self._eliminate(M, [system for system in systems if system not in self._eliminations])
             for system in systems:
                 self._improve(M, fit, b, system, adjoint=adjoint)
@@ -72,8 +81,7 @@ class Pseudoinverse:
         side = where(~is_skipped, side * unit, 0)
         run = by_lsmr(MD, side, self._options, scaling.prior, scaling.units[adjoint], adjoint=adjoint)
 
-        r, (smallest, largest) = where(scaling.is_uneven, run.s, run.r), scaling.prior.spectrum
-        is_coarse = scaling.prior.is_stiff & (largest > _STIFF_CONDITION * smallest) & (run.status < FIRST_FAILURE)
+        r, is_coarse = where(scaling.is_uneven, run.s, run.r), self._is_very_stiff & (run.status < FIRST_FAILURE)
         if exact_residual and is_coarse.any():
             # A second projection takes its errors from the size of b's rounding to that of its own.
             budget = Options(rtol=0, max_iterations=int(run.iterations.max()))
@@ -98,7 +106,7 @@ class Pseudoinverse:
             self._eliminations[system] = Elimination(matrix, noise), changed
 
     def _improve(self, M: DampedOperator, fit: Fit, b: Tensor, system: int, *, adjoint: bool) -> None:
-        """Replace the results that fell short, where elimination's are better. Those of the copy show their errors."""
+        """Put elimination's results in the place of those that are no better. The copy's results show their errors."""
         side, D = b[system].cpu(), self._scaling.factors[system].cpu()
         (x, r), (other, _) = (factors.solve(side, adjoint=adjoint) for factors in self._eliminations[system])
         pair = torch.stack((x, x - other))
@@ -113,8 +121,8 @@ class Pseudoinverse:
         rtol = self._options.tolerances(M.dtype, derivative=False)[0]
         rules = [error <= rtol, error < highest_floor(M.dtype)]
         status = np.select(rules, [Status.CONVERGED, Status.ROUNDING_FLOOR], Status.SINGULAR)
-        is_better = (status < FIRST_FAILURE) & ((fit.status[system] >= FIRST_FAILURE) | (error < fit.error[system]))
-        tasks = np.flatnonzero(is_better & (fit.status[system] > 0)).tolist()
+        is_closer = (status < FIRST_FAILURE) & ((fit.status[system] >= FIRST_FAILURE) | (error < fit.error[system]))
+        tasks = np.flatnonzero((status == Status.CONVERGED) | (is_closer & (fit.status[system] > 0))).tolist()
         self._is_direct[system] |= (status == Status.CONVERGED).all()
         fit.x[system, tasks], fit.r[system, tasks] = x[tasks].to(b.device), r[tasks].to(b.device)
         fit.status[system, tasks], fit.error[system, tasks] = status[tasks], error[tasks]

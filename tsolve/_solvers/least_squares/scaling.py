@@ -1,11 +1,12 @@
 """Choose the diagonal D with which LSMR works on MD, and find out whether its error bound can be trusted there.
 
-M⁺ = D (MD)⁺ if M has full column rank. If it does not, that still holds for a D that is constant on the columns that take
-part in a dependence, since such a D commutes with the projection on the null space.
+M⁺ = D (MD)⁺ if M has full column rank. If it does not, that still holds for a D that is constant on the columns that
+take part in a dependence, since such a D commutes with the projection on the null space.
 
 Badly scaled rows cannot be undone, and they give singular values that can hide from LSMR. One test serves both
 purposes. For a random z, the vector z − (MD)⁺MDz is z's part in the directions that LSMR does not see. If it is zero, M
-has full rank and LSMR has met its smallest singular value. Otherwise it must be a null vector of every row, however light.
+has full rank and LSMR has met its smallest singular value. Otherwise it must be a null vector of every row, however
+light.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from .lsmr import Spectrum
 # Columns whose sizes are within this ratio are left as they are.
 _EVEN = 32
 
-# In a heavy row, the gradient for A has a relative error of ε times the square of the weight, unless that is provided for.
+# Without further care, the gradient for a heavy row of A has a relative error of ε times the square of its weight.
 _MOST_HARMLESS = 2**14
 
 # The part of z along a null vector is of order 1, and below this for both of two z with a chance of about 1e-6.
@@ -47,7 +48,7 @@ def _spread(M: DampedOperator, sizes: Tensor) -> Reals:
 
 
 def _screen(M: DampedOperator, spread: float, *, of_rows: bool) -> tuple[Mask, Tensor]:
-    """Whether the spread may be exceeded, which spares a well-scaled matrix all further work, and a mask of the zeros."""
+    """Whether the spread may be exceeded, and a mask of the zeros. This is all the work for a well-scaled matrix."""
     for sizes in M.rough_sizes(of_rows=of_rows):
         if not (exceeds := _spread(M, sizes) > spread).any():
             break
@@ -86,8 +87,8 @@ class Scaling:
         if options.is_fixed_budget:
             return
 
-        # LSMR sees singular values down to this fraction of the largest. A harmless spread leaves most of that range for
-        # the condition of the equilibrated matrix.
+        # LSMR sees singular values down to this fraction of the largest. A harmless spread leaves most of that range
+        # for the condition of the equilibrated matrix.
         depth = max(options.tolerances(M.dtype, derivative=False)[0] ** 2, torch.finfo(M.dtype).eps)
         harmless = min(max(_EVEN, depth ** (-1 / 3)), _MOST_HARMLESS)
         by_rows, is_empty_row = _screen(M, harmless, of_rows=True)
@@ -127,7 +128,7 @@ class Scaling:
         )
         self.units = {
             False: Units(required, [_weights(~is_plain, self.factors)]),
-            True: Units([_weights(is_weighted, rows)]),
+            True: Units([_weights(is_weighted, sizes) for sizes in (rows, M.sizes(self.factors, of_rows=True))]),
         }
 
     def _test(self, M: DampedOperator, options: Options) -> Mask:

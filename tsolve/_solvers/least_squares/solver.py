@@ -60,7 +60,7 @@ class AugmentedSolver(LinearSolver):
     def floor_warning(self, dtype: torch.dtype) -> str:
         return (
             "this least-squares solve, or one for its derivative, reached the rounding floor before its tolerance. The "
-            "result is as accurate as A's condition allows. Raise rtol or damp, or make the weights of A's rows more alike."
+            "result is as accurate as A's condition allows. Raise rtol or damp, or even out the weights of A's rows."
         )
 
     def solve(self, state: Pseudoinverse, problem: Problem) -> Result:
