@@ -163,6 +163,14 @@ def test_dependent_columns_get_the_solution_that_is_shortest_in_the_users_units(
         lstsq(A.requires_grad_(), b).sum().backward()
 
 
+def test_a_column_that_is_the_rounded_sum_of_two_others(device):
+    F, G = full_rank(8, 30, 10), torch.eye(10, 11, dtype=torch.float64)
+    G[:2, 10], G[0, 0] = 1, 2**20
+    b = random_like(F, 8, 30, 1)
+    expected = rounded(exact_pseudoinverse(fractions(G.T)).T) @ torch.linalg.pinv(F) @ b
+    assert_all_near([lstsq((F @ G).to(device, torch.float32), b.to(device, torch.float32))], [expected])
+
+
 @precisions
 def test_a_large_regression_with_redundant_indicators(dtype, device):
     height, groups = 20_000, 240

@@ -55,6 +55,11 @@ def _drop_noise(schur: Tensor, terms: Tensor, line_noise: float, scratch: Tensor
     return moduli.amax(1)
 
 
+def _as_term(entries: Tensor, terms: Tensor, noise: float) -> Tensor:
+    """The moduli. An entry that may be all rounding passes on the size of its own terms, as its products may be too."""
+    return entries.abs().where(entries.abs() > noise * terms, terms)
+
+
 class Elimination:
     """The factors of one tall matrix in double precision, whose entries have the relative uncertainty `noise`."""
 
@@ -62,9 +67,9 @@ class Elimination:
         M = M.clone(memory_format=torch.contiguous_format)
         terms, self.rank = M.abs(), 0
         rows, cols = (torch.arange(length, device=M.device) for length in M.shape)
-        scratch = terms.new_empty(2, M.numel())
+        scratch, noise = terms.new_empty(2, M.numel()), max(noise, _LINE_NOISE)
         for k in range(M.shape[1]):
-            i = k + int(_drop_noise(M[k:, k:], terms[k:, k:], max(noise, _LINE_NOISE), scratch).argmax())
+            i = k + int(_drop_noise(M[k:, k:], terms[k:, k:], noise, scratch).argmax())
             j = k + int(M[i, k:].abs().argmax())
             if M[i, j] == 0:
                 break
@@ -72,9 +77,11 @@ class Elimination:
                 array[[k, i]] = array[[i, k]]
             for array in (M.T, terms.T, cols):
                 array[[k, j]] = array[[j, k]]
-            column, row = M[k + 1 :, k, None].div_(M[k, k].item()), M[k, k + 1 :]
-            M[k + 1 :, k + 1 :].addcmul_(column, row, value=-1)
-            terms[k + 1 :, k + 1 :].addcmul_(column.abs(), row.abs())
+            column, row, pivot = M[k + 1 :, k, None], M[k, k + 1 :], M[k, k].item()
+            terms[k + 1 :, k + 1 :].addcmul_(
+                _as_term(column, terms[k + 1 :, k, None], noise) / abs(pivot), _as_term(row, terms[k, k + 1 :], noise)
+            )
+            M[k + 1 :, k + 1 :].addcmul_(column.div_(pivot), row, value=-1)
             self.rank += 1
         self._pivots = M.diagonal()[: self.rank, None]
         self._L = _Trapezoid(M[:, : self.rank], rows)
