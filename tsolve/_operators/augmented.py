@@ -5,13 +5,16 @@ and in damp, so the derivative rules of a solve serve, to any order. K is Hermit
 second appearance gives the gradient's term in the residual.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels import plain
+from .._kernels.indexing import expand_starts
 from .._kernels.interface import MAX_EXPONENT
 from .._kernels.portable import widen
 from .._kernels.probes import probe
@@ -21,6 +24,13 @@ from .._sparse.indices.structure import Orientation, Structure
 from .functions import LinearMap, VectorMap, checked
 from .matrix_free import MatrixFree
 from .protocol import Form, Operator
+
+# The products from which the norms of a LinearOperator's rows are estimated. With this many, even the worst of a
+# million estimates is within a factor of about five.
+_SAMPLES = 8
+
+# A row or column of a LinearOperator counts as zero unless it exceeds its rounding errors by this factor.
+_SIGNAL_TO_NOISE = 16
 
 
 class Layout(NamedTuple):
@@ -220,7 +230,8 @@ class DampedOperator(Operator):
         else:
             scale = self.scale.view(-1, layout.members)
             scale = scale if layout.members == 1 else scale[:, form.rows // layout.height]
-            products = _stored_products(form, widen(params[0]) * scale)
+            self._values = widen(params[0]) * scale
+            products = _stored_products(form, self._values)
         self._lengthen, self._shorten = products[::-1] if layout.is_wide else products
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -231,6 +242,51 @@ class DampedOperator(Operator):
             return self._shorten(y)
         length = self.layout.long_side
         return self._shorten(y[..., :length]).addcmul_(self.damp, y[..., length:])
+
+    def with_scaled_columns(self, factors: Tensor) -> "DampedOperator":
+        """M · diag(factors), for its products alone."""
+        scaled, lengthen, shorten = copy.copy(self), self._lengthen, self._shorten
+        scaled._lengthen, scaled._shorten = lambda x: lengthen(factors * x), lambda y: factors * shorten(y)
+        scaled.damp = self.damp * factors
+        return scaled
+
+    def _samples(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:
+        """Products with random vectors. An element's root mean square estimates the 2-norm of its row or column."""
+        product = self._lengthen if of_rows else self._shorten
+        return (product(factors * probe(factors, seed)) for seed in range(_SAMPLES))
+
+    def rough_sizes(self, *, of_rows: bool) -> Iterator[Tensor]:
+        """Cheap sizes of M's rows or columns: 1-norms, or for a LinearOperator ever better estimates of 2-norms."""
+        form, layout = self._form, self.layout
+        if isinstance(form, MatrixFree):
+            ones = self.scale.new_ones(1, 1, layout.short_side if of_rows else layout.long_side)
+            moduli = map(torch.abs, self._samples(ones, of_rows=of_rows))
+            yield from islice(accumulate(moduli, torch.hypot), 1, None)
+        elif of_rows != layout.is_wide:
+            yield self.row_sizes * self.scale
+        else:
+            ones = self.scale.new_ones(len(self.scale), 1, layout.height)
+            yield _stored_product(form.by_cols, self._values.abs(), form.shape[0])(ones)
+
+    def sizes(self, factors: Tensor, *, of_rows: bool) -> Tensor:
+        """The size of each row of M · diag(factors), or of each column of diag(factors) · M, leaving out the damp.
+
+        That is the largest modulus of an entry, or for a LinearOperator an estimate of the 2-norm. Both the factors
+        and the result are (systems, 1, length).
+        """
+        form, layout = self._form, self.layout
+        if isinstance(form, MatrixFree):
+            norms = noise = factors.new_zeros(())
+            for image, tripled in zip(*(self._samples(c * factors, of_rows=of_rows) for c in (1, 3)), strict=True):
+                norms, noise = norms.hypot(image.abs()), noise.hypot((image - tripled / 3).abs())
+            # Where a matvec leaves rounding errors in the place of zeros, as an FFT does, they are not linear.
+            return norms * (norms > _SIGNAL_TO_NOISE * noise) / _SAMPLES**0.5
+        orientation = form.by_cols if of_rows == layout.is_wide else form.by_rows
+        csr, magnitudes = orientation.sorting.csr, orientation.gather(self._values).abs()
+        magnitudes = magnitudes * factors.reshape(len(magnitudes), -1).index_select(1, csr.cols)
+        lines = expand_starts(csr.starts, len(csr.cols)).long().expand_as(magnitudes)
+        largest = magnitudes.new_zeros(len(magnitudes), orientation.height)
+        return largest.scatter_reduce_(1, lines, magnitudes, "amax").view(len(factors), 1, -1)
 
     def stored_columns(self) -> Tensor:
         """A (systems, 1, n) mask of the columns of M in which A has an entry."""
