@@ -88,7 +88,8 @@ def test_stokes_flow(backend, device, method, dtype, viscosity):
 def test_dirichlet_on_a_conductor(method, preconditioner, device):
     kappa = torch.ones(64, 64, device=device)
     kappa[:16] = 1e5
-    A, b = tsolve.dirichlet(tsolve.gallery.poisson((64, 64), kappa), kappa.new_zeros(4096), torch.arange(64), 1.0)
+    edge = torch.arange(64, device=device)
+    A, b = tsolve.dirichlet(tsolve.gallery.poisson((64, 64), kappa), kappa.new_zeros(4096), edge, 1.0)
     expected = sp.linalg.spsolve(A.to(DOUBLE).to_scipy(), b.cpu().double().numpy())
     x = tsolve.solve(A, b, method=method, preconditioner=preconditioner)
     assert_near(x.cpu().double(), torch.from_numpy(expected), 2e-3)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._kernels.interface import MAX_EXPONENT, Scaling
 from .._kernels.portable import widen
+from .._kernels.readback import Reader
 
 if TYPE_CHECKING:
     from .stored import StoredOperator
@@ -32,10 +33,13 @@ _SPARE_SWEEPS = 8
 _ITERATES, _SWEEPS = "whether equilibration iterates", "the sweeps of equilibration"
 
 
-def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling] | None:
-    """The values of R A C and their scaling, for A as it was given. None in a graph whose warm-up had no scaling."""
-    if A.reader.is_capturing and not A.reader.recall(_ITERATES):
-        return None
+def can_equilibrate(reader: Reader) -> bool:
+    """A captured graph can only if its warm-up did."""
+    return not reader.is_capturing or bool(reader.recall(_ITERATES))
+
+
+def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
+    """The values of R A C and their scaling, for A as it was given."""
     moduli, ranks = widen(A.given_values).abs().nan_to_num_(0, 0), A.ranks
 
     def log_norms(logs: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ class Ranks:
     def largest(self, vectors: Tensor) -> Tensor:
         """The greatest modulus in each of (..., n) vectors."""
         moduli = vectors.abs()
-        return self.gathered(moduli.amax(-1) if moduli.shape[-1] else moduli.sum(-1)).amax(0)
+        own = moduli.amax(-1) if moduli.shape[-1] else moduli.sum(-1)
+        return own if self.size == 1 else self.gathered(own).amax(0)
 
     def first_row(self, mask: Tensor) -> int | None:
         """The first row in which an (n,) mask holds, counted through all ranks."""

@@ -29,7 +29,7 @@ from .._sparse.matrix import SparseMatrix
 from .._sparse.pattern import Pattern
 from .._sparse.products import adjoint_product, product, sampled_product
 from .._torch.autograd import is_final_backward
-from .equilibration import equilibration
+from .equilibration import can_equilibrate, equilibration
 from .precise import precise_residual
 from .protocol import Form, SquareOperator, Symmetry
 from .ranks import ALONE
@@ -190,7 +190,7 @@ class StoredOperator(SquareOperator):
 
     def equilibrated(self) -> Self:
         if Scaling not in self.shared_states:  # A and Aᴴ share their factors, so they must be scaled alike.
-            self.shared_states.setdefault(Scaling, bool(self._traits & NEEDS_SCALING))
+            self.shared_states.setdefault(Scaling, bool(self._traits & NEEDS_SCALING) and can_equilibrate(self.reader))
         if not self.shared_states[Scaling]:
             return self
         if self._equilibrated is None:

@@ -23,21 +23,25 @@ def has_no_solution(goal: Goal, reached: Iterate) -> Mask:
     """Look for a null vector of Aᴴ with a component in b. A constant is that of each part of a Laplacian without
     a Dirichlet row, and a least-squares residual tends to one for any matrix."""
     found, noise = np.zeros(goal.target.shape, bool), _NULL_IN_EPSILONS * torch.finfo(goal.b.dtype).eps
-    A, ranks, b = goal.scaled, goal.A.ranks, _normalised(goal, goal.scaled_side())
+    A, ranks = goal.scaled, goal.A.ranks
     adjoint = A if A.entries is None or A.is_hermitian.all() else A.adjoint()
 
     def violated_rows(vectors: Tensor) -> Tensor:
         """Row by row, or large rows would hide small ones that a vector does not satisfy."""
         return ~(adjoint(vectors).abs() <= noise * adjoint.magnitudes(vectors))
 
-    constants = constants_of(A) if A.scaling is None else constants_of(A) / A.scaling.rows
-    floating = _normalised(goal, constants.projection(widen(b)))
-    floating = floating.masked_fill_(constants.projection(widen(violated_rows(floating).to(b.dtype))) != 0, 0)
-    least = np.maximum(goal.target / reached.plain.b, noise)
+    floating, constants = torch.ones_like(goal.b), constants_of(A)
+    if A.scaling is not None:
+        floating, constants = _normalised(goal, floating / A.scaling.rows[:, None]), constants / A.scaling.rows
+    if constants.has_parts:
+        is_held = constants.projection(widen(violated_rows(floating).to(goal.b.dtype))) != 0
+        floating = _normalised(goal, constants.projection(goal.scaled_side()).masked_fill_(is_held, 0))
     for candidate in (floating, _normalised(goal, reached.r)):
-        overlap, *squares = ranks.total(torch.stack([dot(candidate, b), dot(candidate, candidate), dot(b, b)])).abs()
-        cosine = (overlap / (squares[0] * squares[1]).sqrt()).squeeze(-1).cpu().numpy()
-        found |= ~ranks.any_row(violated_rows(candidate)) & (cosine > least)
+        if (is_null := ~ranks.any_row(violated_rows(candidate))).any():
+            b = _normalised(goal, goal.scaled_side())
+            overlap, *squares = ranks.total(torch.stack([dot(candidate, b), dot(candidate, candidate), dot(b, b)]))
+            cosine = (overlap / (squares[0] * squares[1]).sqrt()).abs().squeeze(-1).cpu().numpy()
+            found |= is_null & (cosine > np.maximum(goal.target / reached.plain.b, noise))
     return found
 
 

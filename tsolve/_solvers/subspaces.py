@@ -22,6 +22,9 @@ from .._sparse.indices.structure import Structure
 class Subspace(ABC):
     ranks: Ranks = ALONE
 
+    has_parts = False
+    """Whether it is known to have several vectors on separate sets of rows."""
+
     @abstractmethod
     def projection(self, vectors: Tensor) -> Tensor: ...
 
@@ -121,6 +124,7 @@ class Constants(Subspace):
 
     def __init__(self, parts: Structure, vector: Tensor) -> None:
         self._parts, self._vector = parts, vector
+        self.has_parts = parts.shape[0] > parts.entries // vector.shape[1]
 
     @cached_property
     def _basis(self) -> Tensor:

@@ -85,8 +85,8 @@ def _factored(solver: Factorisation, A: StoredOperator, failure: Failure) -> "tu
     cholesky: CholeskyFactors = solver.state_for(A.equilibrated()).cholesky
     # No residual will show an asymmetry that large rows have hidden, so even a slight unevenness is scaled away.
     values, is_unfit = A.equilibrated().values, cholesky.signs != 1
-    if A.is_uneven and A.equilibrated() is A and (found := equilibration(A)) is not None:
-        is_unfit |= statistics_of(A.structure, values := found[0]).asymmetric_rows > 0
+    if A.is_uneven and A.equilibrated() is A:
+        is_unfit |= statistics_of(A.structure, values := equilibration(A)[0]).asymmetric_rows > 0
     if (system := _first(~is_triangular & is_unfit)) is not None:
         raise failure(system, _unfit(A, values, system, diagonals[system]))
     wanted, factors = np.flatnonzero(~is_triangular).tolist(), {}
