@@ -57,7 +57,7 @@ class _Study:
         self._x, self._b = goal.scaled_solution(x), goal.scaled_side()
         self.has_failed = np.zeros(budget.shape, bool)
         # An error counts against the terms of its own row, so that a part with small units does not escape.
-        sizes, scaling = self._magnitudes(self._x), goal.scaling
+        sizes, scaling = self._magnitudes(self._x), self._A.scaling or goal.scaling
         spread = 1 if scaling is None else scaling.spread[:, None, None]
         self._sizes = sizes.maximum(self._A.ranks.largest(sizes)[..., None] / spread)
 

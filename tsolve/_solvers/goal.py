@@ -12,6 +12,7 @@ from .._kernels.interface import (
     ALL_NORMS,
     B_NORM,
     DEEPEST_AIM_IN_EPSILONS,
+    EVEN_SPREAD,
     FLOOR_IN_EPSILONS,
     MANY_STEPS,
     PRODUCT_NORM,
@@ -25,6 +26,7 @@ from .._kernels.interface import (
     Mask,
     Reals,
     Residual,
+    Scaling,
     Status,
     Step,
 )
@@ -125,17 +127,23 @@ class Goal:
         self.problem, self.options, self.is_fixed_budget = problem, options, options.is_fixed_budget
         self.A: Any = problem.A
         self.scaled: SquareOperator = options.working_operator(self.A)
-        self.scaling = self.scaled.scaling
-        # A replay may meet an uneven matrix where its warm-up did not.
-        if self.scaling is None and (self.A.reader.is_capturing or (self.A.is_uneven and not self.is_fixed_budget)):
-            own = self.A.own_scaling
-            self.scaling = own._replace(spread=0 * own.spread) if self.is_fixed_budget else own
+        self.scaling = self._scaling_of_the_test()
         self.b, self.x0 = plain(problem.b), None if problem.x0 is None else plain(problem.x0)
         self.nullspace: NullSpace | None = self.scaled.nullspace
         if self.nullspace is not None:
             self.b, self.x0 = self.nullspace.reduced(self.b, self.x0)
         self.rtol, self.atol = options.tolerances(self.b.dtype, derivative=problem.role != "forward")
         self.history = self._new_history() if options.history or options.progress else None
+
+    def _scaling_of_the_test(self) -> Scaling | None:
+        if (scaling := self.scaled.scaling) is not None:
+            # Where unknowns are barely coupled, the entries leave their units open, and b may be in any of them.
+            eps = torch.finfo(self.problem.b.dtype).eps
+            return scaling._replace(spread=scaling.spread.where(scaling.spread <= EVEN_SPREAD, scaling.spread / eps))
+        if self.A.reader.is_capturing:  # A replay may meet an uneven matrix where its warm-up did not.
+            own = self.A.own_scaling
+            return own._replace(spread=0 * own.spread) if self.is_fixed_budget else own
+        return self.A.own_scaling if self.A.is_uneven and not self.is_fixed_budget else None
 
     def _new_history(self) -> History:
         self.A.reader.confirm("history=True and progress=True read the residual as the solve goes on")
