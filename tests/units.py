@@ -119,7 +119,8 @@ def random_case(seed):
 
     if has_penalties:  # Such a row is a unit row with a little of the old one, times the penalty.
         is_held = (rng.random(n) < 0.15) & (B.diagonal() != 0) & (kind != "saddle point" or rng.random(n) < 0.2)
-        penalties = np.where(is_held, 10 ** rng.uniform(2, orders), 1)
+        largest = abs(sp.diags_array(rows) @ B @ sp.diags_array(columns)).max()
+        penalties = np.where(is_held, 10 ** rng.uniform(2, orders) * np.maximum(1, largest / (rows * columns)), 1)
         held = sp.diags_array(is_held * np.sign(B.diagonal().real))
         B, rows = sp.coo_array(sp.diags_array(1 / penalties) @ B + held), rows * penalties
 

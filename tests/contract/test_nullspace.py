@@ -54,7 +54,8 @@ def test_a_pure_neumann_problem(backend, device, method):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_floating_body(method, dtype, device):
-    matrix, motions = floating_body((4, 3, 2))
+    (matrix, motions), order = floating_body((4, 3, 2)), torch.randperm(180)
+    matrix, motions = matrix[order.numpy()][:, order.numpy()], motions[order]
     tolerance = 1e-3 if torch.finfo(dtype).bits == 32 else 1e-6
     options = {"method": method, "nullspace": motions.to(device, dtype.to_real())}
     assert_pseudoinverse(sparse(2e11 * matrix, dtype, device), len(motions) - 6, tolerance, (2,), **options)

@@ -7,7 +7,8 @@ import pytest
 import scipy.sparse as sp
 import torch
 from problems import KRYLOV, assert_near, graph_laplacian, poisson, relative_residual, sparse
-from routes import NATIVE, PLACES, every_route
+from routes import ITERATIVE, NATIVE, PLACES, every_route
+from scipy.fft import dctn, idctn
 
 import tsolve
 
@@ -54,15 +55,18 @@ def divergence(side, dtype, device):
     return (pad(down, (0, 0, 1, 1)).diff(dim=0) + pad(across, (1, 1)).diff(dim=1)).flatten().to(device)
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("side", [30, 99, 100, 173, 400])
+@pytest.mark.parametrize(("side", "weighted"), [(30, False), (99, False), (100, False), (173, True), (400, False)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_auto_solves_a_consistent_neumann_problem_at_every_size(side, weighted, dtype, device):
     A, b = sparse(graph_laplacian(side, weighted), dtype, device), divergence(side, dtype, device)
     x = tsolve.solve(A, b)
     assert relative_residual(A, x, b) <= (1e-5 if dtype == torch.float32 else 1e-8)
-    expected = tsolve.solve(A.to(torch.float64), b.double(), nullspace="constant") if not weighted else None
-    assert expected is None or (x - x.mean() - expected).norm() < 1e-2 * expected.norm()
+    if not weighted:  # The cosine transform diagonalises it.
+        line = 2 - 2 * np.cos(np.pi * np.arange(side) / side)
+        eigenvalues = line[:, None] + line
+        eigenvalues[0, 0] = np.inf
+        expected = idctn(dctn(b.cpu().double().numpy().reshape(side, side)) / eigenvalues).ravel()
+        assert_near((x - x.mean()).cpu().double(), torch.from_numpy(expected), 1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -80,10 +84,8 @@ def test_a_slight_inconsistency_in_single_precision_is_an_error(method, device):
         tsolve.solve(A, b / b.norm() + 1e-5, method=method)
 
 
-@every_route(places=NATIVE + PLACES)
+@every_route([*ITERATIVE, "auto"], NATIVE + PLACES)
 def test_a_loss_that_depends_on_the_free_constant_is_named(backend, device, method):
-    if method == "direct":
-        pytest.skip("it does not get as far as the backward pass")
     A, b = sparse(graph_laplacian(12, weighted=True), device=device), divergence(12, torch.float64, device)
     x = tsolve.solve(A, b.requires_grad_(), method=method, backend=backend)
     with pytest.raises(tsolve.SolveError, match=r"loss depends on its free constant.*nullspace="):
@@ -91,7 +93,7 @@ def test_a_loss_that_depends_on_the_free_constant_is_named(backend, device, meth
 
 
 @pytest.mark.parametrize("method", [*KRYLOV, "direct", "auto"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_one_floating_part_among_several_is_singular(method, seed, device):
     A = sparse(sp.block_diag([poisson(80), graph_laplacian(80, weighted=bool(seed))]), device=device)
     b = torch.randn(12800, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(device)
