@@ -216,6 +216,30 @@ def test_a_right_hand_side_in_the_null_space_gives_zero(method, device):
     assert not tsolve.solve(A, A.values.new_full((49,), 0.1), method=method, nullspace="constant").any()
 
 
+@pytest.mark.parametrize("method", ["cg", "minres", "bicgstab"])
+def test_a_fixed_budget_far_beyond_convergence_stays_accurate(method, device):
+    A = sparse(graph_laplacian(24, weighted=True), torch.float32, device)
+    b = random_like(A, 576)
+    x = tsolve.solve(A, b, method=method, nullspace="constant", rtol=0, max_iterations=1000)
+    assert_near(x.double(), torch.linalg.pinv(A.to_dense().double(), rtol=1e-5) @ b.double(), 1e-4)
+
+
+def test_a_solver_notices_new_vectors(device):
+    matrix, motions = floating_body((3, 3))
+    A, vectors = sparse(matrix, device=device), (motions * torch.tensor([1, 1, 0])).to(device)
+    solver, b = tsolve.Solver(A, nullspace=vectors), random_like(A, 32)
+    assert not solver.solve_ex(b)[1].converged
+    vectors.copy_(motions)
+    assert_near(solver.solve(b), torch.linalg.pinv(A.to_dense(), rtol=1e-10) @ b)
+
+
+def test_a_heavy_load_in_the_null_space_leaves_a_light_one_alone(device):
+    L = graph_laplacian(4, weighted=False)
+    A, light = sparse(sp.block_diag([1e18 * L, L]), device=device), torch.randn(16, dtype=torch.float64)
+    x = tsolve.solve(A, torch.cat((torch.full_like(light, 2.0**60), light)).to(device), nullspace="constant")
+    assert_near(x[16:].cpu(), torch.from_numpy(np.linalg.pinv(L.toarray())) @ light)
+
+
 def test_dependent_vectors_span_the_same_space(device):
     matrix, motions = floating_body((3, 3))
     mixed = (motions @ torch.randn(3, 5, dtype=torch.float64)).to(device)
@@ -237,6 +261,10 @@ def test_vectors_that_are_not_annihilated_are_refused(device):
     for (matrix, nullspace), solve in itertools.product(wrong, (tsolve.solve, tsolve.solve_ex)):
         with pytest.raises(ValueError, match="not a null space of A"):
             solve(sparse(matrix, device=device), b, nullspace=nullspace)
+    for dtype in (torch.float32, torch.float64):
+        with pytest.raises(ValueError, match="not a null space of A"):
+            shifted = sparse(L + 1e-4 * sp.eye_array(25), dtype, device)
+            tsolve.solve(shifted, b.to(dtype), nullspace=torch.ones(25, device=device))
     with pytest.raises(ValueError, match=r"not a left null space.*\(right, left\)"):
         tsolve.solve(sparse(sp.diags_array(np.arange(1.0, 26)) @ L, device=device), b, nullspace="constant")
     with pytest.raises(ValueError, match="as many independent left vectors"):
@@ -272,3 +300,7 @@ def test_a_matrix_with_a_nan_is_reported_as_such(device):
     A.values[4] = torch.nan
     with pytest.raises(tsolve.SolveError, match="non-finite"):
         tsolve.solve(A, random_like(A, 9), nullspace="constant")
+    A, b = sparse(graph_laplacian(3, weighted=False), device=device), random_like(A, 9)
+    b[3] = torch.nan
+    with pytest.raises(tsolve.SolveError, match=r"b has a non-finite value .* in row 3"):
+        tsolve.solve(A, b, nullspace="constant")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import KRYLOV, assert_near, graph_laplacian, poisson, relative_residual, sparse
+from problems import KRYLOV, assert_near, graph_laplacian, poisson, relative_residual, sparse, tridiagonal
 from routes import ITERATIVE, NATIVE, PLACES, every_route
 from scipy.fft import dctn, idctn
 
@@ -99,3 +99,60 @@ def test_one_floating_part_among_several_is_singular(method, seed, device):
     b = torch.randn(12800, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(device)
     with pytest.raises(tsolve.SolveError, match=r"singular.*nullspace="):
         tsolve.solve(A, b, method=method)
+
+
+def held_beside_floating(penalty):
+    held = np.arange(64) < 8
+    parts = graph_laplacian(8, weighted=True) + sp.diags_array(penalty * held), graph_laplacian(5, weighted=True)
+    return sp.block_diag(parts), np.r_[penalty * held, np.ones(25)]
+
+
+def one_of_two_fields_held():
+    is_first = np.arange(50) == 0
+    return sp.kron(graph_laplacian(5, True), [[1, 0.3], [0.3, 1]]) + sp.diags_array(
+        1e30 * is_first
+    ), 1 + 1e30 * is_first
+
+
+def floating_in_small_units(rows, columns):
+    return sp.block_diag([poisson(5), rows * columns * graph_laplacian(5, weighted=True)]), np.repeat([1, rows], 25)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "cg", "gmres"])
+@pytest.mark.parametrize(
+    ("problem", "dtype"),
+    [
+        (held_beside_floating(1e30), torch.float64),
+        (held_beside_floating(1e10), torch.float64),
+        (held_beside_floating(1e6), torch.float32),
+        (one_of_two_fields_held(), torch.float64),
+        (floating_in_small_units(1e-10, 1), torch.float64),
+        (floating_in_small_units(1e-10, 1e-10), torch.float64),
+    ],
+)
+def test_large_rows_do_not_hide_a_floating_part(problem, dtype, method, device):
+    with pytest.raises(tsolve.SolveError, match=r"singular.*nullspace="):
+        tsolve.solve(sparse(problem[0], dtype, device), torch.from_numpy(problem[1]).to(device, dtype), method=method)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "bicgstab", "gmres"])
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1e-3), (torch.float32, 3e-4), (torch.float64, 1e-7)])
+def test_a_slight_inconsistency_where_the_two_null_spaces_differ(method, dtype, offset, device):
+    volumes = np.random.default_rng(0).uniform(1, 2, 64)
+    A = sparse(sp.diags_array(volumes) @ graph_laplacian(8, weighted=True), dtype, device)
+    with pytest.raises(tsolve.SolveError, match="singular"):
+        tsolve.solve(A, A @ torch.randn(64, dtype=dtype).to(device) + offset, method=method)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct"])
+@pytest.mark.parametrize("matrix", [np.array([[0.1, 0.3], [0.3, 0.9]]), np.arange(1, 10).reshape(3, 3) / 10])
+def test_a_residual_that_vanishes_by_luck_is_not_believed(matrix, method, device):
+    with pytest.raises(tsolve.SolveError, match="singular"):
+        tsolve.solve(sparse(matrix, device=device), torch.eye(len(matrix)).double()[0].to(device), method=method)
+
+
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+def test_a_method_that_fails_on_a_matrix_with_an_inverse_does_not_call_it_singular(device):
+    A = sparse(tridiagonal(120) @ tridiagonal(120), torch.float32, device)
+    _, info = tsolve.solve_ex(A, torch.ones(120, device=device), method="cg")
+    assert info.status != 8

@@ -13,7 +13,7 @@ from units import Case, held_ramp, random_case, stokes
 import tsolve
 
 # Where a few rows are huge, their rounding errors can keep the plain residual above its tolerance.
-pytestmark = pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+may_reach_the_floor = pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
 
 SINGLE, DOUBLE = torch.float32, torch.float64
 TOLERANCE = {SINGLE: 1e-3, DOUBLE: 1e-6, torch.complex64: 1e-3, torch.complex128: 1e-6}
@@ -58,6 +58,7 @@ def test_the_gradient_of_a_reaction(backend, device, method):
     assert_near(load.grad.cpu(), torch.from_numpy(ramp))
 
 
+@may_reach_the_floor
 @every_way
 @pytest.mark.parametrize(("dtype", "modulus"), [(DOUBLE, 1e-14), (DOUBLE, 2e11), (SINGLE, 1e6)], ids=str)
 def test_unit_rows_beside_physical_ones(backend, device, method, dtype, modulus):
@@ -95,6 +96,7 @@ def test_dirichlet_on_a_conductor(method, preconditioner, device):
     assert_near(x.cpu().double(), torch.from_numpy(expected), 2e-3)
 
 
+@may_reach_the_floor
 @every_way
 def test_the_backward_pass_with_one_unknown_in_other_units(backend, device, method):
     B, D = sp.coo_array([[4, 1.1, 0], [1.1, 3, 1], [0, 1, 5]]), np.array([1e13, 1, 1])
@@ -189,6 +191,7 @@ def test_a_fixed_budget_takes_the_steps_of_the_method_on_the_matrix_as_it_is(dev
     assert_near(x, torch.from_numpy(sp.linalg.cg(matrix, b, rtol=0, maxiter=5)[0]), 1e-10)
 
 
+@may_reach_the_floor
 @pytest.mark.parametrize("method", ["auto", "direct", *KRYLOV])
 @settings(max_examples=30)
 @given(seed=st.integers(0, 2**32))

@@ -201,6 +201,9 @@ MODERATE_EXPONENT = 16
 # of one, so a recurrence need never aim below a fiftieth.
 FLOOR_IN_EPSILONS, DEEPEST_AIM_IN_EPSILONS = 4, 0.02
 
+# Where an epsilon of ‖|A||x|‖ is over this share of ‖b‖, a small residual may be luck, so x is examined in any case.
+SUSPECT_GROWTH = 0.1
+
 # Refinement gives up after this many rounds in a row that fail to halve the residual.
 PATIENCE = 3
 
@@ -340,6 +343,9 @@ class Kernels(Protocol):
         Row i is weighted by 1 / (|A||x| + |b|)ᵢ, which no scaling of rows or columns changes (Skeel, 1980). To resolve
         a solution that decays to nothing would take long, so the weight is at most Rᵢ · spread / max |R b|. On an
         even system it is Rᵢ.
+
+        An x that runs off along a null vector would hide its own rows. So where bᵢ is not zero, the weight is at least
+        that of two scalings that do not depend on x: by R, and by the diagonal, each with b at most 1/4.
 
         Until the weighted residual is at its rounding floor, the rows that have reached theirs are dropped from r. No
         correction could reduce them, and they would hide the others from the next run.

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import kernels_for
 from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
 from .._solvers.info import Info
+from .._solvers.nullspace import vectors_in
 from .._solvers.options import Options
 from .._solvers.preconditioners.nested import InnerSolver
 from .._solvers.request import IGNORE, RAISE, REPORT, Context, Request, solver_for
@@ -25,6 +27,7 @@ from .solve import (
     PreconditionerOption,
     checked,
     context_for,
+    form_of,
     solve_in,
     with_info,
 )
@@ -62,6 +65,17 @@ class Solver(InnerSolver):
         context = context_for(A, solver_for, self._options, reusable=True)
         is_real = isinstance(context, Context) and not torch.compiler.is_compiling()
         self._matrix, self._context = A, handle_for(context) if is_real else context
+        self._null_vectors = [vectors.detach().clone() for vectors in vectors_in(self._options.nullspace)]
+
+    def _has_new_null_vectors(self) -> bool:
+        """No graph can branch on that."""
+        if not self._null_vectors or torch.compiler.is_compiling():
+            return False
+        pairs = list(zip(self._null_vectors, vectors_in(self._options.nullspace), strict=True))
+        if kernels_for(device := pairs[0][0].device).is_capturing(device):
+            return False
+        ranks = form_of(self._matrix).ranks
+        return bool(ranks.anywhere(not all(torch.equal(old, new) for old, new in pairs)))
 
     def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
         """As `tsolve.solve`."""
@@ -81,6 +95,8 @@ class Solver(InnerSolver):
         return logdet_in(with_entries(A), context)
 
     def _current(self) -> tuple[Matrix, Context | Tensor]:
+        if self._has_new_null_vectors():
+            self._adopt(self._matrix)
         if isinstance(self._source, (SparseMatrix, ShardedMatrix, LinearOperator)):
             return self._source, self._context
         A, known = checked(self._source, self._options), self._matrix

@@ -7,6 +7,7 @@ also stay put when the entries move by as much again (small-sample condition est
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from .._kernels.interface import STATUS, Counts, Mask, Reals, Status, Step
 from .._kernels.portable.residuals import unit_of, widen
+from .._kernels.probes import probe
 from .._operators.precise import rounding_errors
-from .diagnose import is_null_vector
+from .diagnose import has_constant_null_vector, is_null_vector
 from .goal import Goal, Iterate, highest_floor
 from .protocol import LinearSolver, concluded
 
@@ -24,29 +26,38 @@ _LARGEST_ERROR = 0.1
 
 _MOST_CORRECTIONS, _SAMPLES = 20, 3
 
-# A matrix that is not Hermitian has no cheap test, so it is examined once its floor is this many epsilons of b.
-_SUSPECT_FLOOR = 1e4
+# A large x gives itself away as a null vector of an even, Hermitian matrix. For the others that takes a solve,
+# which is worth it from these residuals on, in epsilons. x is suspect if a rounding error then moves it this far.
+_FLOOR_IF_GENERAL, _FLOOR_IF_UNEVEN, _SUSPECT_CHANGE = 100, 1e4, 0.01
+
+# That is 1e-7 in double precision, where a solve seldom ends so high.
+_FLOOR_IN_ANY_CASE = 4.5e8
 
 
-def examined(goal: Goal, solver: LinearSolver, reached: Iterate, budget: Counts) -> tuple[Iterate, Counts]:
+def examined(
+    goal: Goal, solver: LinearSolver, reached: Iterate, budget: Counts, has_successor: bool
+) -> tuple[Iterate, Counts]:
     """The iterate with an estimate of its error, and a status for each task that has a budget."""
-    relative, wanted = reached.weighted.relative, budget > 0
-    is_null, is_large = is_null_vector(goal, reached), ~(relative < highest_floor(goal.b.dtype))
-    is_suspect = is_null | is_large
-    if (is_high := wanted & ~is_suspect & (relative > _SUSPECT_FLOOR * reached.weighted.eps)).any():
-        is_suspect |= is_high & ~goal.scaled.is_hermitian[:, None]
-    if not (is_suspect := is_suspect & wanted).any():
+    weighted, wanted, study = reached.weighted, budget > 0, _Study(goal, solver, reached.x, budget)
+    is_null, is_large = is_null_vector(goal, reached), ~(weighted.relative < highest_floor(goal.b.dtype))
+    floor = weighted.relative / weighted.eps
+    is_suspect = wanted & (is_null | is_large | weighted.has_grown | (floor > _FLOOR_IN_ANY_CASE))
+    if (is_high := wanted & ~is_suspect & (floor > _FLOOR_IF_GENERAL)).any():
+        is_high &= ~goal.scaled.is_hermitian[:, None] | (goal.A.is_uneven & (floor > _FLOOR_IF_UNEVEN))
+        is_suspect |= is_high & ~(study.response_to_noise(is_high) < _SUSPECT_CHANGE)
+    if not is_suspect.any():
         return reached, np.full(budget.shape, Status.ROUNDING_FLOOR)
 
-    study = _Study(goal, solver, reached.x, budget)
     error = study.refine(is_suspect)
     error = np.maximum(error, study.sensitivity(is_suspect & (error < _LARGEST_ERROR)))
     has_digits = is_suspect & (error < _LARGEST_ERROR)
-    # An iteration that cannot solve for a correction has found nothing, unless x itself is a null vector.
-    is_open = study.has_failed & solver.is_iterative & ~is_null
-    verdict = np.where(is_open, np.where(is_large, Status.STAGNATED, Status.ROUNDING_FLOOR), Status.SINGULAR)
+    # An iteration that cannot solve for a correction has found nothing, unless a null vector is known.
+    is_open = study.has_failed & solver.is_iterative & ~is_null & ~has_constant_null_vector(goal)
+    undecided = np.where(is_large | has_successor, Status.STAGNATED, Status.ROUNDING_FLOOR)
+    status = np.where(is_suspect & ~has_digits, np.where(is_open, undecided, Status.SINGULAR), Status.ROUNDING_FLOOR)
     refined = goal.measure(Step(study.solution()))._replace(error=error)
-    return refined.where(has_digits, reached), np.where(is_suspect & ~has_digits, verdict, Status.ROUNDING_FLOOR)
+    status[has_digits & goal.is_met(refined) & (error <= goal.rtol)] = Status.CONVERGED
+    return refined.where(has_digits, reached), status
 
 
 class _Study:
@@ -54,12 +65,19 @@ class _Study:
 
     def __init__(self, goal: Goal, solver: LinearSolver, x: Tensor, budget: Counts) -> None:
         self._goal, self._solver, self._budget, self._A = goal, solver, budget, goal.scaled
-        self._x, self._b = goal.scaled_solution(x), goal.scaled_side()
-        self.has_failed = np.zeros(budget.shape, bool)
-        # An error counts against the terms of its own row, so that a part with small units does not escape.
-        sizes, scaling = self._magnitudes(self._x), self._A.scaling or goal.scaling
+        self._x, self.has_failed = goal.scaled_solution(x), np.zeros(budget.shape, bool)
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        """An error counts against the terms of its own row, so that a part with small units does not escape."""
+        sizes, scaling = self._magnitudes(self._x), self._A.scaling or self._goal.scaling
         spread = 1 if scaling is None else scaling.spread[:, None, None]
-        self._sizes = sizes.maximum(self._A.ranks.largest(sizes)[..., None] / spread)
+        return sizes.maximum(self._A.ranks.largest(sizes)[..., None] / spread)
+
+    def response_to_noise(self, wanted: Mask) -> Reals:
+        """The change of x if each equation is off by about a rounding error of its terms."""
+        noise = torch.finfo(self._goal.b.dtype).eps * probe(self._x, 0)
+        return self._solve(noise * self._magnitudes(self._x), wanted)[1] if wanted.any() else np.zeros(wanted.shape)
 
     def solution(self) -> Tensor:
         scaling = self._A.scaling
@@ -71,8 +89,9 @@ class _Study:
 
         The residual is that of x and its corrections as an unrounded sum, so the dtype sets it no floor.
         """
-        eps, r = torch.finfo(self._goal.b.dtype).eps, self._A.precise_residual(self._b, self._x)
-        target, miss = max(self._goal.rtol, eps) * self._largest_in_range(self._b), self._largest_in_range(r)
+        eps, b = torch.finfo(self._goal.b.dtype).eps, self._goal.scaled_side()
+        r = self._A.precise_residual(b, self._x)
+        target, miss = max(self._goal.rtol, eps) * self._largest_in_range(b), self._largest_in_range(r)
         error, least = np.full(wanted.shape, np.inf), np.full(wanted.shape, eps)
         for count in range(_MOST_CORRECTIONS):
             correction, size = self._solve(r, wanted)

@@ -38,11 +38,18 @@ def has_no_solution(goal: Goal, reached: Iterate) -> Mask:
         floating = _normalised(goal, constants.projection(goal.scaled_side()).masked_fill_(is_held, 0))
     for candidate in (floating, _normalised(goal, reached.r)):
         if (is_null := ~ranks.any_row(violated_rows(candidate))).any():
-            b = _normalised(goal, goal.scaled_side())
+            # On an uneven matrix, the load of the other rows must not hide that of the candidate's.
+            b = _normalised(goal, goal.scaled_side() * (candidate != 0 if goal.A.is_uneven else 1))
             overlap, *squares = ranks.total(torch.stack([dot(candidate, b), dot(candidate, candidate), dot(b, b)]))
             cosine = (overlap / (squares[0] * squares[1]).sqrt()).abs().squeeze(-1).cpu().numpy()
             found |= is_null & (cosine > np.maximum(goal.target / reached.plain.b, noise))
     return found
+
+
+def has_constant_null_vector(goal: Goal) -> Mask:
+    A = goal.scaled
+    constants = constants_of(A) if A.scaling is None else constants_of(A) / A.scaling.columns
+    return ~constants.is_moved_by(A).cpu().numpy()[:, None] & (goal.nullspace is None)
 
 
 def is_null_vector(goal: Goal, reached: Iterate) -> Mask:

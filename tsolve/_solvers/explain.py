@@ -22,7 +22,7 @@ def _non_finite(goal: Goal, task: Task) -> str:
     if not A.is_finite[task[0]]:
         return A.non_finite(task[0])
     in_guess = None if goal.x0 is None else non_finite_vector("x0", goal.x0[task], A.ranks)
-    return non_finite_vector(side, goal.b[task], A.ranks) or in_guess or f"the norm of {side} overflows"
+    return non_finite_vector(side, goal.problem.b[task], A.ranks) or in_guess or f"the norm of {side} overflows"
 
 
 def _singular(goal: Goal, task: Task) -> tuple[str, str]:
@@ -34,9 +34,9 @@ def _singular(goal: Goal, task: Task) -> tuple[str, str]:
     cause = "A is singular to working precision"
     precision = ". If A is only ill-conditioned, solve in double precision" if is_single(goal.b.dtype) else ""
     if goal.nullspace is not None:
-        remedy = "Add the missing vectors to nullspace=: each floating part has its own"
+        remedy = "Add the missing vectors to nullspace=, as columns of one tensor. Each floating part has its own"
         return f"{cause} even outside the null space that was given", remedy + precision
-    naming = "name it with nullspace='constant' or nullspace=vectors"
+    naming = "name it with nullspace=vectors, or with nullspace='constant' if no part is held"
     if goal.problem.role == "adjoint":
         cause += ", so x is not unique, and the loss depends on its free constant or on another null vector"
         remedy = f"If the null space is intended, {naming}, which makes x unique"
@@ -111,7 +111,7 @@ def floor_warning(goal: Goal, outcome: Outcome) -> str | None:
         remedy = "Solve in double precision" if is_single(dtype) else "For more, use a better conditioned formulation"
     else:
         digits = _digits(best.weighted.relative[is_at_floor].max(), dtype)
-        finding = f"The result is as accurate as that dtype allows, and satisfies the equations to about {digits}"
+        finding = f"The result satisfies the equations to about {digits}"
         if (best.weighted.r <= goal.weighted_target(best))[is_at_floor].all():
             finding += ", each in its own units. Rounding in the largest rows is all that solve_ex's residual shows"
             remedy = "To avoid this warning, scale the rows of A and b to like sizes"

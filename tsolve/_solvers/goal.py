@@ -20,6 +20,7 @@ from .._kernels.interface import (
     R_UNIT,
     REMAINDER,
     RUNNING,
+    SUSPECT_GROWTH,
     UNIT,
     WEIGHTED_B_NORM,
     Counts,
@@ -64,6 +65,10 @@ class Norms(NamedTuple):
     def is_at_floor(self) -> Mask:
         size = self.product + self.b
         return np.isfinite(size) & (self.r <= FLOOR_IN_EPSILONS * self.eps * size)
+
+    @property
+    def has_grown(self) -> Mask:
+        return self.eps * self.product > SUSPECT_GROWTH * self.b
 
     def reduction_for(self, target: Reals) -> Reals:
         return np.maximum(target, DEEPEST_AIM_IN_EPSILONS * self.eps * self.product) / self.r
@@ -155,9 +160,10 @@ class Goal:
 
     @property
     def least_reduction(self) -> float:
-        """One run gains no more than the precision. On a singular matrix, rounding also feeds the null space, where the
-        recurrence cannot reduce its residual, and it diverges if it tries."""
-        return torch.finfo(self.b.dtype).eps * (1 if self.nullspace is None else 2048)
+        """One run gains no more than the precision, but on a fixed budget it stops only short of underflow. On a
+        singular matrix rounding feeds the null space, and a recurrence that tries to reduce that residual diverges."""
+        eps = torch.finfo(self.b.dtype).eps
+        return 2048 * eps if self.nullspace is not None else eps * eps if self.is_fixed_budget else eps
 
     def correction_problem(self, r: Tensor, **settings: Any) -> Problem:
         r = r if self.nullspace is None else self.nullspace.in_range(r)

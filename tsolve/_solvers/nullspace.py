@@ -28,6 +28,10 @@ def _sides(choice: Any) -> tuple[Any, ...]:
     return tuple(choice) if isinstance(choice, (tuple, list)) else (choice,)
 
 
+def vectors_in(choice: Any) -> list[Tensor]:
+    return [side for side in _sides(choice) if isinstance(side, Tensor)]
+
+
 def check_nullspace(choice: Any, rows: int) -> list[Any]:
     """All that can be checked without b or the values. Returns what ranks that each hold some rows must agree on."""
     sides, kinds = _sides(choice), f"{CONSTANT!r}, a dense tensor, or a pair (right, left) of those"
@@ -80,10 +84,10 @@ class NullSpace(NamedTuple):
 
     def reduced(self, b: Tensor, x0: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The part of b in the range, and that of the guess which is orthogonal to the null space."""
-        largest = self.left.ranks.largest
         # If most of b is removed, the rounding errors of that are much of what is left, so it is done twice.
         rest = self.left.removed_from(self.left.removed_from(widen(b)))
-        rest = rest.masked_fill((largest(rest) <= _ROUNDING * largest(b))[..., None], 0)
+        significant = self.left.ranks.total((~(rest.abs() <= _ROUNDING * b.abs())).sum(-1, keepdim=True))
+        rest = rest.masked_fill(significant == 0, 0)
         b = rest.masked_fill_(self.is_wrong[:, None, None], torch.nan).to(b.dtype).contiguous()
         return b, None if x0 is None else self.right.removed_from(widen(x0)).to(x0.dtype).contiguous()
 
@@ -106,7 +110,7 @@ def _subspace(A: SquareOperator, choice: Any) -> Subspace:
     if choice.is_complex() and not like.is_complex():
         raise TypeError(f"nullspace is {choice.dtype} but the system is real")
     vectors = torch.atleast_2d(constant(choice).t()).to(torch.promote_types(like.dtype, torch.float64))
-    return Span(vectors[None], A.ranks, tolerance_for(like, choice))
+    return Span(vectors[None], A.ranks, tolerance_for(like))
 
 
 def checked_nullspace(A: SquareOperator, choice: Any) -> NullSpace:
@@ -132,7 +136,8 @@ def _checked(A: SquareOperator, right: Subspace, left: Subspace) -> NullSpace:
         if is_wrong[int(A.is_adjoint)].any():
             raise ValueError(
                 "nullspace is not a null space of A: A times one of its vectors is not zero, or not finite. "
-                "A matrix with a Dirichlet condition or a multiple of the identity in it needs no nullspace."
+                "A matrix that is held everywhere, by a Dirichlet condition or a shift, needs no nullspace. If only a "
+                "part floats, give vectors that are zero outside it. Compute A and the vectors in the solve's dtype."
             )
         if is_wrong.any():
             raise ValueError(

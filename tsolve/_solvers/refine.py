@@ -19,6 +19,7 @@ from .._kernels.interface import (
     R_UNIT,
     RESIDUAL,
     RUNNING,
+    SUSPECT_GROWTH,
     UNIT,
     Counts,
     Mask,
@@ -119,10 +120,12 @@ class Refined(LinearSolver):
         state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
         run = inner.solve(state, posed)
         check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
-        x, table, residual, (unit, b_norm, r_norm, _, *weighted) = read_result(run, A, check)
+        x, table, residual, (unit, b_norm, r_norm, product, *weighted) = read_result(run, A, check)
         met, steps = r_norm <= rtol * b_norm, table[..., ITERATIONS]
         if is_uneven:
-            met &= weighted[1] <= rtol * weighted[0]
+            met &= (weighted[1] <= rtol * weighted[0]) & (eps * weighted[2] <= SUSPECT_GROWTH * weighted[0])
+        elif not is_fixed:
+            met &= eps * product <= SUSPECT_GROWTH * b_norm
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
@@ -174,9 +177,10 @@ class Refined(LinearSolver):
         test = self._refined(goal, goal.start, budget, first_run)
         best, status, iterations = test.outcome
         if (is_at_floor := status == Status.ROUNDING_FLOOR).any():
-            reached, verdict = examined(goal, self.inner, test.last, budget * is_at_floor)
+            has_successor = self.trial is not None
+            reached, verdict = examined(goal, self.inner, test.last, budget * is_at_floor, has_successor)
             status = np.where(is_at_floor, verdict, status)
-            best = reached.where(status == Status.ROUNDING_FLOOR, best)
+            best = reached.where(is_at_floor & (status < FIRST_FAILURE), best)
         if (failed := status >= FIRST_FAILURE).any():
             status[failed & is_null_vector(goal, test.last)] = Status.SINGULAR
             cause = proven_cause(goal, self.inner, best)
@@ -204,6 +208,7 @@ class Refined(LinearSolver):
             is_vague, history, goal.history = failed & (status != Status.OUT_OF_RANGE), goal.history, None
             verdict = Refined(factorisation, options)._diagnosed(goal, _MAX_REFINEMENTS * is_vague).status
             status, goal.history = np.where(is_vague & (verdict == Status.SINGULAR), verdict, status), history
+            status[is_vague & (status == Status.SINGULAR) & (verdict < FIRST_FAILURE)] = Status.STAGNATED
         return outcome._replace(status=status)
 
     def finished(self, goal: Goal, outcome: Outcome, record: Record) -> Result:

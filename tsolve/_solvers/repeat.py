@@ -9,10 +9,11 @@ the call starts again in the usual way. The result has the same bits either way.
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._kernels import plain
-from .._kernels.interface import ITERATIONS, RUNNING, Execution, SmallSolve
+from .._kernels.interface import ITERATIONS, RUNNING, SUSPECT_GROWTH, Execution, SmallSolve
 from .._operators.protocol import Symmetry
 from .._operators.stored import NEEDS_SCALING, NEGATIVE_DIAGONAL, UNEVEN, StoredForm, symmetry_of, traits_of
 from .info import Record
@@ -32,6 +33,7 @@ class Repeat:
 
     def __init__(self, solve: SmallSolve, rtol: float, fixed_budget: int | None, record: Record) -> None:
         self._solve, self._rtol, self._fixed_budget = solve, rtol, fixed_budget
+        self._most_growth = SUSPECT_GROWTH / torch.finfo(solve.dtype).eps
         self._names, self._executions = (record.method, record.preconditioner), dict[bool, Execution | None]()
 
     def run(self, form: StoredForm, values: Tensor, b: Tensor, adjoint: bool) -> Quick | None:
@@ -46,8 +48,10 @@ class Repeat:
         tasks = plain(b if b.ndim == 1 else form.to_tasks(b, "forward"))
         x, (statistics, state, norms) = execute(orientation.gather(values), tasks)
         n, progress, rows = tasks.shape[-1], state[:, : ITERATIONS + 1].tolist(), []
-        for (status, steps), (_, size, r, _, *weighted) in zip(progress, norms.T.tolist(), strict=True):
-            is_met = r <= self._rtol * size and (not weighted or weighted[1] <= self._rtol * weighted[0])
+        for (status, steps), (_, size, r, product, *weighted) in zip(progress, norms.T.tolist(), strict=True):
+            weighted_b, weighted_r, product = weighted[:3] or (size, r, product)
+            is_met = r <= self._rtol * size and weighted_r <= self._rtol * weighted_b
+            is_met = is_met and (self._fixed_budget is not None or product <= self._most_growth * weighted_b)
             if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
                 rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
         harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | UNEVEN | NEEDS_SCALING

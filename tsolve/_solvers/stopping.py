@@ -50,7 +50,7 @@ class ResidualTest:
     def next_problem(self) -> Problem | None:
         if not self._active.any():
             return None
-        goal, best, eps = self._goal, self._best, torch.finfo(self._best.x.dtype).eps
+        goal, best = self._goal, self._best
         # A restart aims below the target, since the last run believed that it was there and was not.
         margin = 0.5 if self.rounds else 1
         plain, weighted = margin * goal.target, margin * goal.weighted_target(best)
@@ -65,8 +65,7 @@ class ResidualTest:
 
         return goal.correction_problem(
             best.r,
-            # On a fixed budget a run stops only short of underflow.
-            tolerance=eps * eps if goal.is_fixed_budget else np.maximum(reduction, least),
+            tolerance=goal.least_reduction if goal.is_fixed_budget else np.maximum(reduction, least),
             budget=(self._budget - self._iterations) * self._active,
             is_fixed_budget=goal.is_fixed_budget,
             is_hopeless=None if goal.is_fixed_budget else is_hopeless,
@@ -82,7 +81,7 @@ class ResidualTest:
         self._iterations, self.rounds = self._iterations + steps, self.rounds + 1
         if goal.history is not None:
             goal.history.end_run(steps)
-        met = goal.is_met(trial, self._iterations)
+        met = goal.is_met(trial, self._iterations) & (goal.is_fixed_budget | ~trial.weighted.has_grown)
         spent, finite = self._iterations >= self._budget, np.isfinite(trial.plain.r)
         if not (active & ~met).any():
             self._best, self._status = trial.where(active, best), self._status * ~active

@@ -49,9 +49,9 @@ class Subspace(ABC):
         """As many rows as it has dimensions, in which none of its vectors is all zeros."""
 
 
-def tolerance_for(*tensors: Tensor) -> float:
-    """How inexact a null vector may be, if it and the matrix were computed in these tensors' dtypes."""
-    return max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex()) ** (2 / 3)
+def tolerance_for(like: Tensor) -> float:
+    """How inexact a null vector may be. In double precision, that allows for a file with twelve digits."""
+    return max(32 * torch.finfo(like.dtype).eps, 4e-11)
 
 
 def _is_moved(A: SquareOperator, vectors: Tensor, noise: Tensor, tolerance: float) -> Tensor:

@@ -161,8 +161,8 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
     given = [rhs[:0] if vectors is None else as_tasks(vectors) for vectors in step[:2]]
     given.append(_NO_SCALE if step.unit is None else step.unit.numpy().ravel())
     arrays = tuple(factors.numpy() for factors in scaling), tuple(given), rhs, moved, r, norms
-    layout = matrix.layout
-    equilibrated.equilibrated_residual(len(rhs), layout.work, layout.rows, matrix.values.numpy(), shape[1], *arrays)
+    layout, entries = matrix.layout, (matrix.values.numpy(), matrix.diagonal.numpy())
+    equilibrated.equilibrated_residual(len(rhs), layout.work, layout.rows, *entries, shape[1], *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
     return Residual(*vectors, torch.from_numpy(norms.reshape(ALL_NORMS, shape[0], shape[1])))
 

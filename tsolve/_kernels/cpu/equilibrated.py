@@ -8,7 +8,7 @@ from ..interface import EVEN_SPREAD, FLOOR_IN_EPSILONS
 from .matrix import unit_of
 from .rows import Rows, column_of, entries_of, matrix_of
 from .scalars import wide
-from .team import Array, LaunchDescriptor, greatest, join, kernel_in_order, share_rows, total, wait
+from .team import Array, LaunchDescriptor, greatest, join, kernel_in_order, share_rows, total
 
 
 @kernel_in_order
@@ -16,6 +16,7 @@ def equilibrated_residual(
     launch: LaunchDescriptor,
     pattern: Rows,
     values: Array,
+    diagonal: Array,
     columns: int,
     scaling: tuple[Array, Array, Array],
     step: tuple[Array, Array, Array],
@@ -34,14 +35,15 @@ def equilibrated_residual(
         A, a = matrix_of(pattern, values, b.size, system)
         rows = share_rows(team, A[0])
 
-        mean = largest = 0.0
+        mean = largest = step_size = 0.0
         for row in rows:
             side = abs(wide(b[row]))
             mean, largest = mean + side / b.size, max(largest, side * R[row])
+            step_size = max(step_size, side / abs(wide(diagonal[system, row])))
             old = wide(previous[task, row] if previous.size else x.dtype.type(0))
             x[row] = old + C[row] * wide(correction[task, row]) / correction_unit[task] if correction.size else old
         unit, scaled_unit = unit_of(total(team, mean, 0.0, 0.0)[0]), unit_of(greatest(team, largest))
-        wait(team)
+        step_size = greatest(team, step_size)  # This is also the barrier after which all of x can be read.
 
         # The first pass takes the norms. They decide which rows the second drops, and by what it scales the others.
         drops, further = False, 1.0
@@ -56,8 +58,11 @@ def equilibrated_residual(
                         bound += abs(term)
                 r_i, side = wide(b[row]) - product, abs(wide(b[row]))
                 miss, weight = abs(r_i), R[row] * scaled_unit
-                if is_uneven:  # Where x underflows, its rounding errors are no longer relative.
-                    weight = 1 / max(bound + side, max(1 / spread / scaled_unit, limits.tiny / C[row]) / R[row])
+                if is_uneven:
+                    # Where x underflows, its rounding errors are no longer relative.
+                    least = max(1 / spread / scaled_unit, limits.tiny / C[row]) / R[row]
+                    most = 4 * min(1 / scaled_unit / R[row], abs(wide(diagonal[system, row])) * step_size)
+                    weight = 1 / max(min(bound + side, most if side > 0 else np.inf), least)
                 is_at_floor, scaled = miss * weight <= limits.eps, (scaled_unit * (R[row] * miss)) ** 2
                 r[row] = 0 if drops and is_at_floor else further * (scaled_unit * (R[row] * r_i))
                 b2, r2, bound2 = b2 + (side * unit) ** 2, r2 + (miss * unit) ** 2, bound2 + (bound * unit) ** 2

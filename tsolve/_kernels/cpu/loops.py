@@ -107,15 +107,15 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         found = np.empty((len(Statistics._fields), systems))
         norms = np.empty((ALL_NORMS if solve.is_uneven else 4, tasks))
         statistics(systems, *pattern, a, allowed, diagonal, found)
-        diagonal = (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else diagonal[:, :0]
+        divisors = (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else diagonal[:, :0]
         with np.errstate(all="ignore"):
-            inverses = 1 / diagonal
+            inverses = 1 / divisors
         iterate, x, r = np.zeros(rhs.shape, a.dtype), np.empty_like(rhs), np.empty_like(rhs)
         work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), a.dtype)
         run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)
         if solve.is_uneven:
             scaling, step = (ones, ones, found[-1]), (iterate, rhs[:0], norms[0, :0])
-            equilibrated_residual(tasks, *pattern, a, columns, scaling, step, rhs, x, r, norms)
+            equilibrated_residual(tasks, *pattern, a, diagonal, columns, scaling, step, rhs, x, r, norms)
         else:
             residual(tasks, *pattern, a, columns, norms[0, :0], rhs, iterate, rhs[:0], x, r, norms)
         return torch.from_numpy(x.reshape(b.shape)), [found, state, norms]

@@ -81,7 +81,7 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
     (systems, columns, _), x, r = b.shape, torch.empty_like(b), torch.empty_like(b)
     norms = b.new_empty(ALL_NORMS, systems, columns, dtype=torch.float64)
-    arrays = matrix.values, tuple(scaling), tuple(step), b, x, r, norms
+    arrays = matrix.values, (matrix.diagonal, 0), tuple(scaling), tuple(step), b, x, r, norms
     matrix.layout.launch("equilibrated", "equilibrated_residual", b.dtype, systems, columns, *arrays)
     return Residual(x, r, norms)
 

@@ -202,7 +202,7 @@ def residual(matrix: Packed, b: Tensor, x: Tensor | None, correction: Tensor | N
 
 
 def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Step) -> Residual:
-    return equilibrated_residual_from(partial(_wide_products, matrix), scaling, b, step)
+    return equilibrated_residual_from(partial(_wide_products, matrix), matrix.diagonal, scaling, b, step)
 
 
 def _wide_products(matrix: Packed, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,6 +52,7 @@ def residual_from(
 
 def equilibrated_residual_from(
     products: Products,
+    diagonal: Tensor,
     scaling: Scaling,
     b: Tensor,
     step: Step,
@@ -79,7 +80,10 @@ def equilibrated_residual_from(
 
     # Where x underflows, its rounding errors are no longer relative.
     least = (1 / spread / scaled_unit).maximum(limits.tiny / columns) / rows
-    weights = torch.where(is_uneven, (bound + side).maximum(least).reciprocal_(), rows * scaled_unit)
+    sizes = widen(diagonal).abs()[:, None]
+    most = 4 * torch.minimum(1 / scaled_unit / rows, sizes * largest(side / sizes)[..., None])
+    terms = (bound + side).minimum(most.where(side > 0, torch.inf)).maximum(least)
+    weights = torch.where(is_uneven, terms.reciprocal_(), rows * scaled_unit)
     plain, weighted = norms_of(unit, side, miss, bound), norms_of(weights, side, miss, bound)
     is_above_floor = weighted[1] > FLOOR_IN_EPSILONS * limits.eps * (weighted[0] + weighted[2])
     is_dropped = (is_above_floor[..., None] & is_uneven) & (miss * weights <= limits.eps)

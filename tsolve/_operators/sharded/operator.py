@@ -129,7 +129,7 @@ class ShardedOperator(StoredOperator):
     def equilibrated_residual(self, scaling: Scaling, b: Tensor, step: Step) -> Residual:
         products, ranks = partial(self._wide_products, self.unscaled, self._unscaled_coupling), self.ranks
         result = equilibrated_residual_from(
-            products, scaling, b, step, n=self.n, total=ranks.total, largest=ranks.largest
+            products, self.unscaled.diagonal, scaling, b, step, n=self.n, total=ranks.total, largest=ranks.largest
         )
         return self._minding_overflow(result)
 

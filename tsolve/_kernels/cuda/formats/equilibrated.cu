@@ -4,6 +4,13 @@
 
 constexpr double SMALLEST_NORMAL = sizeof(Real) == 4 ? 0x1p-126 : 0x1p-1022;
 
+struct Diagonal {
+  const Value* entries;
+  int64 is_inverted;
+
+  double size(int64 at) const { return is_inverted ? 1 / modulus(widen(entries[at])) : modulus(widen(entries[at])); }
+};
+
 struct Scaling {
   const double *rows, *columns, *spread;
 };
@@ -14,8 +21,9 @@ struct Step {
   const double* unit;
 };
 
-TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value* values, Scaling scaling, Step step,
-                                  const Value* rhs, Value* iterate, Value* remainder, double* norms) {
+TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value* values, Diagonal diagonal,
+                                  Scaling scaling, Step step, const Value* rhs, Value* iterate, Value* remainder,
+                                  double* norms) {
   Team team(launch);
   A.select(launch);
   const int64 system = launch.system(), base = launch.task() * A.n;
@@ -25,23 +33,26 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   const Value* b = rhs + base;
   Value *x = iterate + base, *r = remainder + base;
 
-  Pair<double, Largest> of_b{};
+  Pair<double, Pair<Largest, Largest>> of_b{};
   team.for_each(A.n, [&](Index i) {
     const double side = modulus(widen(b[i]));
-    of_b = of_b + Pair<double, Largest>{side / A.n, {side * rows[i]}};
+    of_b = of_b + decltype(of_b){side / A.n, {{side * rows[i]}, {side / diagonal.size(system * A.n + i)}}};
     const Value old = step.x ? step.x[base + i] : Value(0);
     x[i] = step.correction ? Value(widen(old) + columns[i] * widen(step.correction[base + i]) / step.unit[launch.task()])
                            : old;
   });
   of_b = team.sum(of_b);  // This is also the barrier after which all of x can be read.
-  const double unit = unit_of(of_b.first), scaled_unit = unit_of(of_b.second.value);
+  const double unit = unit_of(of_b.first), scaled_unit = unit_of(of_b.second.first.value);
+  const double step_size = of_b.second.second.value;
 
   // Call visit(i, bᵢ − (A x)ᵢ, |bᵢ|, (|A||x|)ᵢ, the row's weight).
   const auto for_each_row = [&](auto visit) {
     const auto finish = [&](Index i, Value b_i, Pair<Wide, double> sums) {
       const double side = modulus(widen(b_i));
       const double least = fmax(1 / spread / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
-      const double weight = is_uneven ? 1 / fmax(sums.second + side, least) : rows[i] * scaled_unit;
+      const double most = 4 * fmin(1 / scaled_unit / rows[i], diagonal.size(system * A.n + i) * step_size);
+      const double terms = side > 0 ? fmin(sums.second + side, most) : sums.second;
+      const double weight = is_uneven ? 1 / fmax(terms, least) : rows[i] * scaled_unit;
       visit(i, widen(b_i) - sums.first, side, sums.second, weight);
     };
     const auto term = [=](Value a, Index col) {

@@ -114,7 +114,7 @@ FLAT_KERNEL judge(Flat flat, int64 n, int64 tasks, int64 columns, const double* 
   const double margin = round.before ? 0.5 : 1;
   const double wanted = fmin(p.best.plain.reduction_for(margin * standing.target),
                              p.best.weighted.reduction_for(margin * standing.weighted_target));
-  const double reduction = goal.is_fixed_budget ? double(EPSILON) * EPSILON : fmax(wanted, goal.least_reduction);
+  const double reduction = fmax(goal.is_fixed_budget ? 0 : wanted, goal.least_reduction);
   double* next = round.next_run + task * STATE_WIDTH;
   for (int k = 0; k < STATE_WIDTH; ++k) next[k] = 0;
   next[STATUS] = p.status == RUNNING ? RUNNING : ITERATION_LIMIT;

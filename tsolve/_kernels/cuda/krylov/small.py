@@ -38,7 +38,7 @@ def plan(layout: Storage, solve: SmallSolve) -> Execution | None:
     launch = LaunchSequence(
         (pack.kernel, systems, pack.threads, head + (1,) * 8),
         (loop.kernel, tasks, loop.threads, (*head, 10, 4, 1)),
-        (check.kernel, tasks, check.threads, head + ((1, 3, 3, 1, 1, 1, 1) if solve.is_uneven else (1,) * 8)),
+        (check.kernel, tasks, check.threads, head + ((1, 2, 3, 3, 1, 1, 1, 1) if solve.is_uneven else (1,) * 8)),
     )
     ones = layout.csr.cols.new_ones(systems * n, dtype=torch.float64)
 
@@ -52,7 +52,8 @@ def plan(layout: Storage, solve: SmallSolve) -> Execution | None:
         arrays = matrix, inverse, rhs, rhs, solution, work, 0, columns, vectors, solve.steps
         inputs: tuple[int, ...] = 0, rhs, solution, 0
         if solve.is_uneven:  # The spreads are the last of the statistics.
-            inputs = ones.data_ptr(), ones.data_ptr(), tables + 8 * (state_at - systems), solution, 0, 0, rhs
+            scaling = ones.data_ptr(), ones.data_ptr(), tables + 8 * (state_at - systems)
+            inputs = inverse, 1, *scaling, solution, 0, 0, rhs
         checking = matrix, *inputs, solution, r, tables + 8 * norms_at
         try:
             launch(*of_systems, *packing, *of_tasks, *arrays, 0, 0, 0, 0, tables + 8 * state_at, *of_tasks, *checking)
