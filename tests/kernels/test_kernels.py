@@ -23,6 +23,7 @@ import tsolve
 from tsolve._kernels import kernels_for, portable
 from tsolve._kernels.cuda.formats import resident
 from tsolve._kernels.indexing import Csr, expand_starts
+from tsolve._kernels.interface import Scaling, Step
 from tsolve._kernels.profile import profile_of
 from tsolve._sparse.indices import recent
 from tsolve._sparse.indices.triangle import triangle_of
@@ -175,7 +176,8 @@ def check_matrix_kernels(csr, dtype, device, systems, columns, members=1):
     systems *= members
     values[:, ::7] = 0
     (compiled, ours, statistics), (_, reference, expected_statistics) = packed_both_ways(csr, values, members)
-    np.testing.assert_array_equal(statistics.cpu(), expected_statistics.cpu())
+    np.testing.assert_array_equal(statistics[:-1].cpu(), expected_statistics[:-1].cpu())
+    np.testing.assert_allclose(statistics[-1].cpu(), expected_statistics[-1].cpu(), rtol=1e-12)  # The spread.
     near(ours.diagonal, reference.diagonal)
 
     b, x, correction = normal(dtype, device, 3, systems, columns, n)
@@ -191,6 +193,24 @@ def check_matrix_kernels(csr, dtype, device, systems, columns, members=1):
         expected = portable.residual(reference._replace(scale=scaled), 100 * b, *operands)
         near(actual.x, expected.x), near(actual.r, expected.r)
         np.testing.assert_allclose(actual.norms.cpu(), expected.norms.cpu(), rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@every_shape
+def test_equilibrated_residuals(dtype, shape, device):
+    csr = csr_of(SHAPES[shape](), device)
+    n, values = len(csr.starts) - 1, normal(dtype, device, 2, len(csr.cols))
+    (compiled, ours, _), (_, reference, _) = packed_both_ways(csr, values)
+    rows, columns = 2.0 ** torch.randint(-9, 9, (2, 2, n), device=device).double()
+    scaling, unit = Scaling(rows, columns, rows.new_tensor([2, 1e6])), rows.new_full((2, 3), 4)
+    x, correction = normal(dtype, device, 2, 2, 3, n)
+    b = portable.apply(reference, x)
+    b[..., ::3] = 0  # The other rows are at their rounding floor.
+    for step in (Step(), Step(x), Step(None, correction, unit), Step(x, correction, unit)):
+        actual = compiled.equilibrated_residual(ours, scaling, b, step)
+        expected = portable.equilibrated_residual(reference, scaling, b, step)
+        near(actual.x, expected.x), assert_near(actual.r, expected.r, 1e-5)
+        np.testing.assert_allclose(actual.norms.cpu(), expected.norms.cpu(), rtol=1e-5)
 
 
 @every_dtype
@@ -217,7 +237,7 @@ def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
 def test_the_statistics_count_rows_that_are_not_finite(device):
     values = torch.tensor([[1, torch.nan, 0, -torch.inf, -8]], device=device)
     for _, _, statistics in packed_both_ways(csr_of(sp.eye_array(5), device), values):
-        assert statistics.flatten().tolist() == [2, 1 + 4, 2, 0, 1, 2, 1]
+        assert statistics.flatten().tolist() == [2, 1 + 4, 2, 0, 1, 2, 1, 8]
 
 
 def both_loops(A, b, method, jacobi, **options):

@@ -29,6 +29,11 @@ def check_tolerance(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and not negative, got {value}")
 
 
+def unpreconditioned(r: Tensor) -> Tensor:
+    """As a preconditioner this is like None, but the method also goes without equilibration, which acts as one."""
+    return r
+
+
 def _has_a_name(solver: LinearSolver) -> bool:
     return not solver.usage or solver.options is not None
 
@@ -195,6 +200,8 @@ class Options:
         return self.offered.get(solver.name, solver).configured(options=self.method)
 
     def chosen_preconditioner(self, *, has_entries: bool) -> Preconditioner:
+        if self.preconditioner is unpreconditioned:
+            return IDENTITY
         if not self.has_preconditioner:
             return registry.DEFAULT_PRECONDITIONER if has_entries and self.preconditioner is not None else IDENTITY
         solver = _checked("preconditioner", self.preconditioner, registry.PRECONDITIONERS)
@@ -221,8 +228,9 @@ class Options:
     @property
     def may_equilibrate(self) -> bool:
         """The steps of a fixed budget are those of the method on the matrix as it is."""
-        is_named = isinstance(self.method, str)
-        return not self.is_fixed_budget and (is_named or not self.chosen_method().takes_users_units)
+        if self.is_fixed_budget or self.preconditioner is unpreconditioned:
+            return False
+        return isinstance(self.method, str) or not self.chosen_method().takes_users_units
 
     def working_operator(self, A: SquareOperator) -> SquareOperator:
         """That on which the solvers work: equilibrated, and with its null space."""

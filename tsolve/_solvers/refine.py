@@ -106,7 +106,7 @@ class Refined(LinearSolver):
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
             return None, None
-        if A.scale is not None or not (options.is_fixed_budget or A.equilibrated() is A):
+        if A.scale is not None or (options.may_equilibrate and A.equilibrated() is not A):
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
