@@ -122,7 +122,10 @@ def random_case(seed):
         largest = abs(sp.diags_array(rows) @ B @ sp.diags_array(columns)).max()
         penalties = np.where(is_held, 10 ** rng.uniform(2, orders) * np.maximum(1, largest / (rows * columns)), 1)
         held = sp.diags_array(is_held * np.sign(B.diagonal().real))
-        B, rows = sp.coo_array(sp.diags_array(1 / penalties) @ B + held), rows * penalties
+        penalised = sp.coo_array(sp.diags_array(1 / penalties) @ B + held)
+        # A constraint on unknowns that are all held would make it singular.
+        if has_penalties := np.linalg.cond(penalised.toarray()) < 1e4:
+            B, rows = penalised, rows * penalties
 
     c, weights = rng.normal(size=(2, n)) + (1j * rng.normal(size=(2, n)) if B.dtype.kind == "c" else 0)
     dtypes = (torch.float32, torch.complex64) if is_single else (torch.float64, torch.complex128)

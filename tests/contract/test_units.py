@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from problems import HERMITIAN_ONLY, KRYLOV, assert_near, poisson, relative_residual, sparse
 from routes import NATIVE, PLACES, every_route
@@ -194,6 +194,7 @@ def test_a_fixed_budget_takes_the_steps_of_the_method_on_the_matrix_as_it_is(dev
 @may_reach_the_floor
 @pytest.mark.parametrize("method", ["auto", "direct", *KRYLOV])
 @settings(max_examples=30)
+@example(seed=5320)  # A penalty on an unknown in small units, which the entries barely show.
 @given(seed=st.integers(0, 2**32))
 def test_random_units(method, seed, device):
     case = random_case(seed)

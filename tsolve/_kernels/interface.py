@@ -87,7 +87,8 @@ class Scaling(NamedTuple):
     rows: Tensor
     columns: Tensor
     spread: Tensor
-    """For each system, the factor by which the units of its equations may differ from these."""
+    """For each system, the factor by which the units of its equations, and those of its unknowns, may differ from
+    these."""
 
 
 # Up to this spread, no row hides another. That of a Laplacian is 2.
@@ -341,7 +342,7 @@ class Kernels(Protocol):
         """The same for a matrix whose large rows would hide its small ones. It has no `scale`.
 
         Row i is weighted by 1 / (|A||x| + |b|)ᵢ, which no scaling of rows or columns changes (Skeel, 1980). To resolve
-        a solution that decays to nothing would take long, so the weight is at most Rᵢ · spread / max |R b|. On an
+        a solution that decays to nothing would take long, so the weight is at most Rᵢ · spread² / max |R b|. On an
         even system it is Rᵢ.
 
         An x that runs off along a null vector would hide its own rows. So where bᵢ is not zero, the weight is at least

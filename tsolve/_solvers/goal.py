@@ -143,8 +143,8 @@ class Goal:
     def _scaling_of_the_test(self) -> Scaling | None:
         if (scaling := self.scaled.scaling) is not None:
             # Where unknowns are barely coupled, the entries leave their units open, and b may be in any of them.
-            eps = torch.finfo(self.problem.b.dtype).eps
-            return scaling._replace(spread=scaling.spread.where(scaling.spread <= EVEN_SPREAD, scaling.spread / eps))
+            wider = (scaling.spread / torch.finfo(self.problem.b.dtype).eps).sqrt()
+            return scaling._replace(spread=scaling.spread.where(scaling.spread <= EVEN_SPREAD, wider))
         if self.A.reader.is_capturing:  # A replay may meet an uneven matrix where its warm-up did not.
             own = self.A.own_scaling
             return own._replace(spread=0 * own.spread) if self.is_fixed_budget else own

@@ -60,7 +60,7 @@ def equilibrated_residual(
                 miss, weight = abs(r_i), R[row] * scaled_unit
                 if is_uneven:
                     # Where x underflows, its rounding errors are no longer relative.
-                    least = max(1 / spread / scaled_unit, limits.tiny / C[row]) / R[row]
+                    least = max(spread**-2 / scaled_unit, limits.tiny / C[row]) / R[row]
                     most = 4 * min(1 / scaled_unit / R[row], abs(wide(diagonal[system, row])) * step_size)
                     weight = 1 / max(min(bound + side, most if side > 0 else np.inf), least)
                 is_at_floor, scaled = miss * weight <= limits.eps, (scaled_unit * (R[row] * miss)) ** 2

@@ -79,7 +79,7 @@ def equilibrated_residual_from(
     scaled_unit = unit_of(largest(side * rows))[..., None]
 
     # Where x underflows, its rounding errors are no longer relative.
-    least = (1 / spread / scaled_unit).maximum(limits.tiny / columns) / rows
+    least = (spread**-2 / scaled_unit).maximum(limits.tiny / columns) / rows
     sizes = widen(diagonal).abs()[:, None]
     most = 4 * torch.minimum(1 / scaled_unit / rows, sizes * largest(side / sizes)[..., None])
     terms = (bound + side).minimum(most.where(side > 0, torch.inf)).maximum(least)

@@ -49,7 +49,7 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   const auto for_each_row = [&](auto visit) {
     const auto finish = [&](Index i, Value b_i, Pair<Wide, double> sums) {
       const double side = modulus(widen(b_i));
-      const double least = fmax(1 / spread / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
+      const double least = fmax(1 / (spread * spread) / scaled_unit, SMALLEST_NORMAL / columns[i]) / rows[i];
       const double most = 4 * fmin(1 / scaled_unit / rows[i], diagonal.size(system * A.n + i) * step_size);
       const double terms = side > 0 ? fmin(sums.second + side, most) : sums.second;
       const double weight = is_uneven ? 1 / fmax(terms, least) : rows[i] * scaled_unit;
