@@ -143,7 +143,7 @@ class SquareOperator(Operator):
     nullspace: Any = None
     """Its NullSpace, once a solve has checked the one that the user gave."""
 
-    def equilibrated(self) -> "SquareOperator":
+    def equilibrated(self, *, sparingly: bool = False) -> "SquareOperator":
         """The operator on which solvers should work. It is R A C if A or Aᴴ, whichever came first, needs that."""
         return self
 

@@ -26,6 +26,7 @@ from .._kernels.readback import Reader
 from .._sparse.indices import members
 from .._sparse.indices.structure import Structure
 from .._sparse.matrix import SparseMatrix
+from .._sparse.operands import is_single
 from .._sparse.pattern import Pattern
 from .._sparse.products import adjoint_product, product, sampled_product
 from .._torch.autograd import is_final_backward
@@ -35,10 +36,15 @@ from .protocol import Form, SquareOperator, Symmetry
 from .ranks import ALONE
 
 # What set-up must know of the values, as the bits of one decision.
-UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL, UNEVEN, NEEDS_SCALING = 1, 2, 4, 8, 16, 32
+UNSOUND_ROWS, EXTREME_SCALE, ZERO_DIAGONAL, NEGATIVE_DIAGONAL = 1, 2, 4, 8
+UNEVEN, NEEDS_SCALING, DEMANDS_SCALING = 16, 32, 64
+ANY_UNEVENNESS = UNEVEN | NEEDS_SCALING | DEMANDS_SCALING
 
 # Up to this spread, solvers do as well on a matrix as on a scaled copy, unless they have no diagonal to divide by.
 _HARMLESS_SPREAD = 2**20
+
+# Up to this one, an iteration in double precision has a chance with no scaling at all.
+_BEARABLE_SPREAD = 2**32
 
 FIND_EQUILIBRATION = "find equilibration"
 """The key in `shared_states` of a function that may take the equilibration from an earlier call."""
@@ -98,6 +104,7 @@ def traits_of(n: int, table: Reals) -> int:
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
     if spread > EVEN_SPREAD:
         traits |= UNEVEN | NEEDS_SCALING * (spread > _HARMLESS_SPREAD or zero > 0)
+        traits |= DEMANDS_SCALING * (spread > _BEARABLE_SPREAD or zero > 0)
     return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
 
@@ -188,9 +195,10 @@ class StoredOperator(SquareOperator):
         scaling = self.scaling and (_mirrored(self.scaling) if self.is_adjoint else self.scaling)
         return self._relative(self.given_values, scaling, adjoint=not self.is_adjoint)
 
-    def equilibrated(self) -> Self:
+    def equilibrated(self, *, sparingly: bool = False) -> Self:
         if Scaling not in self.shared_states:  # A and Aᴴ share their factors, so they must be scaled alike.
-            self.shared_states.setdefault(Scaling, bool(self._traits & NEEDS_SCALING) and can_equilibrate(self.reader))
+            trait = DEMANDS_SCALING if sparingly and not is_single(self.values.dtype) else NEEDS_SCALING
+            self.shared_states.setdefault(Scaling, bool(self._traits & trait) and can_equilibrate(self.reader))
         if not self.shared_states[Scaling]:
             return self
         if self._equilibrated is None:

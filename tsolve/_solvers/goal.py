@@ -39,6 +39,7 @@ from .nullspace import NullSpace
 from .options import Options
 from .progress import ProgressBar
 from .protocol import Problem
+from .repeat import LEEWAY
 
 # On an even matrix the weighted norms are the plain ones.
 _FROM_PLAIN_NORMS = [UNIT, *[B_NORM, R_NORM, PRODUCT_NORM] * 2, R_NORM, UNIT]
@@ -133,6 +134,7 @@ class Goal:
         self.A: Any = problem.A
         self.scaled: SquareOperator = options.working_operator(self.A)
         self.scaling = self._scaling_of_the_test()
+        self.leeway = LEEWAY if self.scaled is self.A else 1
         self.b, self.x0 = plain(problem.b), None if problem.x0 is None else plain(problem.x0)
         self.nullspace: NullSpace | None = self.scaled.nullspace
         if self.nullspace is not None:
@@ -231,7 +233,7 @@ class Goal:
         """
         rtol, excuse = self.target / reached.plain.b, (steps / MANY_STEPS) ** 2
         excuse = np.fmin(np.where(reached.weighted.is_at_floor, np.inf, excuse), rtol**-0.5)
-        allowance = np.fmax(1, excuse * (reached.remainder <= rtol))
+        allowance = np.fmax(self.leeway, excuse * (reached.remainder <= rtol))
         return (reached.plain.r <= self.target) & (reached.weighted.r / allowance <= self.weighted_target(reached))
 
     def is_at_floor(self, reached: Iterate) -> Mask:

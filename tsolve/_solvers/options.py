@@ -29,11 +29,6 @@ def check_tolerance(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and not negative, got {value}")
 
 
-def unpreconditioned(r: Tensor) -> Tensor:
-    """As a preconditioner this is like None, but the method also goes without equilibration, which acts as one."""
-    return r
-
-
 def _has_a_name(solver: LinearSolver) -> bool:
     return not solver.usage or solver.options is not None
 
@@ -200,8 +195,6 @@ class Options:
         return self.offered.get(solver.name, solver).configured(options=self.method)
 
     def chosen_preconditioner(self, *, has_entries: bool) -> Preconditioner:
-        if self.preconditioner is unpreconditioned:
-            return IDENTITY
         if not self.has_preconditioner:
             return registry.DEFAULT_PRECONDITIONER if has_entries and self.preconditioner is not None else IDENTITY
         solver = _checked("preconditioner", self.preconditioner, registry.PRECONDITIONERS)
@@ -228,13 +221,13 @@ class Options:
     @property
     def may_equilibrate(self) -> bool:
         """The steps of a fixed budget are those of the method on the matrix as it is."""
-        if self.is_fixed_budget or self.preconditioner is unpreconditioned:
-            return False
-        return isinstance(self.method, str) or not self.chosen_method().takes_users_units
+        is_named = isinstance(self.method, str)
+        return not self.is_fixed_budget and (is_named or not self.chosen_method().takes_users_units)
 
     def working_operator(self, A: SquareOperator) -> SquareOperator:
-        """That on which the solvers work: equilibrated, and with its null space."""
-        A = A.equilibrated() if self.may_equilibrate else A
+        """That on which the solvers work: equilibrated, and with its null space. Equilibration acts as a diagonal
+        preconditioner, so a user who wants none gets it only where the precision leaves no choice."""
+        A = A.equilibrated(sparingly=self.preconditioner is None) if self.may_equilibrate else A
         if self.nullspace is not None and A.nullspace is None:
             A.nullspace = checked_nullspace(A, self.nullspace)
         return A

@@ -35,7 +35,7 @@ from .goal import Goal, Iterate, Outcome
 from .info import Record
 from .options import Options
 from .protocol import Factorisation, LinearSolver, Problem, Result, default_iteration_limit, read_result, table_of
-from .repeat import Repeat
+from .repeat import LEEWAY, Repeat
 from .stopping import CapturedTest, ResidualTest
 
 # Passes through the factors, or calls of a user's method, for one right-hand side.
@@ -43,9 +43,6 @@ _MAX_REFINEMENTS = 10
 
 # Up to this many unknowns a factorisation takes a moment whatever its fill, so a failure is worth one.
 _CHEAP_TO_DIAGNOSE = 2000
-
-# The weighted residual of an uneven matrix is often a little above the plain one. A deeper first run spares a second.
-_MARGIN_IF_UNEVEN = 0.5
 
 # The compiled loops count their steps in doubles.
 _COUNTABLE = 2**53
@@ -106,7 +103,7 @@ class Refined(LinearSolver):
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
             return None, None
-        if A.scale is not None or (options.may_equilibrate and A.equilibrated() is not A):
+        if A.scale is not None or options.working_operator(A) is not A:
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
@@ -115,15 +112,14 @@ class Refined(LinearSolver):
 
         b, budget, is_fixed = plain(problem.b), int(self._budget(A.n, 0)), options.is_fixed_budget
         eps, is_uneven = torch.finfo(b.dtype).eps, A.is_uneven and not is_fixed
-        aim = max(rtol * _MARGIN_IF_UNEVEN if is_uneven else rtol, eps)
-        stopping = (eps * eps, budget, True, None) if is_fixed else (aim, budget, False, is_hopeless_now)
+        stopping = (eps * eps, budget, True, None) if is_fixed else (max(rtol, eps), budget, False, is_hopeless_now)
         state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
         run = inner.solve(state, posed)
         check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
         x, table, residual, (unit, b_norm, r_norm, product, *weighted) = read_result(run, A, check)
         met, steps = r_norm <= rtol * b_norm, table[..., ITERATIONS]
         if is_uneven:
-            met &= (weighted[1] <= rtol * weighted[0]) & (eps * weighted[2] <= SUSPECT_GROWTH * weighted[0])
+            met &= (weighted[1] <= LEEWAY * rtol * weighted[0]) & (eps * weighted[2] <= SUSPECT_GROWTH * weighted[0])
         elif not is_fixed:
             met &= eps * product <= SUSPECT_GROWTH * b_norm
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:

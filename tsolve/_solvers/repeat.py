@@ -15,8 +15,12 @@ from torch import Tensor
 from .._kernels import plain
 from .._kernels.interface import ITERATIONS, RUNNING, SUSPECT_GROWTH, Execution, SmallSolve
 from .._operators.protocol import Symmetry
-from .._operators.stored import NEEDS_SCALING, NEGATIVE_DIAGONAL, UNEVEN, StoredForm, symmetry_of, traits_of
+from .._operators.stored import ANY_UNEVENNESS, NEGATIVE_DIAGONAL, UNEVEN, StoredForm, symmetry_of, traits_of
 from .info import Record
+
+LEEWAY = 4
+"""If a method works on an uneven matrix as it is, it does not see the weighted residual. That ends near the plain one,
+on either side, so it passes within this factor of the tolerance."""
 
 MOST_WORK, MOST_TASKS = 32_768, 64
 """For each system, and in all. Beyond these, the host's time no longer matters."""
@@ -50,11 +54,11 @@ class Repeat:
         n, progress, rows = tasks.shape[-1], state[:, : ITERATIONS + 1].tolist(), []
         for (status, steps), (_, size, r, product, *weighted) in zip(progress, norms.T.tolist(), strict=True):
             weighted_b, weighted_r, product = weighted[:3] or (size, r, product)
-            is_met = r <= self._rtol * size and weighted_r <= self._rtol * weighted_b
+            is_met = r <= self._rtol * size and weighted_r <= LEEWAY * self._rtol * weighted_b
             is_met = is_met and (self._fixed_budget is not None or product <= self._most_growth * weighted_b)
             if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
                 rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
-        harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | UNEVEN | NEEDS_SCALING
+        harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | ANY_UNEVENNESS
         is_usual = len(rows) == len(state) and traits_of(n, statistics) & ~harmless == UNEVEN * self._solve.is_uneven
         if is_usual and (symmetry is None or symmetry_of(n, statistics) == symmetry):
             return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), rows, self._names

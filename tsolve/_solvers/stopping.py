@@ -160,7 +160,7 @@ class CapturedTest:
 
         goal, entries, is_last = self._goal, self._goal.A.entries, self._round == self._rounds
         assert entries is not None
-        limits = self._budget, highest_floor(goal.b.dtype), goal.least_reduction
+        limits = self._budget, highest_floor(goal.b.dtype), goal.least_reduction, goal.leeway
         settings = goal.rtol, goal.atol, *limits, goal.is_fixed_budget, is_last
         broken_rows = entries.statistics_table[Statistics._fields.index("broken_rows")]
         self.progress, self._unit, self._loop_state = judge(settings, broken_rows, before, run, trial, self.best)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 import tsolve
 
-from .._solvers.options import unpreconditioned
 from ._lenient import BUDGET_SPENT, ITERATION_LIMIT, ROUNDING_FLOOR, Outcome, refuse, solve_or_warn
 
 Closure = Callable[[Tensor], Tensor]
@@ -231,7 +230,7 @@ def _solve_hermitian(
             operator,
             rhs[member],
             x0=None if guess is None else guess.reshape(rhs.shape)[member],
-            preconditioner=unpreconditioned if preconditioner is None else restricted(preconditioner),
+            preconditioner=None if preconditioner is None else restricted(preconditioner),
             **options,
         )
 

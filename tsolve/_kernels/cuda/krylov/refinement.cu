@@ -3,7 +3,7 @@
 #include "flat.cuh"
 
 struct Goal {
-  double rtol, atol, budget, highest_floor, least_reduction;
+  double rtol, atol, budget, highest_floor, least_reduction, leeway;
   int64 is_fixed_budget, is_last_round;
 };
 
@@ -51,7 +51,7 @@ struct Standing {
     weighted_target = plain.r <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
     const double rtol = target / plain.b, excess = steps / MANY_STEPS;
     const double excuse = weighted.is_at_floor() ? rsqrt(rtol) : fmin(excess * excess, rsqrt(rtol));
-    const double allowance = remainder <= rtol ? fmax(1., excuse) : 1;
+    const double allowance = fmax(goal.leeway, remainder <= rtol ? excuse : 1);
     is_met = plain.r <= target && weighted.r / allowance <= weighted_target;
     is_at_floor = (plain.r <= target || plain.is_at_floor()) && (weighted.r <= weighted_target || weighted.is_at_floor());
   }

@@ -27,7 +27,7 @@ def judge(
     after, next_run = (x.new_empty(systems, columns, w, dtype=torch.float64) for w in (_PROGRESS_WIDTH, STATE_WIDTH))
     unit = after.new_empty(systems, columns)
     function = kernel(Program("refinement", x.dtype, torch.int32), "judge", x.device)
-    settings = n, systems * columns, columns, broken_rows, struct.unpack("7q", struct.pack("5d2q", *goal))
+    settings = n, systems * columns, columns, broken_rows, struct.unpack("8q", struct.pack("6d2q", *goal))
     tables = before, after, run, trial.norms, trial.x, trial.r, best.x, best.r, unit, next_run
     FlatLaunch(function, systems * columns, n, *settings)(*(0 if t is None else t.data_ptr() for t in tables))
     return after, unit, next_run
