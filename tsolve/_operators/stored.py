@@ -43,7 +43,10 @@ ANY_UNEVENNESS = UNEVEN | NEEDS_SCALING | DEMANDS_SCALING
 # Up to this spread, solvers do as well on a matrix as on a scaled copy, unless they have no diagonal to divide by.
 _HARMLESS_SPREAD = 2**20
 
-# Up to this one, an iteration in double precision has a chance with no scaling at all.
+# In single precision, a larger one puts whole rows below the default tolerance.
+_HARMLESS_SPREAD_IN_SINGLE = 2**16
+
+# Up to this spread, an iteration in double precision has a chance with no scaling at all.
 _BEARABLE_SPREAD = 2**32
 
 FIND_EQUILIBRATION = "find equilibration"
@@ -97,13 +100,14 @@ class StoredForm(Form):
         return tasks.numel() == 0
 
 
-def traits_of(n: int, table: Reals) -> int:
+def traits_of(n: int, dtype: torch.dtype, table: Reals) -> int:
     # For one system, NumPy's reductions would take as long as a launch.
     least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
     (filled, lowest, *_), (_, highest, *_, negative, zero, spread) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
     if spread > EVEN_SPREAD:
-        traits |= UNEVEN | NEEDS_SCALING * (spread > _HARMLESS_SPREAD or zero > 0)
+        harmless = _HARMLESS_SPREAD_IN_SINGLE if is_single(dtype) else _HARMLESS_SPREAD
+        traits |= UNEVEN | NEEDS_SCALING * (spread > harmless or zero > 0)
         traits |= DEMANDS_SCALING * (spread > _BEARABLE_SPREAD or zero > 0)
     return int(traits | ZERO_DIAGONAL * (zero > 0) | NEGATIVE_DIAGONAL * (negative > 0 and (table[5] > table[4]).any()))
 
@@ -173,7 +177,8 @@ class StoredOperator(SquareOperator):
         if self._is_prepared:
             return
         packed, table = self._pack(test_symmetry=test_symmetry)
-        traits = self.reader.decide(("traits", self.scaling is None), table, partial(traits_of, self.n))
+        verdict = partial(traits_of, self.n, self.values.dtype)
+        traits = self.reader.decide(("traits", self.scaling is None), table, verdict)
         self.has_sound_rows, self.has_zero_diagonal = not traits & UNSOUND_ROWS, bool(traits & ZERO_DIAGONAL)
         self.packed = self.unscaled = packed
         if self.scaling is None:

@@ -59,7 +59,8 @@ class Repeat:
             if status != RUNNING and r + size < math.inf and (is_met or steps == self._fixed_budget):
                 rows.append((not is_met, steps, r / (size or 1)))  # CONVERGED or BUDGET_SPENT.
         harmless = NEGATIVE_DIAGONAL if self._fixed_budget is None else NEGATIVE_DIAGONAL | ANY_UNEVENNESS
-        is_usual = len(rows) == len(state) and traits_of(n, statistics) & ~harmless == UNEVEN * self._solve.is_uneven
+        traits = traits_of(n, self._solve.dtype, statistics)
+        is_usual = len(rows) == len(state) and traits & ~harmless == UNEVEN * self._solve.is_uneven
         if is_usual and (symmetry is None or symmetry_of(n, statistics) == symmetry):
             return x if b.ndim == 1 else form.from_tasks(x, b.shape).detach(), rows, self._names
         self._executions[adjoint] = None

@@ -48,9 +48,9 @@ inline Value value_at(const Index* starts, const Index* cols, const Value* value
 struct RowSums {
   double norm, asymmetry;
   Value a_ii;
-  Real smallest;  // Of the moduli that are not zero, if there are any.
+  double smallest;  // Of the moduli that are not zero, if there are any.
   friend RowSums operator+(RowSums a, RowSums b) {
-    const Real smallest = a.smallest == 0 || b.smallest == 0 ? a.smallest + b.smallest : fmin(a.smallest, b.smallest);
+    const double smallest = a.smallest == 0 || b.smallest == 0 ? a.smallest + b.smallest : fmin(a.smallest, b.smallest);
     return {a.norm + b.norm, a.asymmetry + b.asymmetry, a.a_ii + b.a_ii, smallest};
   }
 };
@@ -68,7 +68,8 @@ TEAM_KERNEL pack(LaunchDescriptor launch, Matrix A, const Index* __restrict__ st
   const auto of_entry = [=](Value a, Index row, Index col) {
     double asymmetry = 0;
     if (asymmetry_allowed >= 0) asymmetry = modulus(widen(a) - conjugate(widen(value_at(starts, cols, values, col, row))));
-    return RowSums{modulus(widen(a)), asymmetry, col == row ? a : Value(0), modulus(a)};
+    const double size = modulus(widen(a));
+    return RowSums{size, asymmetry, col == row ? a : Value(0), size};
   };
   double exponents = 0, largest = 0, least = __longlong_as_double(0x7ff0000000000000);  // Infinity.
   int filled = 0, broken = 0, positive = 0, negative = 0, zero = 0, asymmetric = 0;
