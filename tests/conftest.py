@@ -9,6 +9,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from processes import Processes
 
+from tsolve._kernels.cuda.direct.factors import DeviceFactors
+from tsolve._kernels.multifrontal.host.factors import HostFactors
+
 # The first example of a test may have to compile a kernel, so there is no deadline.
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -67,6 +70,20 @@ def factorisations(monkeypatch):
         return splu(matrix, **options)
 
     monkeypatch.setattr(scipy.sparse.linalg, "splu", recording)
+    return calls
+
+
+@pytest.fixture
+def factored(monkeypatch):
+    """The number of copies of the pattern in each of tsolve's own numeric factorisations."""
+    calls = []
+    for kind in (HostFactors, DeviceFactors):
+
+        def recording(self, copies, *rest, factor=kind.factor):
+            calls.append(len(copies))
+            factor(self, copies, *rest)
+
+        monkeypatch.setattr(kind, "factor", recording)
     return calls
 
 

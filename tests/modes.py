@@ -11,9 +11,10 @@ import tsolve
 N = 4
 
 
-def twins(method, dtype, device, **options):
+def twins(method, dtype, device, by=None, **options):
     """(ours, theirs, theta, b). The pattern is out of order and has duplicates. For CG and MINRES every theta
-    gives a Hermitian matrix, as finite differences need. The method "lower" is the triangular solve."""
+    gives a Hermitian matrix, as finite differences need. The method "lower" is the triangular solve. `by` names
+    another method to solve the same matrix with."""
     rows, cols = torch.tensor([[2, 0, 3, 1, 0], [1, 3, 0, 1, 3]], device=device)
     diagonal = torch.arange(N, device=device)
     mirrored = (cols, rows) if method in HERMITIAN_ONLY else (rows, cols.flip(0))
@@ -30,7 +31,7 @@ def twins(method, dtype, device, **options):
         return (
             tsolve.solve_triangular(A, b, upper=False)
             if method == "lower"
-            else tsolve.solve(A, b, method=method, **options)
+            else tsolve.solve(A, b, method=by or method, **options)
         )
 
     def theirs(theta, b):

@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.sparse as sp
 import torch
+from hypothesis import strategies as st
 
 import tsolve
 
@@ -68,6 +69,26 @@ def dominant(n, *, hermitian, complex_=False, per_row=3, seed=0):
     matrix = sp.csr_array((values, (rows, cols)), shape=(n, n))
     matrix = matrix + matrix.conj().T if hermitian else matrix
     return sp.csr_array(matrix + sp.diags_array((abs(matrix).sum(1) + 1) * rng.uniform(1.2, 3, n)))
+
+
+@st.composite
+def definite_matrices(draw):
+    n, per_row, seed = draw(st.integers(1, 150)), draw(st.integers(0, 4)), draw(st.integers(0, 1000))
+    matrix = dominant(n, hermitian=True, complex_=draw(st.booleans()), per_row=per_row, seed=seed)
+    matrix = in_blocks(matrix, draw(st.integers(1, 3)))
+    return sp.csr_array(sp.block_diag([matrix] * draw(st.integers(1, 2))))
+
+
+FACTORED_SHAPES = {
+    "grid": lambda: poisson(40),
+    "cube": lambda: tsolve.gallery.poisson((11, 11, 11)).to_scipy(),
+    "chain": lambda: tridiagonal(1500, 2.5),
+    "hubs": lambda: arrow(1500),
+    "power law": lambda: power_law(1500),
+    "blocks": lambda: in_blocks(poisson(15), 3),
+    "diagonal": lambda: sp.diags_array(np.arange(1.0, 2500)),
+    "dense, in several blocks": lambda: sp.csr_array(np.eye(450) + 0.5),
+}
 
 
 def suited_to(method, n, dtype=torch.float64, device="cpu", seed=0):

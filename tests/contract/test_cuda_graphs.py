@@ -337,7 +337,7 @@ def test_a_graph_keeps_what_it_uses_and_lets_it_go_afterwards():
 
 
 REFUSED = {
-    "a factorisation runs on the host": lambda A, b: tsolve.solve(A, b, method="direct"),
+    "a factorisation is checked on the host": lambda A, b: tsolve.solve(A, b, method="direct"),
     "ended the warm-up with 'direct'": lambda A, b: tsolve.solve(A.with_values(A.values - 2.1 * (A.values > 0)), b),
     "callable method": lambda A, b: tsolve.solve(A, b, method=dense_solve),
     "callable preconditioner": lambda A, b: tsolve.solve(A, b, preconditioner=lambda r: r),

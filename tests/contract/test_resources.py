@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tsolve
 from tsolve._kernels import cpu, kernels_for
 from tsolve._solvers import memory
-from tsolve._solvers.direct.factors import Factors
+from tsolve._solvers.direct.factors import SeparateFactors
+from tsolve._solvers.direct.solver import Factors
 from tsolve._solvers.preconditioners.sweeps import SweepState
 
 
@@ -33,7 +34,7 @@ def no_cycle_collector():
 def set_ups(monkeypatch):
     """A weak reference to each set of factors and each preconditioner, as it is made."""
     made = []
-    for kind in (Factors, SweepState):
+    for kind in (Factors, SeparateFactors, SweepState):
 
         def recording(self, *arguments, make=kind.__init__, **options):
             made.append(weakref.ref(self))
@@ -66,10 +67,9 @@ COSTLY = {
 }
 
 
-@pytest.mark.parametrize("side", [8, 24], ids=["lu", "cholesky"])
 @pytest.mark.parametrize("options", COSTLY.values(), ids=COSTLY)
-def test_the_solves_of_one_matrix_share_a_set_up_and_keep_their_bits(options, side, device, set_ups):
-    A, b = diffusion(side, device)
+def test_the_solves_of_one_matrix_share_a_set_up_and_keep_their_bits(options, device, set_ups):
+    A, b = diffusion(24, device)
     sides = [b, b.flip(0), b.roll(1)]
     tsolve.solve(A, b, **options())  # Multigrid chooses its aggregates.
     alone = [with_gradient(tsolve.solve(A, b, **options()), A.values, b) for b in sides]
@@ -118,7 +118,7 @@ def test_the_same_numbers_in_other_places_are_another_matrix(set_ups):
     [lambda A: A, lambda A: A.with_values(A.values.clone()), lambda A: A.to_torch()],
     ids=["A", "copy", "torch"],
 )
-def test_time_steps_with_the_default_method_factor_once(given, set_ups, factorisations):
+def test_time_steps_with_the_default_method_factor_once(given, set_ups, factored):
     n = 50  # A cyclic shift has zeros on its diagonal, so "auto" factors it.
     values = (1 + torch.rand(n, dtype=torch.float64) / 100).requires_grad_()
     A = tsolve.SparseMatrix.from_coo(torch.arange(n), torch.arange(n).roll(1), values, (n, n))
@@ -126,7 +126,7 @@ def test_time_steps_with_the_default_method_factor_once(given, set_ups, factoris
     for _ in range(20):
         u, expected = tsolve.solve(given(A), u), torch.linalg.solve(A.to_dense(), expected)
     torch.testing.assert_close(*(with_gradient(x, values, u.detach()) for x in (u, expected)))
-    assert len(factorisations) == len(set_ups) == 1
+    assert len(factored) == len(set_ups) == 1
 
 
 @pytest.mark.parametrize("options", [{"method": "direct"}, {"preconditioner": "amg"}], ids=["direct", "amg"])
@@ -203,10 +203,10 @@ def test_a_change_that_autograd_cannot_see_leaves_nothing_stale(options, view, s
     assert waiting.requires_grad
 
 
-@pytest.mark.parametrize("budget", [0, 10**12])
-def test_python_threads_may_share_and_drop_factors(budget, monkeypatch):
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_python_threads_may_share_and_drop_factors(share, monkeypatch):
     monkeypatch.setattr(memory, "_NEGLIGIBLE", 0)
-    monkeypatch.setattr(memory, "available_memory", lambda: budget)
+    monkeypatch.setattr(memory, "_SHARE_OF_WAITING_STATES", share)
     A, b = diffusion()
 
     def steps(number):
@@ -223,12 +223,12 @@ def test_python_threads_may_share_and_drop_factors(budget, monkeypatch):
 @pytest.mark.parametrize(
     ("side", "free", "options"),
     [
-        (8, 30_000, {"method": "direct"}),
+        (8, 30_000, {"method": "direct", "backend": "scipy"}),
         (24, 300_000, {"method": "direct"}),
         (24, 150_000, {"method": "bicgstab", "preconditioner": "ilu0"}),
         (24, 500_000, {"preconditioner": "amg"}),
     ],
-    ids=["lu", "cholesky", "ilu0", "amg"],
+    ids=["superlu", "cholesky", "ilu0", "amg"],
 )
 def test_set_ups_beyond_the_budget_are_made_again_in_backward(side, free, options, device, set_ups, monkeypatch):
     A, b = diffusion(side, device)

@@ -8,10 +8,13 @@ from problems import DTYPES
 
 pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile the CUDA sources")
 
+from tsolve._kernels.cuda.direct import levels
 from tsolve._kernels.cuda.runtime import compiler
 
+FRONTAL = {"frontal_factor": levels.FACTOR_THREADS, "frontal_solve": levels.SOLVE_THREADS}
 SOURCES = sorted(
-    {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")} - {"single_block", "merged_rows"}
+    {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")}
+    - {"single_block", "merged_rows", *FRONTAL}
 )
 WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
@@ -49,6 +52,15 @@ def test_the_loops_compile_as_resident_ones(source, value, held, capability):
     program = compiler.Program(
         source, value, torch.int32, jacobi=not held, resident=True, held=held, group=2, threads=512
     )
+    assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", FRONTAL)
+@pytest.mark.parametrize(
+    ("value", "capability"), [(torch.float64, (9, 0)), (torch.complex128, (8, 0)), (torch.complex128, (7, 5))]
+)
+def test_the_direct_solver_compiles(source, value, capability):
+    program = compiler.Program(source, value, torch.int32, threads=FRONTAL[source])
     assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
 
 

@@ -18,7 +18,6 @@ from problems import (
 
 import tsolve
 from tsolve._solvers import auto, memory
-from tsolve._solvers.direct.cost import cost_of_factoring
 
 
 @pytest.fixture(autouse=True)
@@ -54,29 +53,29 @@ def test_auto_looks_at_the_matrix(matrix, method, preconditioner, device):
     assert info.converged and (info.method, info.preconditioner, info.fallbacks) == (method, preconditioner, ())
 
 
-def test_auto_goes_on_says_so_and_spares_the_adjoint_the_detour(factorisations, device):
+def test_auto_goes_on_says_so_and_spares_the_adjoint_the_detour(factored, device):
     A = sparse(poisson(12, shift=-2.1), device=device)
     b = random_like(A, 144).requires_grad_()
     x, info = tsolve.solve_ex(A, b)
     x.sum().backward()
     assert relative_residual(A, x, b) <= 1e-8 and "not positive definite" in repr(info)
     assert (info.method, info.fallbacks) == ("direct", ("cg with jacobi: not positive definite",))
-    assert (info.adjoint.method, info.adjoint.fallbacks, len(factorisations)) == ("direct", (), 1)
+    assert (info.adjoint.method, info.adjoint.fallbacks, len(factored)) == ("direct", (), 1)
 
 
-def test_auto_does_not_factor_a_matrix_that_is_too_large(factorisations, monkeypatch, device):
+def test_auto_does_not_factor_a_matrix_that_is_too_large(factored, monkeypatch, device):
     monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
     A = sparse(poisson(12, shift=-2.1), device=device)
     _, info = tsolve.solve_ex(A, random_like(A, 144))
-    assert info.converged and info.method == "minres" and not factorisations
+    assert info.converged and info.method == "minres" and not factored
 
 
-def test_auto_factors_only_the_members_that_need_it(factorisations, device):
+def test_auto_factors_only_the_members_that_need_it(factored, device):
     A = sparse(poisson(12), device=device)
     A = A.with_values(torch.stack((A.values, sparse(poisson(12, shift=-2.1), device=device).values, A.values)))
     b = random_like(A, 3, 144)
     assert_near(tsolve.solve(A, b), torch.linalg.solve(A.to_dense(), b))
-    assert len(factorisations) == 1
+    assert factored == [1]
 
 
 def test_auto_solves_a_long_singular_chain_whose_b_is_in_the_range(device):
@@ -147,11 +146,11 @@ def scattered(n, hermitian):
     return chain + sp.diags_array(1.001 * links.sum(1)) - links
 
 
-def test_it_iterates_on_where_factors_are_dear(factorisations):
+def test_it_iterates_on_where_factors_are_dear(factored):
     scales = sp.diags_array(np.random.default_rng(0).uniform(1, 9, 20_000))  # No row sums to zero.
     hermitian, general = (sparse(scales @ scattered(20_000, kind) @ scales) for kind in (True, False))
     assert outcome(hermitian) == ("cg", "jacobi", ["cg with jacobi"])
-    assert outcome(general) == ("bicgstab", "ilu0", ["bicgstab with jacobi"]) and not factorisations
+    assert outcome(general) == ("bicgstab", "ilu0", ["bicgstab with jacobi"]) and not factored
 
 
 @pytest.fixture
@@ -162,19 +161,38 @@ def little_memory(monkeypatch):
     return limit
 
 
-def test_without_memory_it_neither_factors_nor_builds_a_hierarchy(little_memory, factorisations):
+def test_without_memory_it_neither_factors_nor_builds_a_hierarchy(little_memory, factored):
     little_memory(10**7)
     assert outcome(diffusion("cpu"))[:2] == ("cg", "jacobi")
     little_memory(10**4)
-    assert outcome(sparse(np.roll(np.eye(25), 1, 0)))[0] in ("bicgstab", "gmres") and not factorisations
+    assert outcome(sparse(np.roll(np.eye(25), 1, 0)))[0] in ("bicgstab", "gmres") and not factored
 
 
-def test_lu_does_not_start_in_place_of_a_cholesky_that_failed_unless_it_fits(little_memory, factorisations):
-    A = sparse(poisson(300, shift=-1e-3))  # Like diffusion, and with a positive diagonal, but indefinite.
-    little_memory(cost_of_factoring(A.pattern._structure, cholesky=False, is_complex=False).bytes - 1)
-    with pytest.raises(MemoryError, match="LU factors"):
-        tsolve.solve(A, random_like(A, 90_000, 8))
-    assert not factorisations
+def test_an_indefinite_matrix_that_looks_like_diffusion_needs_no_second_factorisation(factored):
+    A = sparse(poisson(300, shift=-1e-3))
+    x, info = tsolve.solve_ex(A, b := random_like(A, 90_000, 8))
+    assert relative_residual(A, x, b).max() <= 1e-8 and not info.fallbacks and factored == [1]
+
+
+def test_a_pattern_remembers_which_attempt_worked(device):
+    A = sparse(poisson(23, shift=-2.1), device=device)
+    assert outcome(A) == ("direct", None, ["cg with jacobi"])
+    assert outcome(1.5 * A) == outcome(A) == ("direct", None, [])
+    skewed = A.with_values(A.values * (1 + (A.pattern.rows < A.pattern.cols)) + 20 * (A.values > 0))
+    assert outcome(skewed)[0] == "bicgstab"
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert outcome(A) == ("direct", None, ["cg with jacobi"])
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_it_looks_again_when_the_remembered_route_fails(device):
+    A, floating = (sparse(matrix, device=device) for matrix in (poisson(29, shift=-2.1), graph_laplacian(29, True)))
+    assert outcome(A)[0] == "direct" and outcome(A) == ("direct", None, [])
+    with pytest.raises(tsolve.SolveError, match="singular"):
+        tsolve.solve(A.with_values(floating.values), 1 + random_like(A, 29**2))
+    assert outcome(A.with_values(sparse(poisson(29), device=device).values)) == ("cg", "jacobi", [])
 
 
 def test_a_solver_that_has_factors_from_its_log_determinant_solves_with_them(device):

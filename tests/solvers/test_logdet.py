@@ -21,7 +21,6 @@ from problems import (
     sparse,
     tridiagonal,
 )
-from test_cholesky import choleskys_of, factors_of, has_factors
 from test_compile import compiled, fresh_compiler, with_gradients  # noqa: F401 (a fixture)
 from torch import func
 from torch.autograd import forward_ad, functional
@@ -273,29 +272,26 @@ def test_one_compiled_function_serves_many_sizes(dynamic, device):
 
 
 @pytest.mark.parametrize("first", ["solve", "logdet"])
-def test_one_factorisation_serves_the_logdet_the_solves_and_the_backward_pass(first, device):
+def test_one_factorisation_serves_the_logdet_the_solves_and_the_backward_pass(first, factored, device):
     A = sparse(poisson(25), device=device)
     values, b, solver = A.values.requires_grad_(), random_like(A, 625), tsolve.Solver(A, method="direct")
     solver.solve(b) if first == "solve" else solver.logdet()
-    factor = choleskys_of(solver)[0]
     matrix = A.to_dense()
     results = solver.logdet() + b @ solver.solve(b), matrix.logdet() + b @ matrix.inverse() @ b
     assert_trees_close(*((y, torch.autograd.grad(y, values)) for y in results))
-    assert choleskys_of(solver)[0] is factor
-    assert device.type == "cuda" or factors_of(solver)._factors[0] is factor
+    assert factored == [1]
 
 
-def test_a_solver_has_factors_once_it_has_given_a_logdet_and_until_the_values_change(device):
+def test_a_solver_has_factors_once_it_has_given_a_logdet_and_until_the_values_change(factored, device):
     A = sparse(poisson(6), device=device)
     solver, b = tsolve.Solver(A, method="cg"), random_like(A, 36)
     solver.solve(b)
-    assert not has_factors(solver)
+    assert not factored
     before = solver.logdet()
-    assert has_factors(solver) and solver.solve_ex(b)[1].method == "cg"
+    assert solver.logdet() == before and factored == [1] and solver.solve_ex(b)[1].method == "cg"
     A.values.mul_(2)
     solver.solve(b)
-    assert not has_factors(solver)
-    assert float(solver.logdet() - before) == pytest.approx(36 * math.log(2))
+    assert float(solver.logdet() - before) == pytest.approx(36 * math.log(2)) and factored == [1, 1]
 
 
 def test_a_known_pattern_is_not_analysed_again_and_the_factor_is_freed_after_backward():

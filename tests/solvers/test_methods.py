@@ -30,10 +30,10 @@ import tsolve
     ],
     ids=["symmetric", "nonsymmetric", "zero diagonal", "unstable without pivoting"],
 )
-def test_direct_orders_symmetrically_where_it_can_and_its_factors_serve_the_adjoint(matrix, orderings, factorisations):
+def test_superlu_orders_symmetrically_where_it_can_and_its_factors_serve_the_adjoint(matrix, orderings, factorisations):
     A = sparse(matrix)
     b = random_like(A, A.shape[0]).requires_grad_()
-    tsolve.solve(A, b, method="direct").sum().backward()
+    tsolve.solve(A, b, method="direct", backend="scipy").sum().backward()
     assert factorisations == orderings
     assert_near(b.grad, A.to_dense().inverse().sum(0))
 
@@ -73,7 +73,7 @@ def test_a_users_method_on_an_operator(device):
     assert_near(b.grad, matrix.inverse().sum(0))
 
 
-def test_a_solver_factors_once(factorisations, device):
+def test_a_solver_factors_once(factored, device):
     A = suited_to("auto", 20, device=device)
     solver = tsolve.Solver(A.with_values(A.values.requires_grad_()), method="direct")
     for shape in [(20,), (20, 3), (2, 20, 1)]:
@@ -82,7 +82,7 @@ def test_a_solver_factors_once(factorisations, device):
         x.sum().backward()
         assert_near(x, torch.linalg.solve(A.to_dense(), b))
         assert info.adjoint.converged.all()
-    assert len(factorisations) == 1
+    assert factored == [1]
     assert_near(copy.deepcopy(solver).solve(b), x, 1e-14)
 
 

@@ -73,7 +73,7 @@ def _logdet(request: Any, members: int, values: Tensor) -> Tensor:
 
 
 def _computed(request: Request, function: Callable[..., Tensor], values: Tensor) -> Tensor:
-    refuse_capture(values.device, "logdet factors the matrix on the host")
+    refuse_capture(values.device, "logdet checks its pivots on the host")
     context, systems = request.context, len(values) * request.form.members
 
     def failure(system: int, cause: str) -> SolveError:
@@ -82,7 +82,7 @@ def _computed(request: Request, function: Callable[..., Tensor], values: Tensor)
 
     def work(setup: Setup) -> Tensor:
         A = setup.operator(values, adjoint=False)
-        # A small solve takes a Cholesky factor only if there is one, so sharing with it would change its bits.
+        # "auto" takes a Cholesky factor if there is one, so sharing with a solve would change its bits.
         if SHARING in A.shared_states:
             A.shared_states[SHARING] = "logdet"
         return function(context.options.factorisation(), A, failure)

@@ -7,16 +7,19 @@ takes at most about twice as long. All that is known here of a solver is what it
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._kernels.interface import FIRST_FAILURE, STATUS
+import numpy as np
+
+from .._kernels.interface import FIRST_FAILURE, ITERATIONS, STATUS, Status
 from .._operators.protocol import SquareOperator, Symmetry
 from .._operators.ranks import ALONE
 from .._sparse.backends import NATIVE
 from .._torch.capture import NOT_WARMED_UP, refuse_capture
+from .._torch.shortcuts import is_deterministic
 from . import registry
-from .fallback import Plan, follow
+from .fallback import Plan, Route, follow
 from .goal import Goal
 from .krylov.method import Krylov
 from .options import Options
@@ -34,6 +37,14 @@ from .refine import Refined
 
 # A first attempt gets at least this many nanoseconds, which nobody notices.
 _MOMENT = 15e6
+
+# With fewer elements in b, an attempt that fails before its steps run out costs next to nothing. Such a solve is better
+# left independent of the earlier ones.
+_WORTH_REMEMBERING = 500
+
+_SPENT = "the time spent iterating"
+
+_MAY_SUCCEED_OTHERWISE = [status for status in Status if FIRST_FAILURE <= status <= Status.SINGULAR]
 
 
 @functools.cache
@@ -77,15 +88,15 @@ class Auto(LinearSolver):
         scaled = options.working_operator(A)
         if factorisation and factorisation.state_key in A.shared_states and self._has_factors(scaled, state):
             plan = Plan(Refined(factorisation, options))
+            result, last = self._follow(plan, problem)
+        elif state:
+            result, last = self._follow(plan := state[0], problem)
         else:
-            if not state:
-                state.append(self._plan(problem, symmetry := scaled.symmetry()))
-                state[0].symmetry = symmetry
-            plan = state[0]
-        result, first_run = plan.first.at_once(problem) if plan.start is None else (None, None)
-        last = plan.first.inner
-        if result is None:
-            result, last = follow(plan, Goal(problem, options), first_run)
+            plan, result, last = self._learning(problem, scaled.symmetry(), key)
+            state.append(plan)
+        if plan.step_time and plan.start is None:
+            time = plan.step_time * float(result.status[..., ITERATIONS].max())
+            A.reader.remember((_SPENT, key), time + sum(A.reader.recall((_SPENT, key))[-1:]))
         # The pattern must not keep the user's own preconditioner alive.
         is_own = options.has_preconditioner and isinstance(last, Krylov)
         A.reader.remember(key, last := options.offered[last.name] if is_own else last)
@@ -101,6 +112,28 @@ class Auto(LinearSolver):
         result.repeat.symmetry = plan.symmetry
         is_small = A.n < min(each.advises_from for each in registry.PRECONDITIONERS)
         return result if is_settled and is_small else result._replace(repeat=None)
+
+    def _follow(self, plan: Plan, problem: Problem) -> tuple[Result, LinearSolver]:
+        result, first_run = plan.first.at_once(problem) if plan.start is None else (None, None)
+        return follow(plan, Goal(problem, self._options), first_run) if result is None else (result, plan.first.inner)
+
+    def _learning(self, problem: Problem, symmetry: Symmetry, key: Hashable) -> tuple[Plan, Result, LinearSolver]:
+        """Solve by a new plan, which skips the attempts that failed on the pattern's last matrix of this kind."""
+        options, reader = self._options, problem.A.reader
+        learns = not (options.asks_to_iterate or is_deterministic())
+        plan = self._plan(problem, symmetry, sum(reader.recall((_SPENT, key))[-1:]) if learns else None)
+        plan.symmetry = symmetry
+        route_key = Route, key, symmetry, options.rtol, options.atol, options.nullspace is None
+        for route in filter(None, reader.recall(route_key)[-1:] if learns else ()):
+            plan.follow_route(route, problem.A)
+        has_skipped = plan.start is not None
+        result, last = self._follow(plan, problem)
+        if has_skipped and np.isin(result.status[..., STATUS], _MAY_SUCCEED_OTHERWISE).any():
+            reader.remember(route_key, None)
+            return self._learning(problem, symmetry, key)
+        if learns and plan.start is not None and (plan.ran_out or problem.b.numel() >= _WORTH_REMEMBERING):
+            reader.remember(route_key, Route(plan.start.copy(), plan.ran_out))
+        return plan, result, last
 
     def _has_factors(self, A: SquareOperator, state: list[Plan]) -> bool:
         """From a log-determinant."""
@@ -133,7 +166,8 @@ class Auto(LinearSolver):
         names = dict.fromkeys(method.name if method.name in offered else stand_in for method in suited)
         return [offered[name] for name in names if name in offered]
 
-    def _plan(self, problem: Problem, symmetry: Symmetry) -> Plan:
+    def _plan(self, problem: Problem, symmetry: Symmetry, spent: float | None) -> Plan:
+        """`spent` is the time that first attempts on the pattern have taken so far, unless nothing is remembered."""
         A, options = problem.A, self._options
         default = options.chosen_preconditioner(has_entries=A.entries is not None)
         methods = self._methods(symmetry, default)
@@ -167,19 +201,22 @@ class Auto(LinearSolver):
             return self._factoring()
 
         patient, advice = _patience(A.n), self._advice(A, workload, method) if is_free else None
+        step_time = 0.0
         if advice is not None:
             may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
             if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
                 return self._factoring(method, patient)
             first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)
         else:
-            call, each_unknown, each_entry = factorisation.least_time
-            least = workload.systems * (call + each_unknown * workload.rows + each_entry * workload.entries)
-            trial = _steps_in(max(_MOMENT, least), method, workload)
+            # A pattern is analysed once iterating on it has taken about as long as that would.
             is_cost_known = options.backend == NATIVE and not options.asks_to_iterate
+            debt = factorisation.time_to_analyse(workload) - (spent or 0)
+            trial = _steps_in(max(_MOMENT, factorisation.least_time(workload), debt), method, workload)
+            step_time = method.step_time(workload) * (is_cost_known and spent is not None and debt > _MOMENT)
             first = Refined(method, options, trial if is_cost_known else max(trial, patient))
         if_singular = functools.partial(self._if_singular, method, patient if (first.trial or 0) < patient else 0)
-        return Plan(first, functools.partial(self._after, first, methods, default, workload, is_free), if_singular)
+        after = functools.partial(self._after, first, methods, default, workload, is_free)
+        return Plan(first, after, if_singular, step_time=step_time)
 
     def _factoring(self, method: Krylov | None = None, steps: int = 0) -> Plan:
         assert self._factorisation is not None
@@ -190,7 +227,7 @@ class Auto(LinearSolver):
         """Factors blow up the rounding errors that b has in a null space. A plain iteration leaves them alone, and
         the factors of a shifted matrix do little harm."""
         assert self._factorisation is not None
-        shifted = Refined(self._factorisation.configured(is_shifted=True), self._options)
+        shifted = Refined(self._factorisation.configured(is_shifted=True, is_last_resort=True), self._options)
         return [Refined(method, self._options, steps), shifted] if method is not None and steps else [shifted]
 
     def _in_turn(self, methods: Sequence[Krylov], preconditioner: Preconditioner) -> Any:
@@ -223,7 +260,8 @@ class Auto(LinearSolver):
         is_new = type(strong) is not type(tried.preconditioner)
         second = again if ran_out or (is_new and not is_definite) else robust
 
-        time = factorisation.time(A, workload, Symmetry.DEFINITE if is_definite and ran_out else Symmetry.GENERAL)
+        symmetry = min(tried.requires, Symmetry.DEFINITE if ran_out else Symmetry.HERMITIAN)
+        time = factorisation.time(A, workload, symmetry)
         if time == math.inf:
             is_same = (second.name, type(second.preconditioner)) == (robust.name, type(robust.preconditioner))
             return [Refined(method, options) for method in ([second] if is_same else [second, robust])]

@@ -43,7 +43,8 @@ def examined(
     floor = weighted.relative / weighted.eps
     is_suspect = wanted & (is_null | is_large | weighted.has_grown | (floor > _FLOOR_IN_ANY_CASE))
     if (is_high := wanted & ~is_suspect & (floor > _FLOOR_IF_GENERAL)).any():
-        is_high &= ~goal.scaled.is_hermitian[:, None] | (goal.A.is_uneven & (floor > _FLOOR_IF_UNEVEN))
+        if solver.is_iterative:  # Factors make that solve cheap, and a pivot that they have replaced keeps x moderate.
+            is_high &= ~goal.scaled.is_hermitian[:, None] | (goal.A.is_uneven & (floor > _FLOOR_IF_UNEVEN))
         is_suspect |= is_high & ~(study.response_to_noise(is_high) < _SUSPECT_CHANGE)
     if not is_suspect.any():
         return reached, np.full(budget.shape, Status.ROUNDING_FLOOR)

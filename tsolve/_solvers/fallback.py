@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,22 @@ class Plan:
     rest: Sequence[Refined] | None = None
     start: Counts | None = None
     """For each system, the attempt that last worked. None while that is the first for all."""
+    ran_out: bool = False
+    """What `decide` was told."""
+    step_time: float = 0.0
+    """Of the first attempt, if the time that it takes on this pattern counts towards an analysis."""
+
+    def follow_route(self, route: "Route", A: SquareOperator) -> None:
+        """Start where an earlier plan on the pattern ended, unless this one has no such attempt."""
+        if self.decide is not None and route.start.max() <= len(rest := self.decide(A, route.ran_out)):
+            self.rest, self.start, self.ran_out = rest, route.start.copy(), route.ran_out
+
+
+class Route(NamedTuple):
+    """What a pattern remembers of a plan whose first attempt failed."""
+
+    start: Counts
+    ran_out: bool
 
 
 def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, LinearSolver]:
@@ -41,7 +58,8 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
         yield plan.first
         if unsolved.any() and plan.decide is not None:
             if plan.rest is None:
-                plan.rest = plan.decide(A, bool((status[unsolved] == Status.ITERATION_LIMIT).all()))
+                plan.ran_out = bool((status[unsolved] == Status.ITERATION_LIMIT).all())
+                plan.rest = plan.decide(A, plan.ran_out)
             yield from plan.rest
 
     for position, attempt in enumerate(attempts()):
@@ -79,5 +97,5 @@ def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, Li
     outcome, record = Outcome(best, status, iterations), last.inner.record_for(goal.scaled)
     if position == 0 and unsolved.any():
         outcome = last.with_second_opinions(goal, outcome)
-    record.fallbacks = tuple(fallbacks)
+    record.fallbacks = *fallbacks, *record.fallbacks
     return last.finished(goal, outcome, record), last.inner

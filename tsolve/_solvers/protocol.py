@@ -250,10 +250,35 @@ class LinearSolver(ABC):
         return False
 
 
+class Rates(NamedTuple):
+    """The time for each of these in a real factorisation and one solve. The entries are those of the factors."""
+
+    call: float
+    unknown: float
+    entry: float
+    multiply_add: float = 0
+    step: float = 0
+    """Of those that must follow each other."""
+    scaling: float = 0
+    """The speed grows with this power of the number of threads."""
+
+    def time(self, workload: Workload, entries: float, multiply_adds: float = 0, steps: int = 0) -> float:
+        """For that much in each system."""
+        traffic, arithmetic = (1.7, 3.7) if workload.is_complex else (1, 1)
+        traffic *= 1 + (workload.columns - 1) / 16
+        each = traffic * (self.unknown * workload.rows + self.entry * entries)
+        work = workload.systems * (each + arithmetic * self.multiply_add * multiply_adds)
+        return self.call + self.step * steps + work / torch.get_num_threads() ** self.scaling
+
+
 class Factorisation(LinearSolver):
     """A solver that is exact but for rounding, so that it fails only on a singular matrix."""
 
     needs_entries = needs_whole_matrix = serves_adjoint = is_shared = True
+
+    on_cpu: Rates
+    on_gpu: Rates
+    to_analyse: Rates
 
     admits_singular = False
     """Whether to factor a nearby matrix for a singular one. Refinement then converges if b is in the range."""
@@ -261,12 +286,20 @@ class Factorisation(LinearSolver):
     is_shifted = False
     """Whether to do so for every matrix, by a shift that keeps b's rounding errors from swamping x."""
 
-    least_time: tuple[float, float, float]
-    """For a system, for each of its unknowns and for each of its entries, if there were no fill."""
+    is_last_resort = False
+    """Whether to start with its most robust pivoting."""
 
     @property
     def state_key(self) -> Hashable:
-        return (type(self), "shifted") if self.is_shifted else type(self)
+        return type(self), self.is_shifted, self.is_last_resort
+
+    def least_time(self, workload: Workload) -> float:
+        """If there were hardly any fill."""
+        return (self.on_cpu if workload.on_cpu else self.on_gpu).time(workload, 3 * workload.entries)
+
+    def time_to_analyse(self, workload: Workload) -> float:
+        """Which `time` may take on a new pattern."""
+        return self.to_analyse.unknown * workload.rows + self.to_analyse.entry * workload.entries
 
     @abstractmethod
     def time(self, A: Any, workload: Workload, symmetry: Symmetry) -> float:
@@ -275,6 +308,10 @@ class Factorisation(LinearSolver):
     @abstractmethod
     def may_be_fastest(self, A: Any, workload: Workload) -> bool:
         """Whether it has enough of a chance against the best preconditioner to be worth an estimate."""
+
+    def strengthen(self, state: Any, failed: Mask) -> bool:
+        """Change to better pivots for these systems, and say whether there were any to change to."""
+        return False
 
     def is_factored(self, state: Any) -> bool:
         """Whether the state has nonsingular factors of every system."""

@@ -29,7 +29,7 @@ from .._kernels.interface import (
 )
 from .._operators.ranks import ALONE
 from .conditioning import examined
-from .diagnose import is_hopeless, is_null_vector, proven_cause
+from .diagnose import has_no_solution, is_hopeless, is_null_vector, proven_cause
 from .explain import explanation, floor_warning
 from .goal import Goal, Iterate, Outcome
 from .info import Record
@@ -146,6 +146,8 @@ class Refined(LinearSolver):
             goal.history.title = self.inner.record_for(goal.scaled).title
         budget = self._budget(goal.A.n, spent) * wanted
         outcome = self._diagnosed(goal, budget, first_run)
+        if isinstance(self.inner, Factorisation):
+            return self._with_better_pivots(self.inner, goal, outcome, budget)
         if self.trial is None or not self.inner.is_iterative:
             return outcome
         # A trial that happened to end near the rounding floor has not shown that the tolerance is out of reach.
@@ -156,6 +158,16 @@ class Refined(LinearSolver):
         is_better = (more > 0) & (status < FIRST_FAILURE) & (best.weighted.relative < outcome.best.weighted.relative)
         status = np.where(is_better, status, outcome.status)
         return Outcome(best.where(is_better, outcome.best), status, outcome.iterations + iterations)
+
+    def _with_better_pivots(self, inner: Factorisation, goal: Goal, outcome: Outcome, budget: Counts) -> Outcome:
+        while (failed := (budget > 0) & (outcome.status >= FIRST_FAILURE)).any():
+            failed &= ~has_no_solution(goal, outcome.best)
+            if not (failed.any() and inner.strengthen(inner.state_for(goal.scaled), np.asarray(failed.any(1)))):
+                break
+            best, status, iterations = self._diagnosed(goal, budget * failed)
+            status, iterations = np.where(failed, status, outcome.status), outcome.iterations + iterations
+            outcome = Outcome(best.where(failed, outcome.best), status, iterations)
+        return outcome
 
     def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> ResidualTest:
         test = ResidualTest(goal, start, budget, partial(is_hopeless, goal, self.inner))
@@ -202,7 +214,8 @@ class Refined(LinearSolver):
         is_cheap = A.entries is not None and A.ranks is ALONE and A.n <= _CHEAP_TO_DIAGNOSE
         if factorisation and is_cheap and (options.may_equilibrate or not A.is_uneven):
             is_vague, history, goal.history = failed & (status != Status.OUT_OF_RANGE), goal.history, None
-            verdict = Refined(factorisation, options)._diagnosed(goal, _MAX_REFINEMENTS * is_vague).status
+            robust = Refined(factorisation.configured(is_last_resort=True), options)
+            verdict = robust._diagnosed(goal, _MAX_REFINEMENTS * is_vague).status
             status, goal.history = np.where(is_vague & (verdict == Status.SINGULAR), verdict, status), history
             status[is_vague & (status == Status.SINGULAR) & (verdict < FIRST_FAILURE)] = Status.STAGNATED
         return outcome._replace(status=status)

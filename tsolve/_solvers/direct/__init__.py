@@ -1,1 +1,1 @@
-"""Sparse Cholesky and LU factorisations, and the log-determinant."""
+"""Sparse Cholesky, LDLᵀ and LU factorisations, and the log-determinant."""

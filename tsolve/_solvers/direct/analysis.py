@@ -1,84 +1,97 @@
-"""The part of a Cholesky factorisation that follows from the pattern alone, and is kept with it."""
+"""The analyses that a pattern keeps: a plain one, and the latest with each kind of matching."""
 
-import itertools
-from collections.abc import Callable
+from enum import Enum
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ..._kernels.cholesky.compiling import Array
-from ..._kernels.cholesky.dissection import nested_dissection
-from ..._kernels.cholesky.ordering import Graph, graph_of, minimum_degree
-from ..._kernels.cholesky.panels import MAX_WIDTH, Layout, layout_of
-from ..._kernels.cholesky.tree import supernodes_of
-from ...backend import Matrix
+from ..._sparse.indices import derived
+from ..._sparse.indices.positions import distinct_entries, scipy_graph
+from ..._sparse.indices.structure import Structure
+from ..._torch.shortcuts import is_deterministic
+from .worker import interruptibly
 
-# Multiply-adds between two chances to stop, which take a fraction of a second.
-_WORK_PER_STAGE = 2e9
+if TYPE_CHECKING:
+    from ..._kernels.multifrontal.analysis import Analysis, Pivots
 
-
-# Nested dissection is tried where it takes less time than it should save in three factorisations. Its own time, in
-# multiply-adds for each unknown and for each edge:
-_DISSECTION_PER_UNKNOWN, _DISSECTION_PER_EDGE, _SAVED_BY_DISSECTION = 1e5, 5e3, 3 * 0.6
-
-# It also has kernels of its own to compile.
-_LEAST_TO_DISSECT = 1e9
+# A smaller pattern is analysed in a moment, so Ctrl-C need not be heard meanwhile.
+_QUICK_TO_ANALYSE = 20_000
 
 
-class Analysis:
-    """The order and the sizes come first, so that a factor which is too large is never laid out."""
-
-    def __init__(self, A: Matrix, ordering: Callable[[Graph], Array]) -> None:
-        self._indices = A.crow.numpy(), A.cols.numpy()
-        graph = graph_of(*self._indices)
-        self._supernodes = supernodes_of(graph, ordering(graph))
-        self._layout: tuple[Layout, list[tuple[int, int]]] | None = None
-
-        widths, below = (sizes.astype(float) for sizes in (self._supernodes.widths, self._supernodes.below))
-        self.entries = int((widths * (below + (widths + 1) / 2)).sum())
-        """In the supernodes, on and below the diagonal."""
-        self.multiply_adds = float((widths * (below * (below + widths) + widths * widths / 3)).sum() / 2)
-        self._rows = int((widths + below).sum())
-        self._padding = int((widths * (np.minimum(widths, MAX_WIDTH) - 1) / 2).sum())
-        self._buffer = int((np.minimum(widths, MAX_WIDTH) * (widths + below)).max())
-
-    def factor_bytes(self, itemsize: int) -> int:
-        return itemsize * (self.entries + self._padding)
-
-    def working_bytes(self, itemsize: int) -> int:
-        """What the layout and the work arrays take beside the factors."""
-        n, entries = map(len, self._indices)
-        return itemsize * (self._buffer + 4 * n) + 8 * self._rows + 20 * entries + 64 * n
-
-    def laid_out(self) -> tuple[Layout, list[tuple[int, int]]]:
-        """The layout, and its panels in stages."""
-        if self._layout is None:
-            layout = layout_of(*self._indices, graph_of(*self._indices), self._supernodes)
-            self._layout = layout, _stages(layout)
-        return self._layout
+class Matching(Enum):
+    NONE = 0
+    PAIRS = 1
+    """It keeps matched unknowns together, and so a symmetric pattern symmetric."""
+    COLUMNS = 2
+    """It moves the matched entries onto the diagonal."""
 
 
-def _stages(layout: Layout) -> list[tuple[int, int]]:
-    panels = layout.panels
-    sources, begins, ends = panels.updates.T
-    heights, widths = np.diff(panels.row_starts).astype(float), np.diff(panels.column_starts)
-    work = np.append(0, ((heights[sources] - begins) * (ends - begins) * widths[sources]).cumsum())
-    cuts = np.flatnonzero(np.diff(work[panels.update_starts[:-1]] // _WORK_PER_STAGE)) + 1
-    return list(itertools.pairwise([0, *cuts.tolist(), len(widths)]))
+def _is_symmetric(structure: Structure) -> bool:
+    graph = scipy_graph(structure)
+    transposed = graph.tocsc()
+    return np.array_equal(transposed.indptr, graph.indptr) and np.array_equal(transposed.indices, graph.indices)
 
 
-def _by(ordering: Callable[[Graph], Array], A: Matrix) -> Analysis:
-    if ordering not in A.kept:
-        A.kept.setdefault(ordering, Analysis(A, ordering))
-    return A.kept[ordering]
+def has_symmetric_pattern(structure: Structure) -> bool:
+    return derived.once(_is_symmetric, structure)
 
 
-def by_minimum_degree(A: Matrix) -> Analysis:
-    return _by(minimum_degree, A)
+def has_own_kernels(device: torch.device) -> bool:
+    """Otherwise the host factors and solves."""
+    return device.type == "cuda" and torch.version.hip is None
 
 
-def analysis_of(A: Matrix) -> Analysis:
-    """With the order that leaves the least arithmetic, of those that are worth finding."""
-    first, price = by_minimum_degree(A), _DISSECTION_PER_UNKNOWN * A.shape[0] + _DISSECTION_PER_EDGE * len(A.cols)
-    if first.multiply_adds < max(_LEAST_TO_DISSECT, price / _SAVED_BY_DISSECTION):
-        return first
-    return min(first, _by(nested_dissection, A), key=lambda analysis: analysis.multiply_adds)
+def first_matching(structure: Structure, *, is_general: bool, has_zero_diagonal: bool) -> Matching:
+    """One that an earlier matrix on the pattern needed, or else the least that this one may do with."""
+    allowed = (Matching.COLUMNS, Matching.PAIRS) if is_general else (Matching.PAIRS,)
+    for matching in () if is_deterministic() else allowed:
+        if (Matching, matching) in structure.by_rows.kept:
+            return matching
+    if not has_zero_diagonal:
+        return Matching.NONE
+    return Matching.COLUMNS if is_general and not has_symmetric_pattern(structure) else Matching.PAIRS
+
+
+def analysis_for(structure: Structure, values: Tensor, matching: Matching, *, renew: bool = False) -> "Analysis":
+    """A matching depends on the values, so it is kept until a caller finds it wanting and asks to `renew` it. If the
+    new one is the same, so is the result."""
+    kept, key = structure.by_rows.kept, (Matching, matching)
+    known = kept.get(key)
+    if known is not None and (matching is Matching.NONE or not (renew or is_deterministic())):
+        return known
+    from ..._kernels.multifrontal.analysis import GPU, HOST, analyse
+
+    starts, cols = (indices.cpu().numpy() for indices in structure.by_rows.sorting.csr)
+    moduli = None if matching is Matching.NONE else _moduli(structure, values)
+    machine, threads = GPU if has_own_kernels(values.device) else HOST, torch.get_num_threads()
+
+    def work(_: object) -> "Analysis":
+        pivots = _pivots(starts, cols, moduli, matching)
+        if known is not None and pivots.equals(known.pivots):
+            return known
+        return analyse(starts, cols, pivots, machine, threads)
+
+    kept[key] = analysis = work(None) if len(cols) < _QUICK_TO_ANALYSE else interruptibly(work)
+    return analysis
+
+
+def _moduli(structure: Structure, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Of the entries and of the diagonal. One matching serves all copies, so these are their sums."""
+    moduli = structure.by_rows.gather(values).abs().double().nan_to_num_(0, 0).sum(0)
+    rows, cols = distinct_entries(structure)
+    diagonal = moduli.new_zeros(structure.shape[0]).index_put_((rows[rows == cols],), moduli[rows == cols])
+    return moduli.cpu().numpy(), diagonal.cpu().numpy()
+
+
+def _pivots(
+    starts: np.ndarray, cols: np.ndarray, moduli: tuple[np.ndarray, np.ndarray] | None, matching: Matching
+) -> "Pivots":
+    from ..._kernels.multifrontal.analysis import Pivots
+    from ..._kernels.multifrontal.symbolic.matching import matched_columns, pairs_in
+
+    if moduli is None:
+        return Pivots()
+    columns = matched_columns(starts, cols, moduli[0])
+    return Pivots(columns=columns) if matching is Matching.COLUMNS else Pivots(pairs=pairs_in(columns, moduli[1]))

@@ -1,98 +1,75 @@
-"""What factoring a pattern would take, in memory and in time."""
+"""What factoring a pattern would take, in memory and in time. Times are in nanoseconds."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import math
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from ..._sparse.indices import derived
-from ..._sparse.indices.positions import distinct_entries, scipy_graph
+from ..._kernels.multifrontal.layout import Kind
+from ..._operators.protocol import Symmetry
+from ..._operators.stored import StoredOperator
+from ..._sparse.indices.positions import scipy_graph
 from ..._sparse.indices.structure import Structure
-from ..._sparse.systems import CsrPatterns
-from .worker import interruptibly
+from .. import memory
+from ..protocol import Rates, Workload
+from .analysis import Matching, analysis_for, first_matching, has_symmetric_pattern
+from .multifrontal import HOST, bytes_to_factor, place_to_factor
 
-if TYPE_CHECKING:
-    from .analysis import Analysis
+# A smaller batch is factored in about a millisecond whatever its fill, so its cost is not worth an analysis.
+_WORTH_ANALYSING = 2000
 
-HOST = torch.device("cpu")
-
-# SuperLU factors a batch with fewer entries in about a millisecond, and Cholesky's kernels take seconds to compile.
-WORTH_COMPILING = 2000
-
-
-def is_symmetric(structure: Structure) -> bool:
-    graph = scipy_graph(structure)
-    transposed = graph.tocsc()
-    return np.array_equal(transposed.indptr, graph.indptr) and np.array_equal(transposed.indices, graph.indices)
-
-
-class Cost(NamedTuple):
-    """Of one system."""
-
-    bytes: int
-    """The peak of the host's memory."""
-    work: float
-    """The time of the numeric factorisation and one solve, in entries of a product on the CPU: about 1 ns each."""
-
-
-class _Rates(NamedTuple):
-    """The work for each of these in a real factorisation, fitted to 2D and 3D meshes on one core."""
-
-    call: float
-    unknown: float
-    entry: float
-    multiply_add: float
-
-    def work(self, n: float, entries: float, multiply_adds: float, *, is_complex: bool) -> float:
-        traffic, arithmetic = (1.5, 3.5) if is_complex else (1, 1)
-        dense = traffic * self.entry * entries + arithmetic * self.multiply_add * multiply_adds
-        return self.call + self.unknown * n + dense
-
-
-_CHOLESKY, _SUPERLU = _Rates(1e5, 300, 9, 0.05), _Rates(3e5, 1500, 60, 0.45)
-
-# Pivoting off the diagonal needs a column ordering, whose factors are up to about this many times as large.
+# SuperLU's pivots off the diagonal need a column ordering, whose factors are up to about this many times as large.
 _FILL_OF_PIVOTING = 3
 
 
-def cost_of_factoring(structure: Structure, *, cholesky: bool, is_complex: bool) -> Cost:
-    """From the analysis of A + Aᵀ, which is kept with the pattern. For a batch of different patterns, the mean."""
-    members, itemsize = max(1, structure.members), 16 if is_complex else 8
-    n, stored = structure.shape[0] / members, structure.entries / members
-    if structure.entries + structure.shape[0] < WORTH_COMPILING:
-        work = _SUPERLU.work(n, 4 * stored, 0, is_complex=is_complex)
-        return Cost(_bytes_for_superlu(n, stored, n * n / 2, itemsize), work)
-
-    analysis = _analysis(structure, cholesky=cholesky)
-    entries, multiply_adds = analysis.entries / members, analysis.multiply_adds / members
-    if cholesky:
-        needed = (analysis.factor_bytes(itemsize) + analysis.working_bytes(itemsize)) // members
-        return Cost(needed, _CHOLESKY.work(n, entries, multiply_adds, is_complex=is_complex))
-    # The values may call for pivoting on any pattern, so memory allows for it. Time does only where the pattern does.
-    fill = 1 if derived.once(_suits_diagonal_pivots, structure) else _FILL_OF_PIVOTING
-    work = _SUPERLU.work(n, fill * entries, fill**1.5 * multiply_adds, is_complex=is_complex)
-    return Cost(_bytes_for_superlu(n, stored, min(_FILL_OF_PIVOTING * entries, n * n / 2), itemsize), work)
+# These are fitted to meshes in 2D and 3D.
+ON_CPU, ON_GPU = Rates(3e5, 300, 9, 0.05, scaling=0.75), Rates(1e6, 5, 0.05, 1.5e-4, step=5e4)
+TO_ANALYSE, _SUPERLU = Rates(0, 300, 30), Rates(3e5, 1500, 60, 0.45)
 
 
-def _analysis(structure: Structure, *, cholesky: bool) -> "Analysis":
-    """SuperLU orders by minimum degree, so a better order says nothing about it."""
-    from .analysis import analysis_of, by_minimum_degree
-
-    orientation, analyse = structure.by_rows, analysis_of if cholesky else by_minimum_degree
-    if analyse not in orientation.kept:
-        A = CsrPatterns.of(orientation, structure.shape[1], HOST, split=False).matrix(torch.empty(1, 0), 0)
-        orientation.kept[analyse] = interruptibly(lambda _: analyse(A))
-    return orientation.kept[analyse]
+def _is_tiny(structure: Structure) -> bool:
+    return structure.entries + structure.shape[0] < _WORTH_ANALYSING
 
 
-def _suits_diagonal_pivots(structure: Structure) -> bool:
-    rows, cols = distinct_entries(structure)
-    return int((rows == cols).sum()) == structure.shape[0] and is_symmetric(structure)
+def multifrontal_time(A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
+    """To factor and solve once. It is infinite if the factors would not fit in memory."""
+    structure, values, itemsize = A.given, A.given_values, 16 if workload.is_complex else 8
+    room, is_general = memory.SHARE * memory.available_memory(), symmetry == Symmetry.GENERAL
+    if _is_tiny(structure):
+        fits = workload.systems * itemsize * 2 * A.n**2 <= room
+        return (ON_CPU if workload.on_cpu else ON_GPU).time(workload, 3 * workload.entries) if fits else math.inf
+    matching = first_matching(structure, is_general=is_general, has_zero_diagonal=A.has_zero_diagonal)
+    analysis = analysis_for(structure, values, Matching.NONE if symmetry == Symmetry.DEFINITE else matching)
+    sizes = analysis, Kind.GENERAL if is_general else Kind.HERMITIAN, len(values), itemsize
+    on_host, share = place_to_factor(*sizes, values.device) == HOST, sizes[1].sides / structure.members
+    if on_host and bytes_to_factor(*sizes, HOST) > room:
+        return math.inf
+    rates = ON_CPU if on_host else ON_GPU
+    return rates.time(workload, share * analysis.entries, share * analysis.multiply_adds, analysis.steps)
 
 
-def _bytes_for_superlu(n: float, stored: float, in_each_factor: float, itemsize: int) -> int:
-    """Each entry has an index. SuperLU copies its arrays as they grow, and A is copied a few times on the way to it."""
-    return int((itemsize + 4) * (2.5 * in_each_factor + 4 * stored) + 64 * itemsize * n)
+def _in_each_factor(structure: Structure, values: Tensor) -> tuple[float, float]:
+    """The entries and multiply-adds of one system, with pivots on the diagonal."""
+    if _is_tiny(structure):
+        return 4 * structure.entries / structure.members, 0
+    analysis = analysis_for(structure, values, Matching.NONE)
+    return analysis.entries / structure.members, analysis.multiply_adds / structure.members
+
+
+def bytes_for_superlu(structure: Structure, values: Tensor) -> int:
+    """Of one system. Each entry has an index, SuperLU copies its arrays as they grow, and A is copied a few times."""
+    n, stored, itemsize = structure.n, structure.entries / structure.members, 16 if values.is_complex() else 8
+    entries = min(_FILL_OF_PIVOTING * _in_each_factor(structure, values)[0], n * n / 2)
+    return int((itemsize + 4) * (2.5 * entries + 4 * stored) + 64 * itemsize * n)
+
+
+def superlu_time(A: StoredOperator, workload: Workload) -> float:
+    """Any values may call for pivoting, so memory allows for it. Time does only where the pattern calls for it."""
+    if workload.systems * bytes_for_superlu(A.given, A.given_values) > memory.SHARE * memory.available_memory():
+        return math.inf
+    entries, multiply_adds = _in_each_factor(A.given, A.given_values)
+    fill = 1 if has_symmetric_pattern(A.given) and not A.has_zero_diagonal else _FILL_OF_PIVOTING
+    return workload.systems * _SUPERLU.time(workload._replace(systems=1), fill * entries, fill**1.5 * multiply_adds)
 
 
 def is_flat(structure: Structure) -> bool:

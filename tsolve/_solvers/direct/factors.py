@@ -1,4 +1,4 @@
-"""The factors of a batch, in double precision whatever the matrix's."""
+"""Factors that another library makes for one system at a time, in double precision whatever the matrix's."""
 
 import functools
 import threading
@@ -6,18 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..._kernels.interface import Mask, Status
-from ..._kernels.portable import widen
+from ..._kernels.interface import Mask
 from ..._sparse.indices.structure import Structure
 from ..._sparse.operands import is_single
 from ..._sparse.systems import CsrMatrices
 from ...backend import Matrix
-from ..protocol import Problem, Result, table_of
-from .cholesky_batch import CholeskyFactors
-from .cost import cost_of_factoring
-from .device_factors import Solve
+from ..protocol import Factorisation
+from .cost import bytes_for_superlu
 from .worker import Worker, stop_if
+
+Solve = Callable[[Tensor, bool], Tensor]
+"""solve(b, adjoint), for (n, columns)."""
 
 # Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
 _SHIFT = 1e-13
@@ -43,82 +44,49 @@ def _shifted(A: Matrix, relative: float) -> Matrix | None:
     return Matrix(crow, cols, values, A.shape)
 
 
-def shifted_factor(factor: Factor, dtype: torch.dtype, A: Matrix) -> Solve | None:
-    """`dtype` is that of the solve."""
-    nearby = _shifted(A, _SHIFT_IN_SINGLE if is_single(dtype) else _SHIFT) if len(A.cols) else None
-    return None if nearby is None else factor(nearby)
-
-
-class Factors:
-    """The factors of each system of a batch, made when first needed. They serve A and Aᴴ alike, and live as
-    long as the set-up of their values."""
+class SeparateFactors:
+    """Those of each system of a batch are made when first needed, and serve A and Aᴴ alike."""
 
     def __init__(
-        self,
-        matrices: CsrMatrices,
-        factor: Factor,
-        device: torch.device,
-        *,
-        admit_singular: bool,
-        cholesky: CholeskyFactors | None = None,
+        self, solver: Factorisation, matrices: CsrMatrices, factor: Factor, device: torch.device, dtype: torch.dtype
     ) -> None:
-        """
-        Args:
-            factor: for every system that `cholesky` does not take.
-            device: where the factors are solved with.
-        """
-        self._matrices, self._factor, self._device, self._admit_singular = matrices, factor, device, admit_singular
-        self.cholesky = cholesky
+        """`device` is where the factors are solved with, and `dtype` is that of the solve."""
+        self._matrices, self._factor, self._device = matrices, factor, device
+        self._shifts = [0, _SHIFT] if solver.admits_singular else [0.0]
+        if solver.is_shifted:
+            self._shifts = [_SHIFT_IN_SINGLE if is_single(dtype) else _SHIFT]
         self._worker = Worker()
         self._factors = self._worker.kept
 
     def nbytes(self, structure: Structure) -> int:
-        """Of the factors so far. Any that do not know their size, such as another library's, count as LU's estimate."""
-        cholesky = {} if self.cholesky is None else self.cholesky.factors.copy()
-        factors = self._factors.copy() | {system: factor for system, factor in cholesky.items() if factor is not None}
-        sizes = [getattr(factor, "nbytes", None) for factor in factors.values() if factor is not None]
-        total = sum(filter(None, sizes))
-        if opaque := sizes.count(None):
-            is_complex = self._matrices[0].values.is_complex()
-            total += opaque * cost_of_factoring(structure, cholesky=False, is_complex=is_complex).bytes
-        return total
+        """Of the factors so far. Any that do not know their size count as SuperLU's estimate."""
+        sizes = [getattr(factor, "nbytes", None) for factor in list(self._factors.values()) if factor is not None]
+        opaque = sizes.count(None) and sizes.count(None) * bytes_for_superlu(structure, self._matrices[0].values)
+        return sum(filter(None, sizes)) + opaque
 
-    def _singular(self, wanted: Mask) -> Mask:
-        """Factor the wanted systems, and say which of them have a zero pivot."""
-        missing = [system for system in np.flatnonzero(wanted).tolist() if system not in self._factors]
-        if missing:
+    def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
+        """x for the wanted (systems, columns) of b, and those of them that have not met a zero pivot."""
+        if missing := [system for system in np.flatnonzero(wanted.any(1)).tolist() if system not in self._factors]:
             stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
             self._worker.run(functools.partial(self._factor_systems, missing, stream))
-        return np.array([want and self._factors[system] is None for system, want in enumerate(wanted)], bool)
-
-    def solve(self, problem: Problem) -> Result:
-        A, wanted = problem.A, problem.budgets > 0
-        solved = wanted & ~self._singular(np.asarray(wanted.any(1)))[:, None]
-        r = widen(problem.b).to(self._device)
-        correction = torch.zeros_like(r)
+        solved = wanted & np.array([self._factors.get(system) is not None for system in range(len(b))])[:, None]
+        side = b.to(self._device)
+        x = torch.zeros_like(side)
         for system in np.flatnonzero(solved.any(1)).tolist():
             columns = slice(None) if solved[system].all() else np.flatnonzero(solved[system]).tolist()
-            correction[system, columns] = self._factors[system](r[system, columns].mT.contiguous(), A.is_adjoint).mT
-        step = correction.to(problem.b.device)
-        step = step if A.scale is None else step / A.scale[:, None, None]
-        return Result(step.to(problem.b.dtype), table_of(np.where(solved, Status.CONVERGED, Status.BREAKDOWN), solved))
+            x[system, columns] = self._factors[system](side[system, columns].mT.contiguous(), adjoint).mT
+        return x.to(b.device), solved
 
     def _factor_systems(self, systems: list[int], stream: torch.cuda.Stream | None, cancelled: threading.Event) -> None:
         if stream is not None:  # The caller's, since this runs on the worker thread.
             torch.cuda.set_stream(stream)
-        if self.cholesky is not None and self.cholesky.is_worth_compiling:
-            self.cholesky.factor(systems, cancelled)
         for system in systems:
             stop_if(cancelled)
             if system not in self._factors:  # Another thread may have asked first.
-                self._factors[system] = self._by_cholesky(system) or self._general(self._matrices[system])
+                self._factors[system] = self._first_that_succeeds(self._matrices[system])
 
-    def _by_cholesky(self, system: int) -> Solve | None:
-        factor = None if self.cholesky is None else self.cholesky.factors.get(system)
-        return factor if factor is None or self._device.type == "cpu" else factor.on(self._device)
-
-    def _general(self, A: Matrix) -> Solve | None:
-        factors = self._factor(A) if len(A.cols) else None
-        if factors is None and self._admit_singular and (nearby := _shifted(A, _SHIFT)) is not None:
-            return self._factor(nearby)
-        return factors
+    def _first_that_succeeds(self, A: Matrix) -> Solve | None:
+        for shift in self._shifts if len(A.cols) else ():
+            if (nearby := _shifted(A, shift) if shift else A) is not None and (factors := self._factor(nearby)):
+                return factors
+        return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backend import Matrix
-from .device_factors import DeviceFactors, Solve, by_way_of_host, suits_device
+from .factors import Solve
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10
@@ -63,13 +63,3 @@ class _HostFactors:
 
 def factor(A: Matrix) -> Solve | None:
     return None if (lu := lower_upper(A)) is None else _HostFactors(lu, A)
-
-
-def factor_for(device: torch.device, A: Matrix) -> Solve | None:
-    """The same, for right-hand sides on a GPU."""
-    if (lu := lower_upper(A)) is None:
-        return None
-    rows, cols = lu.L.tocoo(copy=False).coords
-    if suits_device(rows, cols, A.shape[0], lu.nnz, device):
-        return DeviceFactors.of_superlu(lu, device)
-    return by_way_of_host(_HostFactors(lu, A))

@@ -29,6 +29,8 @@ struct alignas(2 * sizeof(R)) Complex {
 
 template <class R> R real_part(R x) { return x; }
 template <class R> R real_part(Complex<R> z) { return z.re; }
+template <class R> R imaginary_part(R) { return 0; }
+template <class R> R imaginary_part(Complex<R> z) { return z.im; }
 template <class R> R conjugate(R x) { return x; }
 template <class R> Complex<R> conjugate(Complex<R> z) { return {z.re, -z.im}; }
 template <class R> R modulus(R x) { return fabs(x); }
@@ -37,6 +39,12 @@ template <class R> bool is_finite(R x) { return isfinite(x); }
 template <class R> bool is_finite(Complex<R> z) { return isfinite(z.re) && isfinite(z.im); }
 template <class R> double widen(R x) { return x; }
 template <class R> Complex<double> widen(Complex<R> z) { return Complex<double>(z); }
+
+// a b + c, in as few fused operations as can be.
+template <class R> R multiply_add(R a, R b, R c) { return fma(a, b, c); }
+template <class R> Complex<R> multiply_add(Complex<R> a, Complex<R> b, Complex<R> c) {
+  return {fma(a.re, b.re, fma(-a.im, b.im, c.re)), fma(a.re, b.im, fma(a.im, b.re, c.im))};
+}
 
 // Formats for memory only. Their arithmetic is float's.
 struct Float16 {

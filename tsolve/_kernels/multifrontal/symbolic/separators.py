@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiling import NONE, Array, inline, kernel
+from ..compiling import NONE, inline, kernel
+from ..layout import Array
 
 LEFT, RIGHT, SEPARATOR = range(3)
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiling import NONE, Array, kernel
+from ..compiling import NONE, kernel
+from ..layout import Array
 from .ordering import Graph
 
-# A supernode may store this many zeros, or this share of its entries. Fewer and larger blocks repay the arithmetic.
-_FEW_ZEROS, _SHARE_OF_ZEROS = 48, 0.1
+# In multiply-adds: the time to store an entry of the factor and solve with it, and to hand on one of an update matrix.
+_PER_STORED_ENTRY, _PER_UPDATED_ENTRY = 40, 8
 
 
 class Supernodes(NamedTuple):
@@ -37,8 +38,13 @@ def _renumbered(parents: Array, moves: Array) -> Array:
     return np.where(parents == NONE, np.int32(NONE), moves[parents])
 
 
-def supernodes_of(graph: Graph, order: Array) -> Supernodes:
-    """For an order with the same fill as the given one."""
+def supernodes_of(graph: Graph, order: Array, is_tied: Array, overhead: int) -> Supernodes:
+    """For an order with the same fill as the given one.
+
+    Args:
+        is_tied: for each unknown, whether it must be in its parent's supernode.
+        overhead: the time of a supernode of any size, in multiply-adds.
+    """
     n = len(order)
     parents, moves, scratch = np.empty((3, n), np.int32)
     _find_parents(graph, order, inverse_of(order), parents, scratch)
@@ -49,7 +55,7 @@ def supernodes_of(graph: Graph, order: Array) -> Supernodes:
     counts, tops, widths = np.zeros(n, np.int64), np.empty(n, np.int32), np.ones(n, np.int64)
     latest, shortcuts = np.full(n, NONE, np.int32), np.arange(n, dtype=np.int32)
     _count_columns(graph, order, inverse_of(order), parents, counts, latest, shortcuts)
-    _amalgamate(parents, counts, counts.copy(), widths, tops)
+    _amalgamate(parents, counts, is_tied[order], overhead, widths, tops)
     sources, last = tops.argsort(kind="stable").astype(np.int32), np.flatnonzero(tops == np.arange(n))
     return Supernodes(order[sources], widths[last], counts[last] - 1, _renumbered(parents[last], inverse_of(sources)))
 
@@ -114,16 +120,15 @@ def _count_columns(
 
 
 @kernel
-def _amalgamate(parents: Array, counts: Array, nonzeros: Array, widths: Array, tops: Array) -> None:
-    """From the leaves up, join each supernode to its parent's if that stores few zeros. `tops` gets the last column of
-    each column's supernode, at which `nonzeros` and `widths` are kept."""
+def _amalgamate(parents: Array, counts: Array, is_tied: Array, overhead: int, widths: Array, tops: Array) -> None:
+    """From the leaves up, join each supernode to its parent's if the work on the zeros that this stores is less than
+    that of an update matrix. `tops` gets the last column of each column's supernode, at which `widths` are kept."""
     for column in range(len(parents)):
         tops[column], parent = column, parents[column]
         if parent != NONE:
-            width = widths[column] + widths[parent]
-            stored = width * (width - 1) // 2 + width * counts[parent]
-            zeros = stored - nonzeros[column] - nonzeros[parent]
-            if zeros <= _FEW_ZEROS or zeros <= _SHARE_OF_ZEROS * stored:
-                tops[column], widths[parent], nonzeros[parent] = parent, width, stored - zeros
+            below, size = counts[column] - 1, widths[parent] + counts[parent] - 1
+            wasted = float(widths[column] * (size - below)) * (size + widths[column] + _PER_STORED_ENTRY)
+            if is_tied[column] or wasted <= overhead + _PER_UPDATED_ENTRY * below * below / 2:
+                tops[column], widths[parent] = parent, widths[parent] + widths[column]
     for column in range(len(parents) - 1, -1, -1):
         tops[column] = tops[tops[column]]

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from .compiling import NONE, Array, inline, kernel
+from ..compiling import NONE, inline, kernel
+from ..layout import Array
 
 
 class Graph(NamedTuple):

@@ -1,0 +1,89 @@
+"""The analysis of a pattern: orders, separators, supernodes and matchings."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import FACTORED_SHAPES, definite_matrices
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse.linalg import splu
+
+import tsolve
+from tsolve._kernels.multifrontal.analysis import GPU, HOST, Analysis, Pivots, analyse
+from tsolve._kernels.multifrontal.symbolic import dissection, matching, ordering, separators, tree
+
+
+def filled(matrix, order):
+    """The pattern of L, by elimination on a dense mask."""
+    mask = (matrix.toarray() != 0)[order][:, order]
+    for k in range(len(mask)):
+        mask[k:, k:] |= np.outer(mask[k:, k], mask[k:, k])
+    return np.tril(mask)
+
+
+@given(definite_matrices(), st.sampled_from([0, 3000]))
+def test_supernodes_hold_the_true_fill(matrix, overhead):
+    graph = ordering.graph_of(matrix.indptr, matrix.indices)
+    order = ordering.minimum_degree(graph)
+    assert sorted(order) == list(range(matrix.shape[0]))
+    supernodes = tree.supernodes_of(graph, order, np.zeros(len(order), bool), overhead)
+    lower = filled(matrix, supernodes.order)
+    assert lower.sum() == filled(matrix, order).sum()
+    for end, width, below in zip(supernodes.widths.cumsum(), supernodes.widths, supernodes.below, strict=True):
+        assert lower[end:, end - width : end].any(1).sum() == below
+
+
+@pytest.mark.parametrize("name", FACTORED_SHAPES)
+def test_the_order_fills_no_more_than_superlus(name):
+    matrix = sp.csc_array(FACTORED_SHAPES[name]())
+    theirs = splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    order = ordering.minimum_degree(ordering.graph_of(matrix.indptr, matrix.indices))
+    ours = splu(matrix[order][:, order], permc_spec="NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    assert ours.L.nnz <= 1.15 * theirs.L.nnz
+
+
+@given(definite_matrices(), st.integers(0, 1000))
+def test_a_separator_separates(matrix, seed):
+    graph = ordering.graph_of(matrix.indptr, matrix.indices)
+    weighted = separators.Weighted(*graph, np.ones_like(graph.neighbours), np.ones(matrix.shape[0], np.int32))
+    sides = separators.separate(weighted, np.random.default_rng(seed))
+    assert matrix[sides == separators.LEFT][:, sides == separators.RIGHT].nnz == 0
+
+
+@pytest.mark.parametrize("name", FACTORED_SHAPES)
+def test_dissection_orders_any_graph(name):
+    matrix = sp.csr_array(FACTORED_SHAPES[name]())
+    order = dissection.nested_dissection(ordering.graph_of(matrix.indptr, matrix.indices), 64, 2)
+    assert sorted(order) == list(range(matrix.shape[0]))
+
+
+def test_a_large_3d_mesh_is_dissected_however_it_is_numbered():
+    shuffle = np.random.default_rng(0).permutation(30**3)
+    matrix = tsolve.gallery.poisson((30, 30, 30)).to_scipy()[shuffle][:, shuffle].sorted_indices()
+    indices = matrix.indptr, matrix.indices
+    graph = ordering.graph_of(*indices)
+    by_degree = Analysis(*indices, Pivots(), graph, ordering.minimum_degree(graph), HOST)
+    dissected, by_more_threads = (analyse(*indices, Pivots(), HOST, threads) for threads in (1, 3))
+    assert dissected.multiply_adds < 0.5 * by_degree.multiply_adds
+    assert np.array_equal(dissected.tree.orders, by_more_threads.tree.orders)
+
+
+def test_a_chain_gets_a_shallow_tree_for_a_gpu():
+    matrix = sp.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(50_000, 50_000), format="csr")
+    assert analyse(matrix.indptr, matrix.indices, Pivots(), GPU, 1).steps < 50
+
+
+@given(st.integers(1, 60), st.integers(0, 1000))
+def test_a_matching_has_the_largest_product(n, seed):
+    rng = np.random.default_rng(seed)
+    moduli = 10 ** rng.uniform(-8, 8, (n, n)) * (
+        (rng.random((n, n)) < 3 / n) | np.eye(n, dtype=bool)[rng.permutation(n)]
+    )
+    matrix = sp.csr_array(moduli)
+    columns = matching.matched_columns(matrix.indptr, matrix.indices, matrix.data)
+    costs = -np.log(moduli, where=moduli > 0, out=np.full_like(moduli, -np.inf))
+    assert sorted(columns) == list(range(n))
+    assert costs[range(n), columns].sum() == pytest.approx(costs[linear_sum_assignment(costs)].sum(), abs=1e-9)
+    pairs = matching.pairs_in(columns, moduli.diagonal().copy())
+    assert len(np.unique(pairs)) == pairs.size and all(columns[i] == j or columns[j] == i for i, j in pairs)

@@ -1,0 +1,231 @@
+// The numeric factorisation: right-looking within the pivot columns, and then one product for the update matrix.
+// A block of pivots updates only its own run of UPDATED_TOGETHER columns, and that run then updates the others.
+#include "fronts.cuh"
+#include "tile.cuh"
+
+struct Work {
+  const Value* values;
+  Value *pivots, *updates;
+  const int64* places;  // Of each front's update matrix.
+  int64 entries, room;
+};
+
+// This block's front, with its side in the copy of the pattern.
+struct Place {
+  Task task;
+  Front front;
+  int64 copy;
+  int side;
+  Value* updates;
+
+  Place(const Tree& tree, const Numbers& numbers, const Work& work, const Phase& phase, int sides) {
+    const int64 layer = blockIdx.x / unsigned(phase.count);
+    task = phase.tasks[blockIdx.x % unsigned(phase.count)], front = tree.fronts[task.front];
+    copy = numbers.copies[layer / sides], side = layer % sides, updates = work.updates + layer * work.room;
+  }
+};
+
+struct FrontTile : Tile {
+  // Add −Z D⁻¹ Z'ᵀ over `count` pivots, where Z' is the other side, for the columns before `end`.
+  void eliminate(const Tree& tree, const Numbers& numbers, const Place& place, int64 pivot, int count, int64 end) {
+    const auto& [task, front, copy, side, _] = place;
+    const int64 size = front.size;
+    const Value* own = numbers.panel(copy, side, front) + pivot * size + task.row;
+    const Value* other = numbers.panel(copy, 1 - side, front) + pivot * size + task.column;
+    const Value* inverses = numbers.inverse_pivots + copy * tree.n + front.first + pivot;
+    add_product(
+        size - task.row, end - task.column, count, [=](int i, int k) { return own[k * size + i]; },
+        [=](int j, int k) { return numbers.mirrored(other[k * size + j]) * (Real(-1) * inverses[k]); });
+  }
+
+  // Extend-add. For each child, the threads first find which of its rows land in the tile's rows and columns.
+  void add_children(const Tree& tree, const Work& work, const Place& place) {
+    __shared__ int sources[2][TILE];
+    for (int64 link = place.front.child_start; link < place.front.child_end; ++link) {
+      const int number = tree.children[link];
+      const Front& child = tree.fronts[number];
+      const int below = child.size - child.width, *positions = tree.positions + child.row_start + child.width;
+      if (threadIdx.x < 2 * TILE) sources[threadIdx.x / TILE][threadIdx.x % TILE] = -1;
+      __syncthreads();
+      for (int k = threadIdx.x; k < below; k += THREADS) {
+        const unsigned i = positions[k] - place.task.row, j = positions[k] - place.task.column;
+        if (i < TILE) sources[0][i] = k;
+        if (j < TILE) sources[1][j] = k;
+      }
+      __syncthreads();
+      const Value* update = place.updates + work.places[number];
+      for_each([&](int i, int j, Value& sum) {
+        const int row = sources[0][i], column = sources[1][j];
+        if (column >= 0 && row >= column) sum = sum + update[int64(column) * below + row];
+      });
+      __syncthreads();
+    }
+  }
+
+  // Call visit(row, column, entry) on and below the front's diagonal, in the columns before `end`.
+  template <class Visit>
+  void for_lower(const Place& place, int64 end, Visit visit) {
+    for_each([&](int i, int j, Value entry) {
+      const int64 row = place.task.row + i, column = place.task.column + j;
+      if (column < end && column <= row && row < place.front.size) visit(row, column, entry);
+    });
+  }
+};
+
+FRONT_KERNEL assemble(Tree tree, Numbers numbers, Work work, Phase phase) {
+  const Place place(tree, numbers, work, phase, numbers.sides);
+  const auto& [task, front, copy, side, _] = place;
+  Value* panel = numbers.panel(copy, side, front);
+  const int64 size = front.size;
+  FrontTile tile;
+  tile.add_children(tree, work, place);
+  tile.for_lower(place, front.width, [=](int64 i, int64 j, Value entry) { panel[j * size + i] = entry; });
+  __syncthreads();
+
+  constexpr int SHARING = THREADS / TILE;
+  const int64 j = task.column + threadIdx.x / SHARING, bucket = side * tree.n + front.first + j;
+  if (j >= front.width) return;
+  const double *scales = numbers.scales + 2 * copy * tree.n, of_column = scales[(1 - side) * tree.n + front.first + j];
+  const int64* starts = tree.entry_starts + bucket;
+  for (int64 at = starts[0] + threadIdx.x % SHARING; at < starts[1]; at += SHARING) {
+    const int i = tree.entries[2 * at + 1];
+    if (unsigned(i - task.row) >= TILE) continue;
+    const Real of_row = scales[side * tree.n + tree.rows[front.row_start + i]];
+    const Value entry = work.values[copy * work.entries + tree.entries[2 * at]];
+    panel[j * size + i] = panel[j * size + i] + of_row * (Real(of_column) * entry);
+  }
+}
+
+// Within √2 of the modulus, and much quicker.
+inline Real rough_size(Value x) { return fabs(real_part(x)) + fabs(imaginary_part(x)); }
+
+inline Real reciprocal(Real x) { return 1 / x; }
+inline Complex<Real> reciprocal(Complex<Real> z) { return 1 / (z.re * z.re + z.im * z.im) * conjugate(z); }
+
+// One block of pivots in shared memory, with a lane for each row. host/pivots.py takes the same steps.
+struct PivotBlock {
+  using Square = Value[PIVOT_BLOCK][PIVOT_BLOCK + 1];  // By columns.
+  Square &F, *H;
+  int n;
+
+  int largest_in(int column, int begin) const {
+    int row = begin;
+    for (int i = begin + 1; i < n; ++i) row = rough_size(F[column][i]) > rough_size(F[column][row]) ? i : row;
+    return row;
+  }
+
+  void enlarge_pivot(const Numbers& numbers, int k) {
+    const int p = largest_in(k, k + 1), i = threadIdx.x;
+    const Value pivot = F[k][k], link = F[k][p];
+    Value t = conjugate(link) / modulus(link);
+    if (numbers.sides == 2) {
+      if (!(pivot == Value(0))) t = t * (pivot / modulus(pivot));
+    } else {
+      const Real weight = modulus(link) / fmax(modulus(link), rough_size(F[p][largest_in(p, k)]));
+      if (rough_size(pivot) >= PIVOT_THRESHOLD * weight * modulus(link)) return;
+      t = weight * t;
+      if (real_part(pivot + t * numbers.mirrored(t) * F[p][p]) < 0) t = Real(-1) * t;
+    }
+    __syncthreads();
+    if (numbers.sides == 1 && k <= i && i < n) F[k][i] = F[k][i] + numbers.mirrored(t) * F[p][i];
+    __syncthreads();
+    if (k <= i && i < n) F[i][k] = F[i][k] + t * F[i][p];
+    if (i < n) H[0][k][i] = H[0][k][i] + t * H[0][p][i];
+  }
+};
+
+FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
+  extern __shared__ PivotBlock::Square squares[];
+  const Place place(tree, numbers, work, phase, 1);
+  const int64 size = place.front.size, corner = phase.pivot * (size + 1);
+  const int64 first = place.copy * tree.n + place.front.first + phase.pivot;
+  PivotBlock block{squares[0], squares + 1, int(min(int64(PIVOT_BLOCK), place.front.width - phase.pivot))};
+  auto& [F, H, n] = block;
+  Value* lower = numbers.panel(place.copy, 0, place.front) + corner;
+  Value* upper = numbers.panel(place.copy, 1, place.front) + corner;
+  constexpr int WARPS = THREADS / WARP, EACH = PIVOT_BLOCK / WARPS;
+  const int i = lane(), warp = threadIdx.x / WARP;
+
+  for (int j = warp; j < n && i < n; j += WARPS) {
+    if (i > j) F[i][j] = numbers.mirrored(upper[j * size + i]);
+    if (i >= j) F[j][i] = lower[j * size + i];
+    for (int side = 0; side < numbers.sides; ++side) H[side][j][i] = Value(i == j);
+  }
+  __syncthreads();
+  for (int k = 0; k < n; ++k) {
+    const bool dwarfs = k < i && i < n && rough_size(F[k][k]) < PIVOT_THRESHOLD * rough_size(F[k][i]);
+    if (__any_sync(ALL_LANES, dwarfs)) {
+      block.enlarge_pivot(numbers, k);
+      __syncthreads();
+    }
+    const Value found = numbers.is_hermitian ? Value(real_part(F[k][k])) : F[k][k];
+    const Value pivot = rough_size(found) < numbers.zero_pivot() ? Value(PERTURBED_PIVOT) : found;
+    const Value inverse = reciprocal(pivot);
+    if (threadIdx.x == 0) work.pivots[first + k] = found, numbers.inverse_pivots[first + k] = inverse;
+    // All loads come before the first store, so that they overlap.
+    const bool is_general = numbers.sides == 2;
+    const Value of_F = i > k ? F[k][i] : Value(0), of_H0 = H[0][k][i], of_H1 = H[is_general][k][i];
+    Value results[EACH][3];
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) {
+      const int j = warp + turn * WARPS;
+      if (j <= k || j >= n) continue;
+      const Value of_column = F[j][k] * inverse;
+      results[turn][0] = F[j][i] - of_F * of_column, results[turn][1] = H[0][j][i] - of_H0 * (F[k][j] * inverse);
+      if (is_general) results[turn][2] = H[1][j][i] - of_H1 * of_column;
+    }
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) {
+      const int j = warp + turn * WARPS;
+      if (j <= k || j >= n) continue;
+      if (i > k) F[j][i] = results[turn][0];
+      H[0][j][i] = results[turn][1];
+      if (is_general) H[1][j][i] = results[turn][2];
+    }
+    __syncthreads();
+  }
+  for (int j = warp; j < n && i < n; j += WARPS) {
+    lower[j * size + i] = H[0][j][i];
+    if (numbers.sides == 2) upper[j * size + i] = H[1][j][i];
+  }
+}
+
+// Multiply a tile under the block of pivots by the other side's H.
+FRONT_KERNEL finish_block(Tree tree, Numbers numbers, Work work, Phase phase) {
+  const Place place(tree, numbers, work, phase, numbers.sides);
+  const auto& [task, front, copy, side, _] = place;
+  const int64 size = front.size, rows = size - task.row;
+  const int n = min(int64(PIVOT_BLOCK), front.width - phase.pivot);
+  Value* own = numbers.panel(copy, side, front) + phase.pivot * size + task.row;
+  const Value* H = numbers.panel(copy, 1 - side, front) + phase.pivot * (size + 1);
+  Tile tile;
+  tile.add_product(
+      rows, n, n, [=](int i, int k) { return own[k * size + i]; },
+      [=](int j, int k) { return numbers.mirrored(H[j * size + k]); });
+  tile.for_each([=](int i, int j, Value entry) {
+    if (i < rows && j < n) own[j * size + i] = entry;
+  });
+}
+
+FRONT_KERNEL update_pivot_columns(Tree tree, Numbers numbers, Work work, Phase phase) {
+  const Place place(tree, numbers, work, phase, numbers.sides);
+  Value* panel = numbers.panel(place.copy, place.side, place.front);
+  const int64 size = place.front.size;
+  const int64 after = phase.pivot + PIVOT_BLOCK, within = after % UPDATED_TOGETHER;
+  const int64 end = within ? min(place.front.width, after - within + UPDATED_TOGETHER) : place.front.width;
+  const int count = within ? PIVOT_BLOCK : UPDATED_TOGETHER;
+  FrontTile tile;
+  tile.eliminate(tree, numbers, place, after - count, count, end);
+  tile.for_lower(place, end, [=](int64 i, int64 j, Value sum) { panel[j * size + i] = panel[j * size + i] + sum; });
+}
+
+FRONT_KERNEL form_update_matrix(Tree tree, Numbers numbers, Work work, Phase phase) {
+  const Place place(tree, numbers, work, phase, numbers.sides);
+  const int64 width = place.front.width, size = place.front.size;
+  const int64 below = size - width;
+  Value* update = place.updates + work.places[place.task.front];
+  FrontTile tile;
+  tile.eliminate(tree, numbers, place, 0, width, size);
+  tile.add_children(tree, work, place);
+  tile.for_lower(place, size, [=](int64 i, int64 j, Value entry) { update[(j - width) * below + i - width] = entry; });
+}

@@ -1,0 +1,41 @@
+// The tree of fronts and its numbers, as layout.py and factors.py describe them.
+#pragma once
+#include "warp.cuh"
+
+#define FRONT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+
+struct Front {
+  int64 first, width, size, row_start, value_start, child_start, child_end, parent;
+};
+
+struct Tree {
+  const Front* fronts;
+  const int *children, *rows, *positions;
+  const int64* entry_starts;
+  const int *entries, *orders;
+  int64 n;
+};
+
+struct Numbers {
+  Value *panels, *inverse_pivots;
+  const double* scales;
+  const int64* copies;  // Those to work on.
+  int64 side_size, sides, is_hermitian, may_be_definite;
+
+  Value* panel(int64 copy, int side, const Front& front) const {
+    return panels + (copy * sides + min(side, int(sides) - 1)) * side_size + front.value_start;
+  }
+  double zero_pivot() const { return may_be_definite ? ZERO_PIVOT_IF_DEFINITE : ZERO_PIVOT; }
+  Value mirrored(Value entry) const { return is_hermitian ? conjugate(entry) : entry; }
+};
+
+// Where a block of threads works: a front, and the first row and column of a tile in it.
+struct Task {
+  int front, row, column;
+};
+
+// One launch. `pivot` is the first of those that it deals with, in every front.
+struct Phase {
+  const Task* tasks;
+  int64 count, pivot;
+};

@@ -1,0 +1,99 @@
+"""The launches that go through a tree of fronts, each with the tiles that its blocks of threads work on."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...multifrontal.layout import PIVOT_BLOCK, Array
+from ...multifrontal.symbolic.fronts import starts_of
+from ...multifrontal.symbolic.stacks import depths_of
+from ..runtime.compiler import SOLVED_TOGETHER, TALL_FRONT, TILE, UPDATED_TOGETHER
+from ..runtime.launcher import WARP
+
+FACTOR_THREADS, SOLVE_THREADS = 256, 128
+
+# In a level, these come in this order for each block or run of pivots. The last is for the level as a whole.
+FACTOR_KERNELS = "assemble", "diagonalise", "finish_block", "update_pivot_columns", "form_update_matrix"
+FORWARD_KERNELS, BACKWARD_KERNELS = ("forward", "forward_below"), ("backward", "backward_below")
+
+
+class Tasks(NamedTuple):
+    """Of one kernel, with an element for each block of threads."""
+
+    front: Array
+    pivot: Array
+    row: Array
+    column: Array
+
+
+class Launches(NamedTuple):
+    phases: list[tuple[int, int, int, int]]
+    """Each has the kernel's number, its first task, their count, and the first pivot."""
+    tasks: Array
+    """The front, row and column of each."""
+
+
+def _steps(begins: Array, ends: Array, step: int) -> tuple[Array, Array]:
+    """All of range(begin, end, step) for each pair, and which pair each belongs to."""
+    counts = np.maximum(0, -((begins - ends) // step))
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, begins[owners] + step * (np.arange(len(owners)) - starts_of(counts)[owners])
+
+
+def _lower_tiles(front: Array, pivot: Array, origins: Array, ends: Array, sizes: Array) -> Tasks:
+    """Those on and below the diagonal, in the columns from each origin to each end."""
+    of_columns, columns = _steps(origins, ends, TILE)
+    of_tiles, rows = _steps(columns, sizes[of_columns], TILE)
+    return Tasks(front[of_columns][of_tiles], pivot[of_columns][of_tiles], rows, columns[of_tiles])
+
+
+def _in_order(depths: Array, *kernels: Tasks) -> Launches:
+    """The deepest level first."""
+    numbers = np.repeat(np.arange(len(kernels)), [len(tasks.front) for tasks in kernels])
+    front, pivot, row, column = map(np.concatenate, zip(*kernels, strict=True))
+    keys = ((depths.max() - depths[front]) * (pivot.max() + 1) + pivot) * len(kernels) + numbers
+    order = keys.argsort(kind="stable")
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    phases = numbers[order[firsts]], firsts, np.diff(firsts, append=len(order)), pivot[order[firsts]]
+    tasks = np.stack((front, row, column), 1)[order].astype(np.int32)
+    return Launches(list(zip(*(column.tolist() for column in phases), strict=True)), tasks)
+
+
+def factor_launches(fronts: Array) -> Launches:
+    every, widths, sizes = np.arange(len(fronts)), fronts["width"], fronts["size"]
+    front, pivot = _steps(0 * every, widths, PIVOT_BLOCK)
+    after = np.minimum(pivot + PIVOT_BLOCK, widths[front])
+    within = after % UPDATED_TOGETHER
+    updated = np.where(within, np.minimum(widths[front], after - within + UPDATED_TOGETHER), widths[front])
+    block, row = _steps(after, sizes[front], TILE)
+    return _in_order(
+        depths_of(fronts),
+        _lower_tiles(every, 0 * every, 0 * every, widths, sizes),
+        Tasks(front, pivot, pivot, pivot),
+        Tasks(front[block], pivot[block], row, pivot[block]),
+        _lower_tiles(front, pivot, after, updated, sizes[front]),
+        _lower_tiles(every, np.full_like(every, widths.max()), widths, sizes, sizes),
+    )
+
+
+def solve_launches(fronts: Array) -> tuple[Launches, Launches]:
+    """Up the tree, and down it."""
+    depths, (front, pivot) = depths_of(fronts), _steps(0 * fronts["width"], fronts["width"], SOLVED_TOGETHER)
+    end, size = np.minimum(pivot + SOLVED_TOGETHER, fronts["width"][front]), fronts["size"][front]
+    is_tall, runs = size - end > TALL_FRONT, Tasks(front, pivot, pivot, pivot)
+
+    def below(begins: Array, ends: Array, step: int) -> Tasks:
+        run, first = _steps(begins, ends * is_tall, step)
+        return Tasks(front[run], pivot[run], first, first)
+
+    down = _in_order(depths, runs, below(pivot, end, 1))
+    return _in_order(depths, runs, below(end, size, WARP)), down._replace(phases=down.phases[::-1])
+
+
+def places_by_level(fronts: Array, sizes: Array) -> tuple[Array, int]:
+    """Where each front leaves its update, and the room for all. The levels take turns in two buffers."""
+    depths = depths_of(fronts)
+    order, totals = depths.argsort(kind="stable"), np.bincount(depths, sizes, 2).astype(np.int64)
+    places, even, odd = np.empty_like(sizes), totals[::2].max(), totals[1::2].max()
+    places[order] = starts_of(sizes[order])[:-1]
+    return places - starts_of(totals)[depths] + depths % 2 * even, int(even + odd)

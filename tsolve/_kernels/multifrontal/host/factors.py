@@ -1,0 +1,110 @@
+"""The factors of all copies of a pattern, in the host's memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...cpu.openmp import available_threads
+from ..analysis import Analysis
+from ..layout import PIVOT_BLOCK, ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Array, Kind
+from . import factor, invert, solve
+from .blas import gemm_for
+from .blas_threads import one_blas_thread
+from .factor import Numbers
+from .threads import Schedule, schedule_for
+
+# Multiply-adds below which a further thread costs more than it saves, and those that an entry of a panel counts as.
+_WORK_PER_THREAD, _WORK_PER_ENTRY = 1e6, 20
+
+
+class _Plan(NamedTuple):
+    threads: int
+    teams: int
+    schedule: Schedule
+
+
+def _plan(analysis: Analysis, tasks: int, work: float, limit: int) -> _Plan:
+    """For that many tasks with that much work each: one team for all, or a thread for each, whichever ends sooner."""
+    sharing = max(1, min(limit, int(work / _WORK_PER_THREAD)))
+    apart = max(1, min(limit, tasks, int(tasks * work / _WORK_PER_THREAD)))
+    size = sharing if 1.2 * tasks / sharing < -(-tasks // apart) else 1
+    if (key := (Schedule, size)) not in analysis.kept:
+        analysis.kept.setdefault(key, schedule_for(analysis.fronts, size))
+    return _Plan(size, 1, analysis.kept[key]) if size > 1 else _Plan(apart, apart, analysis.kept[key])
+
+
+@contextmanager
+def _running(analysis: Analysis, tasks: int, work: float) -> Iterator[_Plan]:
+    with one_blas_thread() as is_limited:
+        yield _plan(analysis, tasks, work, available_threads() if is_limited else 1)
+
+
+def _work_to_factor(analysis: Analysis) -> float:
+    return analysis.multiply_adds + _WORK_PER_ENTRY * analysis.entries
+
+
+class HostFactors:
+    """Their memory is set aside at once, and each copy is factored when asked for. All tensors are on the CPU."""
+
+    def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
+        """From (copies, entries) values in row-major order, and the (copies, 2, n) scales of A's rows and columns."""
+        self._analysis, self._sides, self._values = analysis, kind.sides, values.numpy()
+        self._zero_pivot = ZERO_PIVOT_IF_DEFINITE if kind is Kind.DEFINITE else ZERO_PIVOT
+        (copies, _, n), dtype = scales.shape, self._values.dtype
+        self._pivots, inverses = np.ones((2, copies, n), dtype)
+        panels = np.empty((copies, kind.sides, analysis.entries), dtype)
+        in_order = np.take_along_axis(scales.numpy(), analysis.tree.orders[None], 2)
+        self._numbers = Numbers(panels, inverses, in_order, kind.is_hermitian, gemm_for(dtype))
+
+    @staticmethod
+    def working_entries(analysis: Analysis, kind: Kind, copies: int) -> int:
+        """What a factorisation takes beside the factors."""
+        threads, teams, schedule = _plan(analysis, copies, _work_to_factor(analysis), available_threads())
+        return teams * kind.sides * schedule.matrix_room + threads * factor.scratch_size(analysis.fronts)
+
+    @property
+    def pivots(self) -> Tensor:
+        """(copies, n), of the scaled matrix, and before any was replaced."""
+        return torch.from_numpy(self._pivots)
+
+    def on_host(self) -> Numbers:
+        return self._numbers
+
+    def _empty(self, *shape: int) -> Array:
+        return np.empty(shape, self._values.dtype)
+
+    def factor(self, copies: Array, is_cancelled: Array) -> None:
+        analysis, numbers = self._analysis, (self._values, self._numbers, self._pivots, self._zero_pivot)
+        with _running(analysis, len(copies), _work_to_factor(analysis)) as (threads, teams, schedule):
+            stacks = self._empty(teams, self._sides, schedule.matrix_room)
+            scratch = self._empty(threads, factor.scratch_size(analysis.fronts))
+            factor.factor(threads, analysis.tree, schedule, copies, *numbers, stacks, scratch, is_cancelled)
+
+    def solve(self, copies: Array, b: Tensor, *, transposed: bool) -> Tensor:
+        """For (copies, columns, n) vectors. Those of the other copies become zero."""
+        analysis, x, count = self._analysis, torch.zeros_like(b), min(b.shape[1], solve.MOST_COLUMNS)
+        tasks, work = len(copies) * -(-b.shape[1] // count), (_WORK_PER_ENTRY + count) * analysis.entries
+        with _running(analysis, tasks, work) as (threads, teams, schedule):
+            vectors = self._empty(teams, count * (b.shape[2] + schedule.vector_room))
+            scratch = self._empty(threads, count * (analysis.fronts["size"].max() + PIVOT_BLOCK))
+            arrays = b.numpy(), x.numpy(), vectors, scratch
+            solve.solve(threads, analysis.tree, schedule, copies, self._numbers, int(transposed), *arrays)
+        return x
+
+
+def entries_to_invert(analysis: Analysis, copies: int) -> int:
+    threads, teams, schedule = _plan(analysis, copies, _work_to_factor(analysis), available_threads())
+    return teams * schedule.matrix_room + threads * invert.scratch_size(analysis.fronts)
+
+
+def selected_inverse(analysis: Analysis, numbers: Numbers, shape: tuple[int, ...], is_cancelled: Array) -> Tensor:
+    """A⁻ᵀ at the entries of Hermitian matrices, whose values have that shape."""
+    with _running(analysis, shape[0], _work_to_factor(analysis)) as (threads, teams, schedule):
+        sizes = shape, (teams, schedule.matrix_room), (threads, invert.scratch_size(analysis.fronts))
+        result, stacks, scratch = (np.empty(size, numbers.panels.dtype) for size in sizes)
+        invert.invert(threads, analysis.tree, schedule, numbers, result, stacks, scratch, is_cancelled)
+    return torch.from_numpy(result)

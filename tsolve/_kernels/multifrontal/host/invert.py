@@ -1,0 +1,111 @@
+"""Selected inversion of a Hermitian matrix (Takahashi, Fagan and Chin, 1973): the entries of X = A⁻¹ where A has any.
+
+It is the factorisation run backwards. A front gets X on the rows below its pivots from its parent, in the place of its
+update matrix. With W = F₂₁ F₁₁⁻¹ for each block of pivots, X₂₁ = −X₂₂ W and X₁₁ = F₁₁⁻¹ − X₁₂ W.
+"""
+
+import numpy as np
+
+from ..compiling import jit
+from ..layout import PIVOT_BLOCK, Array, Tree
+from .blas import at, multiply
+from .factor import Numbers, one_copy
+from .pivots import SQUARE
+from .threads import Schedule, Team, alone, join, parallel_kernel, share, wait
+
+# Entries below which a front is not worth the barriers of a team.
+_WORTH_SHARING = 20_000
+
+
+def scratch_size(fronts: Array) -> int:
+    size = int(fronts["size"].max())
+    return size * (size + PIVOT_BLOCK) + 2 * SQUARE
+
+
+@jit
+def _invert_front(
+    team: Team, tree: Tree, number: int, numbers: Numbers, stack: Array, places: Array, X: Array, result: Array
+) -> None:
+    front, gemm, plain, transposed = tree.fronts[number], numbers.gemm, np.bool_(False), np.bool_(True)
+    first, width, size, below = front.first, front.width, front.size, front.size - front.width
+    panel, W = numbers.panels[0][front.value_start :], X[size * size :]
+    scaled, conjugated = W[size * PIVOT_BLOCK :], W[size * PIVOT_BLOCK + SQUARE :]
+    for j in range(team.rank, below, team.size):
+        for i in range(below):
+            X[at((width + j) * size + width + i)] = stack[at(places[number] + j * below + i)]
+
+    for k in range((width - 1) // PIVOT_BLOCK * PIVOT_BLOCK, -1, -PIVOT_BLOCK):
+        n = min(PIVOT_BLOCK, width - k)
+        rest, corner, (low, high) = size - k - n, k * size + k, share(team, k + n, size)
+        if team.rank == 0:
+            for j in range(n):
+                for i in range(n):
+                    scaled[at(j * n + i)] = panel[at(corner + j * size + i)] * numbers.inverse_pivots[first + k + j]
+                    conjugated[at(j * n + i)] = panel[at(corner + j * size + i)].conjugate()
+            multiply(gemm, (n, n, n), 1.0, conjugated, scaled, transposed, 0.0, X[corner:], (n, n, size))
+        wait(team)
+        Z = panel[k * size + low :]
+        multiply(gemm, (high - low, n, n), 1.0, Z, scaled, transposed, 0.0, W[low:], (size, n, size))
+        wait(team)
+        shape, strides = (high - low, n, rest), (size, size, size)
+        multiply(gemm, shape, -1.0, X[(k + n) * size + low :], W[k + n :], plain, 0.0, X[k * size + low :], strides)
+        for i in range(low, high):
+            for j in range(k, k + n):
+                X[at(i * size + j)] = X[at(j * size + i)].conjugate()
+        wait(team)
+        if team.rank == 0:
+            multiply(gemm, (n, n, rest), -1.0, X[corner + n * size :], W[k + n :], plain, 1.0, X[corner:], strides)
+            for j in range(n):  # Rounding errors that are not Hermitian would grow from block to block.
+                for i in range(j + 1):
+                    mean = 0.5 * (X[corner + j * size + i] + X[corner + i * size + j].conjugate())
+                    X[corner + j * size + i], X[corner + i * size + j] = mean, mean.conjugate()
+    wait(team)
+
+    scales, rows = numbers.scales[0], tree.rows[front.row_start :]
+    for j in range(team.rank, width, team.size):
+        for side in range(2):
+            bucket = side * len(scales) + first + j
+            for entry in range(tree.entry_starts[bucket], tree.entry_starts[bucket + 1]):
+                i = tree.entries[at(entry), 1]
+                found = X[at(j * size + i)] * scales[first + j] * scales[at(rows[at(i)])]
+                result[at(tree.entries[at(entry), 0])] = found if side else found.conjugate()
+    for link in range(front.child_start, front.child_end):
+        child, update = tree.fronts[tree.children[link]], stack[places[tree.children[link]] :]
+        positions, count = tree.positions[child.row_start + child.width :], child.size - child.width
+        for j in range(team.rank, count, team.size):
+            for i in range(count):
+                update[at(j * count + i)] = X[at(positions[at(j)] * size + positions[at(i)])]
+    wait(team)
+
+
+@parallel_kernel
+def invert(
+    threads: int,
+    tree: Tree,
+    schedule: Schedule,
+    numbers: Numbers,
+    result: Array,
+    stacks: Array,
+    scratch: Array,
+    is_cancelled: Array,
+) -> None:
+    """`result` gets A⁻ᵀ at A's entries. The other arguments are as for `factor`."""
+    thread, team_number, team, tasks = join(threads, schedule, len(result))
+    last, places = len(schedule.group_starts) - 2, schedule.matrix_places
+    for copy in tasks:
+        own = one_copy(numbers, copy)
+        for group in range(last, -1, -1):
+            if group < last and group % team.size != team.rank:
+                continue
+            for step in range(schedule.group_starts[group + 1] - 1, schedule.group_starts[group] - 1, -1):
+                number = schedule.sequence[step]
+                front = tree.fronts[number]
+                is_shared = group == last and front.size * front.size > _WORTH_SHARING
+                if is_shared:
+                    wait(team)
+                if is_shared or ((group < last or team.rank == 0) and not is_cancelled[0]):
+                    sharers, X = team if is_shared else alone(), scratch[team_number if is_shared else thread]
+                    _invert_front(sharers, tree, number, own, stacks[team_number], places, X, result[copy])
+            if group == last:
+                wait(team)
+        wait(team)

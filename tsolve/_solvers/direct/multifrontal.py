@@ -1,0 +1,193 @@
+"""The multifrontal factors of a batch, on its own device if they fit there, and in double precision."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._kernels import resolved
+from ..._kernels.interface import Counts, Mask
+from ..._kernels.multifrontal.layout import ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Kind
+from ..._kernels.portable.residuals import unit_of, widen
+from ..._kernels.probes import probe
+from ..._sparse.indices.members import stacked, unstacked
+from ..._sparse.indices.structure import Structure
+from .. import memory
+from .analysis import has_own_kernels
+from .worker import interruptibly
+
+if TYPE_CHECKING:
+    from ..._kernels.multifrontal.analysis import Analysis
+
+T = TypeVar("T")
+
+HOST = torch.device("cpu")
+
+# Fewer multiply-adds take a moment, so Ctrl-C need not be heard meanwhile.
+_QUICK = 2e9
+
+# Where pivots were replaced, passes through the factors go on until the error that this causes is below the first
+# figure. Factors that leave more than the second of it in each pass are of no use.
+_ERROR_OF_REPLACED_PIVOTS, _SLOWEST_CONTRACTION = 1e-8, 0.03
+
+_NAMES = {Kind.GENERAL: "LU", Kind.SYMMETRIC: "LDLᵀ", Kind.HERMITIAN: "LDLᴴ", Kind.DEFINITE: "Cholesky"}
+
+
+def _scales(structure: Structure, values: Tensor, kind: Kind) -> Tensor:
+    """(copies, 2, n) powers of two that give the rows and columns norms near 1, so that pivots can be compared."""
+    moduli = values.abs()
+    norms = structure.product(moduli, moduli.new_ones(len(values), structure.shape[0], 1))
+    rows = unit_of(norms if kind is Kind.GENERAL else norms.sqrt_())
+    columns = unit_of(structure.transposed().product(moduli, rows)) if kind is Kind.GENERAL else rows
+    return torch.stack((rows, columns), 1).squeeze(-1)
+
+
+def _where(systems: Mask, x: Tensor, other: Tensor | int) -> Tensor:
+    return x if systems.all() else x.where(torch.from_numpy(systems[:, None, None]).to(x.device), other)
+
+
+def _kernels_on(device: torch.device) -> Any:
+    """Imported on first use, since they load Numba."""
+    if has_own_kernels(device):
+        from ..._kernels.cuda.direct.factors import DeviceFactors
+
+        return DeviceFactors
+    from ..._kernels.multifrontal.host.factors import HostFactors
+
+    return HostFactors
+
+
+def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> int:
+    """The peak, on that device."""
+    working = _kernels_on(device).working_entries(analysis, kind, copies)
+    return itemsize * (copies * kind.sides * analysis.entries + working) + analysis.bytes_to_lay_out
+
+
+def place_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> torch.device:
+    """The matrix's own, or else the host."""
+    if not has_own_kernels(device):
+        return HOST
+    needed = bytes_to_factor(analysis, kind, copies, itemsize, device)
+    return device if memory.is_negligible(needed) or memory.fits(needed, device) else HOST
+
+
+class Multifrontal:
+    """A batch of different patterns counts as one matrix. Each copy of the values is factored when first needed."""
+
+    def __init__(self, analysis: "Analysis", kind: Kind, structure: Structure, values: Tensor) -> None:
+        values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
+        self._structure, self._given = structure, values
+        sizes, systems = (analysis, kind, len(values), values.itemsize), len(values) * structure.members
+        self.device = place_to_factor(*sizes, values.device)
+        if self.device == HOST:
+            purpose = f"the {_NAMES[kind]} factors of {'A' if systems == 1 else f'these {systems} systems'}"
+            remedy = f"{'Split the batch, or solve' if systems > 1 else 'Solve'} with a Krylov method, which needs none"
+            memory.require_memory(bytes_to_factor(*sizes, HOST), purpose, remedy)
+        self.scales = _scales(structure, values, kind).to(self.device)
+        self._values = structure.by_rows.gather(values).to(self.device)
+        self._factors: Any = None
+        self._is_factored, self._lock = np.zeros(len(values), bool), threading.Lock()
+        self._passes = np.full(systems, -1)
+        """What each system needs, once that is known."""
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._is_factored.sum()) * self.kind.sides * self.analysis.entries * self._values.itemsize
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._is_factored.all())
+
+    def _on_host(self, work: Callable[[np.ndarray], T]) -> T:
+        """work(is_cancelled), which is a flag that the kernels can read."""
+        is_cancelled = np.zeros(1, bool)
+        if len(self._values) * self.analysis.multiply_adds < _QUICK:
+            return work(is_cancelled)
+        from ..._kernels.multifrontal.host.blas_threads import one_blas_thread
+
+        try:
+            with one_blas_thread():  # This thread may hold a limit of the user's, which only it can change.
+                return interruptibly(lambda _: work(is_cancelled))
+        finally:
+            is_cancelled[0] = True
+
+    def _factored(self, wanted: Mask) -> Any:
+        with self._lock:
+            if len(missing := np.flatnonzero(wanted & ~self._is_factored)):
+                # After Ctrl-C, a thread may still be writing to the factors, so they are kept only on success.
+                factors, was_factored = self._factors, self._is_factored
+                self._factors, self._is_factored = None, np.zeros_like(wanted)
+                factors = factors or _kernels_on(self.device)(self.analysis, self.kind, self._values, self.scales)
+                if self.device == HOST:
+                    self._on_host(lambda is_cancelled: factors.factor(missing, is_cancelled))
+                else:
+                    factors.factor(missing)
+                self._factors, self._is_factored = factors, was_factored | wanted
+            return self._factors
+
+    def _copies_of(self, systems: Mask) -> Mask:
+        return np.asarray(systems.reshape(-1, self._members).any(1))
+
+    def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> Tensor:
+        """For (systems, columns, n) vectors in double precision. `wanted` marks the systems whose x matters."""
+        copies, members = self._copies_of(wanted), self._members
+        is_conjugated = adjoint and not self.kind.is_hermitian
+        whole = b.to(self.device).unflatten(0, (-1, members)).transpose(1, 2).flatten(2)
+        side, transposed = resolved(whole.conj() if is_conjugated else whole), adjoint and self.kind is Kind.GENERAL
+        x = self._factored(copies).solve(np.flatnonzero(copies), side, transposed=transposed)
+        x = (x.conj() if is_conjugated else x).unflatten(2, (members, -1)).transpose(1, 2)
+        return resolved(x).view(b.shape).to(b.device)
+
+    def refined_solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
+        """x, and the systems whose factors are of use. For the others x is zero.
+
+        Replacing a pivot changes A by very little, so the residual is small even if A is so ill-conditioned that x is
+        all wrong. The residual test cannot be left to find that out.
+        """
+        x, passes = self.solve(b, wanted, adjoint=adjoint), self._passes_for(wanted)
+        for done in range(1, passes.max()):
+            again, r = passes > done, b - self._product(x, adjoint=adjoint)
+            x = _where(again, x + self.solve(r, again, adjoint=adjoint), x)
+        return _where(~wanted | (passes > 0), x, 0), passes > 0
+
+    def _product(self, x: Tensor, *, adjoint: bool) -> Tensor:
+        A, values = (self._structure.transposed(), self._given.conj()) if adjoint else (self._structure, self._given)
+        whole = stacked(x.mT, len(values), self._members)
+        return unstacked(A.product(values, whole), len(x), x.shape[2]).mT
+
+    def _passes_for(self, wanted: Mask) -> Counts:
+        """One if no pivot was replaced. Otherwise a solve with a known answer shows how much error each pass leaves."""
+        if (is_new := wanted & (self._passes < 0)).any():
+            zero_pivot = ZERO_PIVOT_IF_DEFINITE if self.kind is Kind.DEFINITE else ZERO_PIVOT
+            least = self._factored(self._copies_of(is_new)).pivots.abs().amin(1).cpu().numpy()
+            passes, is_changed = np.ones_like(self._passes), is_new & (least < zero_pivot).repeat(self._members)
+            if is_changed.any():
+                units = self.scales[:, 1].reshape(len(wanted), 1, -1).to(self._given.device)
+                known = (units * probe(units, 0)).to(self._given.dtype)
+                found = self.solve(self._product(known, adjoint=False), is_changed, adjoint=False)
+                left = ((found - known).abs() / units).amax((1, 2)).cpu().numpy()
+                is_slow = is_changed & (left > _ERROR_OF_REPLACED_PIVOTS) & (left <= _SLOWEST_CONTRACTION)
+                passes[is_slow] = np.ceil(np.log(_ERROR_OF_REPLACED_PIVOTS) / np.log(left[is_slow]))
+                passes[is_changed & ~(left <= _SLOWEST_CONTRACTION)] = 0
+            self._passes = np.where(is_new, passes, self._passes)
+        return self._passes * wanted
+
+    def pivots(self) -> Tensor:
+        """D for each system, by the rows of the scaled matrix."""
+        pivots = self._factored(np.ones_like(self._is_factored)).pivots
+        rows = torch.from_numpy(self.analysis.tree.orders[0]).to(self.device, torch.int64)
+        return torch.empty_like(pivots).index_copy_(1, rows, pivots).view(len(pivots) * self._members, -1)
+
+    def transposed_inverse(self) -> Tensor:
+        """A⁻ᵀ at the distinct entries of a Hermitian A, in row-major order. The host finds it."""
+        from ..._kernels.multifrontal.host.factors import entries_to_invert, selected_inverse
+
+        factors = self._factored(np.ones_like(self._is_factored))
+        needed = self._values.itemsize * entries_to_invert(self.analysis, len(self._values))
+        needed += self._values.nbytes + self.nbytes * (self.device != HOST)
+        memory.require_memory(needed, "the selected inverse of A", "Only derivatives need it")
+        numbers = factors.on_host()
+        return self._on_host(lambda flag: selected_inverse(self.analysis, numbers, self._values.shape, flag))
