@@ -10,15 +10,18 @@ import tarfile
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scipy.io
 import torch
 from matplotlib.image import imread
-from problems import poisson
+from problems import assert_near, poisson
+from scipy.sparse.linalg import splu
 
-from benchmarks import matrices, timing
+from benchmarks import field, matrices, timing
 from benchmarks.harness import Bench, Pass, Unsupported
 from benchmarks.results import Results
+from benchmarks.suites.field import ours
 
 
 def rows_of(path):
@@ -71,6 +74,17 @@ def test_every_library_solves_the_users_matrix(tmp_path):
     assert imread(tmp_path / "out" / "solves.png")[..., :3].std() > 0.05
     again = command("products", *options)
     assert again.returncode == 2 and "never overwritten" in again.stderr
+
+
+@pytest.mark.parametrize("name", field.SYSTEMS)
+def test_each_system_from_the_field_is_of_its_kind_and_is_solved(name, device):
+    system = field.SYSTEMS[name](np.random.default_rng(1), 0.01)
+    A = system.member(0)
+    assert (abs(A - A.T).max() <= 1e-12 * abs(A).max()) == (system.kind != "general")
+    expected = np.stack([splu(system.member(number).tocsc()).solve(b) for number, b in enumerate(system.b)])
+    for options in ({}, {"method": "direct"}):
+        x = ours(system, device, **options).forward()
+        assert_near(x.detach().cpu(), torch.from_numpy(expected), 1e-5)
 
 
 @pytest.fixture
