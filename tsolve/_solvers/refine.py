@@ -98,7 +98,8 @@ class Refined(LinearSolver):
     def at_once(self, problem: Problem) -> tuple[Result | None, Result | None]:
         """Most solves succeed in one run of a compiled loop, which needs no scaling of b and no screening. So start it
         on b as it is. Returns the result if that succeeded, and otherwise any run that `attempt` can carry on from."""
-        A, inner, options = problem.A, self.inner, self._options
+        A: Any = problem.A  # Only a stored one gets past the next tests.
+        inner, options = self.inner, self._options
         rtol, atol = options.tolerances(problem.b.dtype, derivative=problem.role != "forward")
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
