@@ -26,6 +26,8 @@ class Pass(NamedTuple):
     backward: Callable[[Tensor], object] | None = None
     """Given what `forward` has just returned, it finds the gradients for the matrix and the dense operand."""
     remark: Callable[[], str] = str
+    calls_to_settle: int = 0
+    """After the first, for work that learns from its earlier calls. They are not timed."""
 
 
 Entrant = Callable[[], Pass | Work]
@@ -169,6 +171,9 @@ class Bench:
         error = error or distance_from(result)
         row |= {"first_call_ms": 1e3 * sum(runner.times.pop()), "error": error(result)}
         del result
+        for _ in range(runner.work.calls_to_settle):
+            runner.call()
+        runner.times.clear()
         row["peak_mb"] = peak_bytes(runner.call, self.device, name) / 1e6
         return runner, error
 

@@ -25,14 +25,14 @@ def ours(system: System, device: str, **options: Any) -> Pass:
     """On a pattern of its own, so that its first call includes all analysis."""
     rows, cols = (torch.from_numpy(indices).to(device) for indices in system.pattern.tocoo().coords)
     values, b = (torch.from_numpy(array).to(device) for array in (system.values, system.b))
-    A, infos = tsolve.SparseMatrix.from_coo(rows, cols, values.requires_grad_(), system.pattern.shape), []
+    A, infos = tsolve.SparseMatrix(tsolve.Pattern(rows, cols, system.pattern.shape), values.requires_grad_()), []
 
     def forward() -> Tensor:
         x, info = tsolve.solve_ex(A.with_values(1 * values), b, **options)
         infos[:] = [info]
         return x
 
-    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), lambda: account(infos[0]))
+    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), lambda: account(infos[0]), calls_to_settle=4)
 
 
 def run(bench: Bench) -> None:

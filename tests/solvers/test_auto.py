@@ -187,6 +187,15 @@ def test_a_pattern_remembers_which_attempt_worked(device):
         torch.use_deterministic_algorithms(False)
 
 
+def test_it_looks_again_when_the_remembered_factors_no_longer_fit(monkeypatch, device):
+    A = sparse(poisson(24, shift=-0.1), device=device)
+    assert outcome(A)[0] == "direct" and outcome(A) == ("direct", None, [])
+    monkeypatch.setattr(memory, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 0)
+    monkeypatch.setattr(memory, "fits", lambda *_: False)
+    assert outcome(2 * A)[0] == "minres"
+
+
 def test_it_looks_again_when_the_remembered_route_fails(device):
     A, floating = (sparse(matrix, device=device) for matrix in (poisson(29, shift=-2.1), graph_laplacian(29, True)))
     assert outcome(A)[0] == "direct" and outcome(A) == ("direct", None, [])

@@ -5,6 +5,7 @@ about the time that the factors would take, and then gives way to them. Whicheve
 takes at most about twice as long. All that is known here of a solver is what it says about itself.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -119,20 +120,29 @@ class Auto(LinearSolver):
 
     def _learning(self, problem: Problem, symmetry: Symmetry, key: Hashable) -> tuple[Plan, Result, LinearSolver]:
         """Solve by a new plan, which skips the attempts that failed on the pattern's last matrix of this kind."""
-        options, reader = self._options, problem.A.reader
+        options, A, reader = self._options, problem.A, problem.A.reader
         learns = not (options.asks_to_iterate or is_deterministic())
-        plan = self._plan(problem, symmetry, sum(reader.recall((_SPENT, key))[-1:]) if learns else None)
-        plan.symmetry = symmetry
         route_key = Route, key, symmetry, options.rtol, options.atol, options.nullspace is None
-        for route in filter(None, reader.recall(route_key)[-1:] if learns else ()):
-            plan.follow_route(route, problem.A)
-        has_skipped = plan.start is not None
-        result, last = self._follow(plan, problem)
-        if has_skipped and np.isin(result.status[..., STATUS], _MAY_SUCCEED_OTHERWISE).any():
+        route: Route | None = (None, *reader.recall(route_key))[-1] if learns else None
+        if route is not None and route.factors_all:  # No estimate is needed, and making them takes milliseconds.
+            default = options.chosen_preconditioner(has_entries=True)
+            plan = self._factoring(self._methods(symmetry, default)[0].with_preconditioner(default), _patience(A.n))
+        else:
+            plan = self._plan(problem, symmetry, sum(reader.recall((_SPENT, key))[-1:]) if learns else None)
+            if route is not None:
+                plan.follow_route(route, A)
+        plan.symmetry = symmetry
+        if route is not None and (route.factors_all or plan.start is not None):
+            with contextlib.suppress(MemoryError):  # A new plan allows for the memory that there is now.
+                result, last = self._follow(plan, problem)
+                if not np.isin(result.status[..., STATUS], _MAY_SUCCEED_OTHERWISE).any():
+                    reader.remember(route_key, route if route.factors_all else plan.route())
+                    return plan, result, last
             reader.remember(route_key, None)
             return self._learning(problem, symmetry, key)
+        result, last = self._follow(plan, problem)
         if learns and plan.start is not None and (plan.ran_out or problem.b.numel() >= _WORTH_REMEMBERING):
-            reader.remember(route_key, Route(plan.start.copy(), plan.ran_out))
+            reader.remember(route_key, plan.route())
         return plan, result, last
 
     def _has_factors(self, A: SquareOperator, state: list[Plan]) -> bool:

@@ -34,6 +34,11 @@ class Plan:
     step_time: float = 0.0
     """Of the first attempt, if the time that it takes on this pattern counts towards an analysis."""
 
+    def route(self) -> "Route":
+        assert self.start is not None and self.rest is not None
+        factors_all = isinstance(self.rest[-1].inner, Factorisation) and bool((self.start == len(self.rest)).all())
+        return Route(self.start.copy(), self.ran_out, factors_all)
+
     def follow_route(self, route: "Route", A: SquareOperator) -> None:
         """Start where an earlier plan on the pattern ended, unless this one has no such attempt."""
         if self.decide is not None and route.start.max() <= len(rest := self.decide(A, route.ran_out)):
@@ -45,6 +50,8 @@ class Route(NamedTuple):
 
     start: Counts
     ran_out: bool
+    factors_all: bool
+    """Whether every system ended with the factorisation."""
 
 
 def follow(plan: Plan, goal: Goal, first_run: Result | None) -> tuple[Result, LinearSolver]:

@@ -27,6 +27,10 @@ ON_CPU, ON_GPU = Rates(3e5, 300, 9, 0.05, scaling=0.75), Rates(1e6, 5, 0.05, 1.5
 TO_ANALYSE, _SUPERLU = Rates(0, 300, 30), Rates(3e5, 1500, 60, 0.45)
 
 
+def fits_on_host(size: int) -> bool:
+    return size <= memory.SHARE * memory.available_memory()
+
+
 def _is_tiny(structure: Structure) -> bool:
     return structure.entries + structure.shape[0] < _WORTH_ANALYSING
 
@@ -34,15 +38,15 @@ def _is_tiny(structure: Structure) -> bool:
 def multifrontal_time(A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
     """To factor and solve once. It is infinite if the factors would not fit in memory."""
     structure, values, itemsize = A.given, A.given_values, 16 if workload.is_complex else 8
-    room, is_general = memory.SHARE * memory.available_memory(), symmetry == Symmetry.GENERAL
+    is_general = symmetry == Symmetry.GENERAL
     if _is_tiny(structure):
-        fits = workload.systems * itemsize * 2 * A.n**2 <= room
+        fits = fits_on_host(workload.systems * itemsize * 2 * A.n**2)
         return (ON_CPU if workload.on_cpu else ON_GPU).time(workload, 3 * workload.entries) if fits else math.inf
     matching = first_matching(structure, is_general=is_general, has_zero_diagonal=A.has_zero_diagonal)
     analysis = analysis_for(structure, values, Matching.NONE if symmetry == Symmetry.DEFINITE else matching)
     sizes = analysis, Kind.GENERAL if is_general else Kind.HERMITIAN, len(values), itemsize
     on_host, share = place_to_factor(*sizes, values.device) == HOST, sizes[1].sides / structure.members
-    if on_host and bytes_to_factor(*sizes, HOST) > room:
+    if on_host and not fits_on_host(bytes_to_factor(*sizes, HOST)):
         return math.inf
     rates = ON_CPU if on_host else ON_GPU
     return rates.time(workload, share * analysis.entries, share * analysis.multiply_adds, analysis.steps)
@@ -65,7 +69,7 @@ def bytes_for_superlu(structure: Structure, values: Tensor) -> int:
 
 def superlu_time(A: StoredOperator, workload: Workload) -> float:
     """Any values may call for pivoting, so memory allows for it. Time does only where the pattern calls for it."""
-    if workload.systems * bytes_for_superlu(A.given, A.given_values) > memory.SHARE * memory.available_memory():
+    if not fits_on_host(workload.systems * bytes_for_superlu(A.given, A.given_values)):
         return math.inf
     entries, multiply_adds = _in_each_factor(A.given, A.given_values)
     fill = 1 if has_symmetric_pattern(A.given) and not A.has_zero_diagonal else _FILL_OF_PIVOTING

@@ -179,7 +179,7 @@ class Direct(Factorisation):
         return state.is_definite
 
     def time(self, A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
-        if _BYTES_TO_ANALYSE_AN_ENTRY * A.structure.entries > memory.SHARE * memory.available_memory():
+        if not cost.fits_on_host(_BYTES_TO_ANALYSE_AN_ENTRY * A.structure.entries):
             return math.inf
         return self._time(A, workload, symmetry)
 

@@ -56,12 +56,16 @@ def _launch_all(
     words = array("q", [*(field for struct in structs for field in struct), 0, 0, 0])
     starts = np.cumsum([0, *map(len, structs)]).tolist()
     addresses = array("q", [words.buffer_info()[0] + 8 * start for start in starts])
-    table, last = addresses.buffer_info()[0], starts[-1]
+    table, last, is_first = addresses.buffer_info()[0], starts[-1], True
     for number, words[last], words[last + 1], words[last + 2] in phases:
         function, layers, threads, shared = kernels[number]
         if (blocks := layers * words[last + 1]) >= _MOST_BLOCKS:
             raise ValueError("this direct solve is too large for one launch: split its batch")
-        function.start(blocks, threads, table, False, shared)
+        if is_first:
+            function.start(blocks, threads, table, False, shared)
+        else:
+            function.start_early(blocks, threads, table, shared)
+        is_first = False
 
 
 class DeviceFactors:

@@ -22,6 +22,7 @@ struct Place {
     const int64 layer = blockIdx.x / unsigned(phase.count);
     task = phase.tasks[blockIdx.x % unsigned(phase.count)], front = tree.fronts[task.front];
     copy = numbers.copies[layer / sides], side = layer % sides, updates = work.updates + layer * work.room;
+    wait_for_earlier_launch();
   }
 };
 

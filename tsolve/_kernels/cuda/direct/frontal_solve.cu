@@ -29,6 +29,7 @@ struct Place {
     y = vectors.work + (layer * vectors.columns + column) * (2 * tree.n + vectors.room);
     found = y + tree.n, updates = found + tree.n, inverses = numbers.inverse_pivots + copy * tree.n + front.first;
     end = min(front.width, phase.pivot + SOLVED_TOGETHER), reach = front.size - end > TALL_FRONT ? end : front.size;
+    wait_for_earlier_launch();
   }
 
   // The front's right-hand side.

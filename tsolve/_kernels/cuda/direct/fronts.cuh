@@ -4,6 +4,14 @@
 
 #define FRONT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
+// Most launches are short, and each depends on the one before. From Hopper on, the next one is set up meanwhile, and
+// reads its part of the tree. Every thread must call this, so that a launch cannot end before an earlier one.
+inline void wait_for_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 struct Front {
   int64 first, width, size, row_start, value_start, child_start, child_end, parent;
 };

@@ -8,7 +8,7 @@ import itertools
 import math
 from array import array
 from collections.abc import Hashable, Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import Structure, byref, c_int, c_uint, c_void_p
 from typing import TypeVar
 
 import torch
@@ -31,6 +31,16 @@ T = TypeVar("T")
 Word = Tensor | int | None
 Argument = Word | tuple[Word, ...]
 """A tensor passes its address and None a null pointer. A tuple is a struct of eight-byte fields."""
+
+
+class _LaunchConfig(Structure):
+    """The driver's CUlaunchConfig."""
+
+    _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint))
+
+
+# A CUlaunchAttribute that turns on programmatic stream serialisation. Its value is a union of 64 bytes.
+_MAY_OVERLAP = array("q", [6, 1, *[0] * 7])
 
 
 @functools.cache
@@ -59,6 +69,8 @@ class Kernel:
     def __init__(self, program: Program, name: str, device: int) -> None:
         self._device, self._context, self._function = device, context_of(device), c_void_p()
         self._launch, self._launch_cooperatively = library().cuLaunchKernel, library().cuLaunchCooperativeKernel
+        self._launch_with_attributes = library().cuLaunchKernelEx
+        self._can_overlap = torch.cuda.get_device_capability(device) >= (9, 0)
         module, per_unit = _module(program, device), c_int()
         with self._context as driver:
             check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
@@ -88,6 +100,16 @@ class Kernel:
         with self._context:
             check(launch(*settings))
         return stream
+
+    def start_early(self, blocks: int, threads: int, addresses: int, shared: int) -> None:
+        """As `start`, right after another launch. The kernel may begin before that one has ended, so it must call
+        `wait_for_earlier_launch` before it touches any results."""
+        sizes, stream = (blocks, 1, 1, threads, 1, 1, shared), current_stream(self._device)
+        config = _LaunchConfig(sizes, stream, _MAY_OVERLAP.buffer_info()[0], 1)
+        may_try = self._can_overlap and current_device() == self._device
+        # As in `start`, the driver refuses if another context is current.
+        if not may_try or self._launch_with_attributes(byref(config), self._function, c_void_p(addresses), None):
+            self.start(blocks, threads, addresses, False, shared)
 
     def launch(
         self, blocks: int, threads: int, *arguments: Argument, cooperative: bool = False, shared: int = 0
