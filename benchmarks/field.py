@@ -238,7 +238,7 @@ def control(rng: Generator, scale: float) -> System:
 
     def kkt() -> sp.sparray:
         dynamics = np.eye(12, 16) + rng.normal(size=(12, 16)) * np.repeat([0.05, 1], [12, 4])
-        now, before = sp.block_diag([sp.eye_array(12, 16)] * steps), sp.block_diag([dynamics] * steps, "csr")
+        now, before = (sp.block_diag([sp.coo_array(block)] * steps, "csr") for block in (np.eye(12, 16), dynamics))
         constraints = now - sp.eye_array(12 * steps, k=-12) @ before
         barriers = sp.diags_array(1 + np.exp(rng.uniform(-14, 9, 16 * steps)))
         return sp.block_array([[barriers, constraints.T], [constraints, None]])

@@ -261,7 +261,8 @@ def test_a_bad_member_of_a_batch_is_flagged_and_the_others_are_solved(name, patt
     A, b = tsolve.as_sparse(dense if patterns == "one pattern" else dense.to_sparse()), random_like(dense, 256)
     x, info = tsolve.solve_ex(A, b, method="cg", preconditioner=BUILT_IN[name])
     assert info.status.tolist() == [0, 9, 0, 8] and info.iterations.max() < 60
-    assert_near(x[[0, 2]], torch.linalg.solve(dense[[0, 2]], b))
+    for member in (0, 2):  # After torch.set_num_threads, MKL's LU of a batch can be wrong.
+        assert_near(x[member], torch.linalg.solve(dense[member], b))
 
 
 @every_preconditioner
