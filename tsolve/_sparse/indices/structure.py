@@ -18,6 +18,9 @@ from .validation import check_range
 # Kernels step a little past the end of a row or an array before they test for it.
 _LARGEST_FOR_INT32 = 2**31 - 2**20
 
+# On the CPU, torch selects from a vector three times as fast as from the rows of a matrix.
+_LONG_ROW = 4096
+
 # From here on, a sampled product gains more from going row by row than it loses to putting the entries back in order.
 _MANY_COLUMNS = 16
 
@@ -111,7 +114,12 @@ class Orientation:
     def gather(self, values: Tensor) -> Tensor:
         """The distinct values in this order. May alias `values`."""
         values, order = self.distinct(plain(values))
-        return values if order is None else self.take(values, order)
+        if order is None:
+            return values
+        if values.is_cpu and values.ndim == 2 and len(values) and len(order) >= _LONG_ROW:
+            rows = [row.index_select(0, order) for row in values]
+            return rows[0][None] if len(rows) == 1 else torch.stack(rows)
+        return self.take(values, order)
 
     def take(self, values: Tensor, indices: Tensor) -> Tensor:
         """values[..., indices], for indices that are kept with a pattern."""
