@@ -104,7 +104,7 @@ class Refined(LinearSolver):
         is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
         if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
             return None, None
-        if A.scale is not None or options.working_operator(A) is not A:
+        if A.scale is not None or options.working_operator(A) is not problem.A:
             return None, None
 
         def is_hopeless_now(x: Tensor) -> Mask:
