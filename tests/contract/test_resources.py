@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tsolve
 from tsolve._kernels import cpu, kernels_for
 from tsolve._solvers import memory
-from tsolve._solvers.direct.factors import SeparateFactors
-from tsolve._solvers.direct.solver import Factors
+from tsolve._solvers.direct.factors import Factors
+from tsolve._solvers.direct.separate import SeparateFactors
 from tsolve._solvers.preconditioners.sweeps import SweepState
 
 

@@ -18,7 +18,7 @@ from problems import METHODS, poisson, random_like, relative_residual, sparse, s
 
 import tsolve
 from tsolve._kernels.cuda.runtime import driver
-from tsolve._solvers.direct.solver import Factors
+from tsolve._solvers.direct.factors import Factors
 from tsolve._torch import handles
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")

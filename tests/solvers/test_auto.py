@@ -1,5 +1,7 @@
 """What "auto" chooses, and what it does when that fails."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -18,6 +20,7 @@ from problems import (
 
 import tsolve
 from tsolve._solvers import auto, memory
+from tsolve._solvers.direct import cost
 
 
 @pytest.fixture(autouse=True)
@@ -240,3 +243,29 @@ def test_a_trial_that_ends_near_the_rounding_floor_goes_on_to_the_tolerance(firs
     first_trial(int(tsolve.solve_ex(A, b, method="cg")[1].iterations) - 6)
     _, info = tsolve.solve_ex(A, b)
     assert info.converged and info.residual <= 1e-5
+
+
+def test_a_thousand_columns_go_straight_to_the_factors(device):
+    A = sparse(poisson(70), device=device)
+    x, info = tsolve.solve_ex(A, b := random_like(A, 4900, 1000))
+    assert relative_residual(A, x, b).max() <= 1e-8
+    assert device.type != "cpu" or (info.method, info.fallbacks) == ("direct", ())
+
+
+@pytest.mark.parametrize(("options", "last"), [({}, "direct"), ({"preconditioner": "jacobi"}, "cg")])
+def test_a_solver_that_is_used_again_and_again_changes_to_factors(options, last, factored):
+    A = sparse(tsolve.gallery.poisson((18, 18, 18)).to_scipy())
+    solver, b, methods = tsolve.Solver(A, **options), random_like(A, 18**3), []
+    for _ in range(150):
+        x, info = solver.solve_ex(b)
+        methods.append(info.method)
+        assert relative_residual(A, x, b) <= 1e-8
+    assert methods == sorted(methods) and (methods[4], methods[-1]) == ("cg", last)
+    assert factored == [1] * (last == "direct")
+
+
+@pytest.mark.parametrize(("capability", "least", "most"), [((9, 0), 1, 1), ((8, 0), 1.2, 2), ((8, 9), 10, 30)])
+def test_the_cost_of_factors_counts_the_cards_double_precision(capability, least, most, monkeypatch):
+    card = SimpleNamespace(major=capability[0], minor=capability[1], multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert least <= cost.rates_on.__wrapped__(torch.device("cuda", 0)).multiply_add / cost.ON_GPU.multiply_add <= most

@@ -24,6 +24,11 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
+def moduli_of(values: Tensor) -> Tensor:
+    """|values|, for those of a whole matrix."""
+    return torch.abs(values, out=kernels_for(values.device).new_result(values.real, values.shape))
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Resolved, and detached too, for a tensor that is kept or worked on in torch operations."""
     return resolved(tensor.detach() if tensor.requires_grad else tensor)

@@ -272,6 +272,9 @@ class Kernels(Protocol):
     IS_ASYNCHRONOUS: bool
     """Whether `read` has to wait."""
 
+    def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+        """As `like.new_empty`, in the memory that is quickest to fill."""
+
     def in_use(self, *tensors: Tensor) -> None:
         """Work that is queued now reads these tensors of a pattern's, which may be freed before it runs."""
 
@@ -289,6 +292,9 @@ class Kernels(Protocol):
 
     def invert(self, matrices: Tensor) -> Tensor:
         """The inverses of small dense matrices, without a wait. That of a singular one is not finite."""
+
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        """values[..., indices]."""
 
     def sum_runs(self, values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
         """Entry e of the result is the sum of values[:, order[runs[e]:runs[e + 1]]]."""

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from .._kernels import moduli_of
 from .._kernels.interface import MAX_EXPONENT, Scaling
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
+from .ranks import ALONE
 
 if TYPE_CHECKING:
     from .stored import StoredOperator
@@ -40,13 +42,17 @@ def can_equilibrate(reader: Reader) -> bool:
 
 def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     """The values of R A C and their scaling, for A as it was given."""
-    moduli, ranks = widen(A.given_values).abs().nan_to_num_(0, 0), A.ranks
+    moduli, ranks = moduli_of(widen(A.given_values)).nan_to_num_(0, 0), A.ranks
+
+    def product(side: int, x: Tensor) -> Tensor:
+        return A.product_with(moduli, x, adjoint=bool(side))
 
     def log_norms(logs: Tensor) -> Tensor:
-        """Zero for an empty row or column."""
+        """Zero for an empty row or column. If the moduli are symmetric, the rows may stand for the columns."""
         factors = logs.exp2()[:, :, None]
-        sums = [factors[side] * A.product_with(moduli, factors[1 - side], adjoint=bool(side)) for side in (0, 1)]
-        return torch.stack(sums).squeeze(2).log2_().nan_to_num_(0, 0, 0)
+        for side, sums in enumerate([product(side, factors[-1 - side]) for side in range(len(logs))]):
+            factors[side].mul_(sums)
+        return factors.squeeze(2).log2_().nan_to_num_(0, 0, 0)
 
     logs = (-0.5 * widen(A.unscaled.diagonal).abs().log2()).nan_to_num_(0, 0, 0).expand(2, -1, -1)
     norms = log_norms(logs)
@@ -54,7 +60,7 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     *_, zeros_on_diagonal, _ = A.statistics_table
     is_active = (ranks.largest(excess) > 1) | (zeros_on_diagonal > 0)
     if A.reader.holds(_ITERATES, is_active.any()):
-        logs = _balanced(A, log_norms, logs, is_active)
+        logs = _balanced(A, log_norms, logs[:1] if _is_symmetric(A, moduli) else logs, is_active).expand_as(logs)
 
     # Rounded apart, so that rounding errors in the entries cannot make R differ from C.
     common, opposite = ((logs[0] + logs[1]) / 2).round_(), ((logs[0] - logs[1]) / 2).round_()
@@ -62,7 +68,15 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     rows, columns = factors = torch.ldexp(torch.ones_like(factors), factors)
     spread = (ranks.largest(factors).sqrt() * ranks.largest(1 / factors).sqrt()).prod(0)
     at_entries = A.whole.sampled_product(*factors.view(2, len(moduli), factors[0].numel() // len(moduli), 1))
-    return (widen(A.given_values) * at_entries).to(A.given_values.dtype), Scaling(rows, columns, spread)
+    scaled = at_entries * A.given_values if A.given_values.is_complex() else at_entries.mul_(A.given_values)
+    return scaled.to(A.given_values.dtype), Scaling(rows, columns, spread)
+
+
+def _is_symmetric(A: "StoredOperator", moduli: Tensor) -> bool:
+    """If it is so exactly, and can be found out. The columns' sweeps would then repeat the rows' bit for bit."""
+    if A.reader.is_capturing or A.ranks is not ALONE or not A.given.is_symmetric:
+        return False
+    return torch.equal(A.given.by_rows.gather(moduli), A.given.by_cols.gather(moduli))
 
 
 def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor) -> Tensor:
@@ -88,8 +102,8 @@ def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: 
             break
         count = (count + 1) * (ranks.total((step * velocity).sum((0, 2)))[:, None] >= 0)
         momentum = count / (count + 3)
-        velocity = momentum * velocity + step
-        logs = (logs + momentum * velocity + step).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
+        velocity.mul_(momentum).add_(step)
+        logs = logs.addcmul(momentum, velocity).add_(step).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
     if not reader.is_capturing:
         reader.remember(_SWEEPS, sweep)
     return best

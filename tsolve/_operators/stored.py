@@ -248,6 +248,16 @@ class StoredOperator(SquareOperator):
     def is_finite(self) -> Mask:
         return self.statistics.broken_rows == 0
 
+    @property
+    def has_tested_as_given(self) -> bool:
+        """Whether `statistics` are those of `given_values`, with the test for symmetry."""
+        return self._is_prepared and self._tested_symmetry and not self.is_adjoint
+
+    def row_norms(self) -> Tensor:
+        """The (systems, n) 1-norms of the rows without `scale`, in double precision."""
+        ones = torch.ones_like(self.like, dtype=torch.float64)[:, None]
+        return self.kernels.magnitudes(self.unscaled, ones).squeeze(1)
+
     def _symmetry_table(self) -> Tensor:
         return self.statistics_table if self._tested_symmetry else self._pack(test_symmetry=True)[1]
 

@@ -35,6 +35,7 @@ from .protocol import (
     default_iteration_limit,
 )
 from .refine import Refined
+from .sharing import SHARING
 
 # A first attempt gets at least this many nanoseconds, which nobody notices.
 _MOMENT = 15e6
@@ -42,6 +43,9 @@ _MOMENT = 15e6
 # With fewer elements in b, an attempt that fails before its steps run out costs next to nothing. Such a solve is better
 # left independent of the earlier ones.
 _WORTH_REMEMBERING = 500
+
+# Hardly any iteration ends sooner, so factors that take no longer, as with many columns, come first.
+_FEW_STEPS = 20
 
 _SPENT = "the time spent iterating"
 
@@ -60,6 +64,12 @@ def _suited(native: Sequence[LinearSolver], symmetry: Symmetry, flexible: bool) 
 def _patience(n: int) -> int:
     """A second-order problem in 2D takes about 4√n steps."""
     return max(1000, 16 * math.isqrt(n))
+
+
+def _workload_of(problem: Problem) -> Workload:
+    structure, (systems, columns, n) = problem.A.structure, problem.b.shape
+    entries = structure.by_rows.sorting.csr.cols.shape[0] // structure.members
+    return Workload(n, entries, systems, columns, problem.b.is_complex(), problem.b.is_cpu)
 
 
 class Auto(LinearSolver):
@@ -91,10 +101,17 @@ class Auto(LinearSolver):
             plan = Plan(Refined(factorisation, options))
             result, last = self._follow(plan, problem)
         elif state:
-            result, last = self._follow(plan := state[0], problem)
+            state[0] = plan = self._for_repeated_solves(state[0], problem)
+            result, last = self._follow(plan, problem)
         else:
             plan, result, last = self._learning(problem, scaled.symmetry(), key)
             state.append(plan)
+        if isinstance(last, Krylov) and self._may_change_to_factors(A):
+            steps = float(result.status[..., ITERATIONS].max())
+            plan.solves, plan.time_spent = (
+                plan.solves + 1,
+                plan.time_spent + steps * last.step_time(_workload_of(problem)),
+            )
         if plan.step_time and plan.start is None:
             time = plan.step_time * float(result.status[..., ITERATIONS].max())
             A.reader.remember((_SPENT, key), time + sum(A.reader.recall((_SPENT, key))[-1:]))
@@ -145,6 +162,24 @@ class Auto(LinearSolver):
             reader.remember(route_key, plan.route())
         return plan, result, last
 
+    def _may_change_to_factors(self, A: SquareOperator) -> bool:
+        """Only a Solver's set-up, which is not shared, can count on further solves."""
+        is_free = self._options.backend == NATIVE and not (self._options.asks_to_iterate or is_deterministic())
+        return is_free and SHARING not in A.shared_states and A.entries is not None and A.ranks is ALONE
+
+    def _for_repeated_solves(self, plan: Plan, problem: Problem) -> Plan:
+        """Change to factors once they would have been faster for all the solves so far, their analysis included."""
+        factorisation, method = self._factorisation, plan.first.inner
+        if plan.time_spent < _MOMENT or factorisation is None or not isinstance(method, Krylov):
+            return plan
+        workload, symmetry = _workload_of(problem)._replace(solves=plan.solves), plan.symmetry or Symmetry.GENERAL
+        spare = plan.time_spent - factorisation.time_to_analyse(workload)
+        if spare < factorisation.least_time(workload) or spare < factorisation.time(problem.A, workload, symmetry):
+            return plan
+        factoring = self._factoring(method, _patience(problem.A.n))
+        factoring.symmetry = plan.symmetry
+        return factoring
+
     def _has_factors(self, A: SquareOperator, state: list[Plan]) -> bool:
         """From a log-determinant."""
         factorisation, is_untried = self._factorisation, not state or state[0].start is None
@@ -194,9 +229,7 @@ class Auto(LinearSolver):
         if factorisation is None:
             return Plan(Refined(method, options), self._in_turn(methods[1:], default))
 
-        structure, shape = A.structure, problem.b.shape
-        entries = structure.by_rows.sorting.csr.cols.shape[0] // structure.members
-        workload = Workload(shape[2], entries, shape[0], shape[1], problem.b.is_complex(), problem.b.is_cpu)
+        workload = _workload_of(problem)
         is_free = options.backend == NATIVE and options.preconditioner == "auto" and not A.has_zero_diagonal
         is_free = is_free and symmetry != Symmetry.HERMITIAN
         if A.ranks is not ALONE:  # There are no factors, and a step takes another time on each rank.
@@ -211,7 +244,13 @@ class Auto(LinearSolver):
             return self._factoring()
 
         patient, advice = _patience(A.n), self._advice(A, workload, method) if is_free else None
-        step_time = 0.0
+        step_time, is_cost_known = 0.0, options.backend == NATIVE and not options.asks_to_iterate
+        few_steps = _FEW_STEPS * method.step_time(workload)
+        may_be_cheaper = few_steps > max(
+            _MOMENT, factorisation.time_to_analyse(workload), factorisation.least_time(workload)
+        )
+        if is_cost_known and may_be_cheaper and factorisation.time(A, workload, symmetry) < few_steps:
+            return self._factoring(method, patient)
         if advice is not None:
             may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
             if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
@@ -219,7 +258,6 @@ class Auto(LinearSolver):
             first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)
         else:
             # A pattern is analysed once iterating on it has taken about as long as that would.
-            is_cost_known = options.backend == NATIVE and not options.asks_to_iterate
             debt = factorisation.time_to_analyse(workload) - (spent or 0)
             trial = _steps_in(max(_MOMENT, factorisation.least_time(workload), debt), method, workload)
             step_time = method.step_time(workload) * (is_cost_known and spent is not None and debt > _MOMENT)

@@ -33,6 +33,9 @@ class Plan:
     """What `decide` was told."""
     step_time: float = 0.0
     """Of the first attempt, if the time that it takes on this pattern counts towards an analysis."""
+    solves: int = 0
+    time_spent: float = 0.0
+    """On the steps of those solves, if the set-up is a `Solver`'s."""
 
     def route(self) -> "Route":
         assert self.start is not None and self.rest is not None

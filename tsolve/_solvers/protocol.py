@@ -133,6 +133,8 @@ class Workload(NamedTuple):
     columns: int
     is_complex: bool
     on_cpu: bool
+    solves: int = 1
+    """Of that size, one after the other."""
 
     @property
     def work(self) -> int:
@@ -163,6 +165,9 @@ class LinearSolver(ABC):
     needs_entries = False
     needs_whole_matrix = False
     """If so, it takes no ShardedMatrix."""
+
+    tests_symmetry = False
+    """If its set-up does, the test is made while the matrix is packed."""
 
     takes_users_units = False
     """If so, it gets the matrix as it was given, and not equilibrated."""
@@ -265,10 +270,12 @@ class Rates(NamedTuple):
     def time(self, workload: Workload, entries: float, multiply_adds: float = 0, steps: int = 0) -> float:
         """For that much in each system."""
         traffic, arithmetic = (1.7, 3.7) if workload.is_complex else (1, 1)
-        traffic *= 1 + (workload.columns - 1) / 16
+        traffic *= 1 + ((workload.columns + 1) * workload.solves - 2) / 16
         each = traffic * (self.unknown * workload.rows + self.entry * entries)
         work = workload.systems * (each + arithmetic * self.multiply_add * multiply_adds)
-        return self.call + self.step * steps + work / torch.get_num_threads() ** self.scaling
+        return (self.call + self.step * steps) * (
+            3 + workload.solves
+        ) / 4 + work / torch.get_num_threads() ** self.scaling
 
 
 class Factorisation(LinearSolver):

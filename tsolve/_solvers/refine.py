@@ -74,7 +74,7 @@ class Refined(LinearSolver):
         self.inner, self.name, self._options, self.trial = inner, inner.name, options, trial
 
     def solve(self, state: None, problem: Problem) -> Result:
-        problem.A.prepare()
+        problem.A.prepare(test_symmetry=self.inner.tests_symmetry and problem.role == "forward")
         if problem.A.reader.is_capturing:
             return self.captured(problem)
         result, first_run = self.at_once(problem)

@@ -123,7 +123,7 @@ def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
 
     _keep_within_budget(A.values.device)
     # A state may refer to the values, and the user may change those while another call relies on it.
-    copies = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    copies = [A.kernels.new_result(tensor, tensor.shape).copy_(tensor.detach()) for tensor in tensors]
     state = solver.new_state(A.on_copy(copies[0]))
     peers.add(new := _Shared(solver, A, (state, copies), peers))
     _waiting[id(new)] = new

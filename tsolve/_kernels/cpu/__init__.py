@@ -40,6 +40,9 @@ IS_ASYNCHRONOUS = False
 
 _NO_SCALE = np.empty(0)
 
+# torch's gather uses one thread and takes several times as long, but needs no compiling.
+_WORTH_A_KERNEL = 2**17
+
 arrange = arrange_for_products = OffsetCsr
 invert, keep_for_replay = portable.invert, portable.keep_for_replay
 
@@ -62,6 +65,17 @@ def read(*tables: Tensor) -> list[Reals]:
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(array)
+
+
+def take(values: Tensor, indices: Tensor) -> Tensor:
+    if values.shape[:-1].numel() * len(indices) < _WORTH_A_KERNEL or values.itemsize == 2:
+        return portable.take(values, indices)
+    given, result = (
+        values.numpy(force=True).reshape(-1, values.shape[-1]),
+        new_result(values, (*values.shape[:-1], len(indices))),
+    )
+    products.gather(len(given), len(indices), given, indices.numpy(), result.numpy().reshape(len(given), -1))
+    return result
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:
@@ -127,7 +141,7 @@ def pack(layout: OffsetCsr, values: Tensor, *, test_symmetry: bool) -> tuple[Pac
     array, systems = values.numpy(), values.shape[0] * layout.members
     allowed = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps if test_symmetry else -1.0
     diagonal, found = np.empty((systems, layout.n), array.dtype), np.empty((len(Statistics._fields), systems))
-    matrix_kernels.statistics(systems, layout.work, layout.rows, array, allowed, diagonal, found)
+    matrix_kernels.statistics(systems, layout.work, layout.rows, layout.mirrors, array, allowed, diagonal, found)
     return Packed(layout, values, torch.from_numpy(diagonal)), torch.from_numpy(found)
 
 
@@ -160,7 +174,15 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
     moved, r, norms = np.empty_like(rhs), np.empty_like(rhs), np.empty((ALL_NORMS, len(rhs)))
     given = [rhs[:0] if vectors is None else as_tasks(vectors) for vectors in step[:2]]
     given.append(_NO_SCALE if step.unit is None else step.unit.numpy().ravel())
-    arrays = tuple(factors.numpy() for factors in scaling), tuple(given), rhs, moved, r, norms
+    arrays = (
+        tuple(factors.numpy() for factors in scaling),
+        tuple(given),
+        rhs,
+        moved,
+        r,
+        norms,
+        *equilibrated.scratch_for(r),
+    )
     layout, entries = matrix.layout, (matrix.values.numpy(), matrix.diagonal.numpy())
     equilibrated.equilibrated_residual(len(rhs), layout.work, layout.rows, *entries, shape[1], *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))

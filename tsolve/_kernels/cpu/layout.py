@@ -1,5 +1,6 @@
 """The host's side of rows.py."""
 
+import numpy as np
 from torch import Tensor
 
 from ..indexing import expand_starts, offset_dtype
@@ -17,6 +18,8 @@ class OffsetCsr:
         self.rows = starts.numpy(), offsets.numpy(), (0,) * block
         self.height, self.members, self.n = profile.height, profile.members, profile.height // profile.members
         self.entries = profile.entries
+        self.mirrors = np.zeros(self.entries, self.rows[0].dtype)
+        """For `mirror_of`. It takes no memory until that fills it."""
         self.work = profile.entries // self.members + 4 * self.n
         """The cost of one pass over a system's rows, with a row's vector updates counted as four entries."""
 

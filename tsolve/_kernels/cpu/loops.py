@@ -25,7 +25,7 @@ from ..interface import (
 )
 from .bicgstab import bicgstab
 from .cg import cg
-from .equilibrated import equilibrated_residual
+from .equilibrated import equilibrated_residual, scratch_for
 from .gmres import gmres
 from .interleaving import Interleaving, interleaving_for
 from .layout import OffsetCsr
@@ -106,7 +106,7 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         diagonal = np.empty((systems, n), a.dtype)
         found = np.empty((len(Statistics._fields), systems))
         norms = np.empty((ALL_NORMS if solve.is_uneven else 4, tasks))
-        statistics(systems, *pattern, a, allowed, diagonal, found)
+        statistics(systems, *pattern, layout.mirrors, a, allowed, diagonal, found)
         divisors = (abs(diagonal) if solve.by_modulus else diagonal) if solve.jacobi else diagonal[:, :0]
         with np.errstate(all="ignore"):
             inverses = 1 / divisors
@@ -115,7 +115,9 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)
         if solve.is_uneven:
             scaling, step = (ones, ones, found[-1]), (iterate, rhs[:0], norms[0, :0])
-            equilibrated_residual(tasks, *pattern, a, diagonal, columns, scaling, step, rhs, x, r, norms)
+            equilibrated_residual(
+                tasks, *pattern, a, diagonal, columns, scaling, step, rhs, x, r, norms, *scratch_for(r)
+            )
         else:
             residual(tasks, *pattern, a, columns, norms[0, :0], rhs, iterate, rhs[:0], x, r, norms)
         return torch.from_numpy(x.reshape(b.shape)), [found, state, norms]

@@ -3,8 +3,8 @@
 import math
 
 from ..interface import MAX_EXPONENT
-from .rows import Rows, column_of, entries_of, matrix_of, row_times, value_at
-from .scalars import wide
+from .rows import Rows, column_of, entries_of, matrix_of, mirror_of, row_times
+from .scalars import modulus, wide
 from .team import (
     Array,
     LaunchDescriptor,
@@ -21,7 +21,13 @@ from .team import (
 
 @kernel_in_order
 def statistics(
-    launch: LaunchDescriptor, pattern: Rows, values: Array, asymmetry_allowed: float, diagonal: Array, found: Array
+    launch: LaunchDescriptor,
+    pattern: Rows,
+    mirrors: Array,
+    values: Array,
+    asymmetry_allowed: float,
+    diagonal: Array,
+    found: Array,
 ) -> None:
     """A negative `asymmetry_allowed` skips the test for symmetry. It is relative to each row's 1-norm."""
     team, systems = join(launch)
@@ -32,14 +38,14 @@ def statistics(
         for row in share_rows(team, A[0]):
             norm, a_ii = 0.0, a.dtype.type(0)
             for at in entries_of(A, row):
-                norm += abs(wide(a[at]))
+                norm += modulus(a[at])
                 if column_of(A, row, at) == row:
                     a_ii = a[at]
             if asymmetry_allowed >= 0:
                 asymmetry = 0.0
                 for at in entries_of(A, row):
-                    mirror = value_at(A, a, column_of(A, row, at), row)
-                    asymmetry += abs(wide(a[at]) - wide(mirror).conjugate())
+                    mirror = mirror_of(A, mirrors, a, row, at)
+                    asymmetry += modulus(wide(a[at]) - wide(mirror).conjugate())
                 asymmetric += asymmetry > asymmetry_allowed * norm
             if not math.isfinite(norm):
                 broken += 1
@@ -48,11 +54,11 @@ def statistics(
                 exponents += math.frexp(norm)[1]
                 largest = max(largest, norm)
                 if a_ii != 0:
-                    least = min(least, abs(wide(a_ii)))
+                    least = min(least, modulus(a_ii))
                 else:
                     for at in entries_of(A, row):
                         if a[at] != 0:
-                            least = min(least, abs(wide(a[at])))
+                            least = min(least, modulus(a[at]))
             positive += a_ii.real > 0
             negative += a_ii.real < 0
             if a_ii == 0:
@@ -83,7 +89,7 @@ def magnitudes(launch: LaunchDescriptor, pattern: Rows, values: Array, columns: 
         for row in share_rows(team, A[0]):
             bound = 0.0
             for at in entries_of(A, row):
-                bound += abs(wide(a[at])) * abs(wide(source[column_of(A, row, at)]))
+                bound += modulus(a[at]) * modulus(source[column_of(A, row, at)])
             result[row] = bound
 
 
@@ -116,7 +122,7 @@ def residual(
 
         magnitude, weight = 0.0, 1 / b.size
         for row in rows:
-            magnitude += abs(wide(b[row])) * weight
+            magnitude += modulus(b[row]) * weight
         unit = unit_of(total(team, magnitude, 0.0, 0.0)[0])
         x_unit = unit / scale[system] if scale.size else unit
 
@@ -133,7 +139,7 @@ def residual(
                 for at in entries_of(A, row):
                     term = wide(a[at]) * wide(x[column_of(A, row, at)])
                     product += term
-                    bound += abs(term)
+                    bound += modulus(term)
                 product, bound = product * x_unit, bound * x_unit
             target = wide(b[row]) * unit
             miss = target - product

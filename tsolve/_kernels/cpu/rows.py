@@ -13,6 +13,8 @@ from .team import Array, inline, inline_in_order
 
 ONE, TWO = np.uint64(1), np.uint64(2)
 
+_NOT_STORED = -1
+
 Rows = tuple[Array, Array, tuple[int, ...]]
 
 
@@ -82,12 +84,22 @@ def row_times(rows: Rows, values: Array, row: np.uint64, x: Array) -> Any:
 
 
 @inline
-def value_at(rows: Rows, values: Array, row: np.uint64, col: np.uint64) -> Any:
+def _position_of(rows: Rows, row: np.uint64, col: np.uint64) -> int:
     entries = entries_of(rows, row)
     low, high = np.uint64(entries.start), np.uint64(entries.stop)
     while low < high:
         middle = (low + high) // TWO
         if column_of(rows, row, middle) == col:
-            return values[middle]
+            return np.int64(middle)
         low, high = (middle + ONE, high) if column_of(rows, row, middle) < col else (low, middle)
-    return narrow(values, 0)
+    return _NOT_STORED
+
+
+@inline
+def mirror_of(rows: Rows, mirrors: Array, values: Array, row: np.uint64, entry: np.uint64) -> Any:
+    """The value of the transpose at an entry. `mirrors` starts as zeros, and keeps the results of the searches. Threads
+    that race for one of them write the same number."""
+    if mirrors[entry] == 0:
+        mirrors[entry] = _position_of(rows, column_of(rows, row, entry), row) + 2
+    position = mirrors[entry] - 2
+    return narrow(values, 0) if position == _NOT_STORED else values[np.uint64(position)]

@@ -1,5 +1,6 @@
 """Arithmetic that reads the same for real and complex numbers of either precision, and for SIMD packs of them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,21 @@ def _real_dot(a: Any, b: Any) -> Any:
 
 by_column(conjugate)
 by_column(real_dot)
+
+
+def modulus(value: Any) -> float:
+    """In double precision."""
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(modulus, strict=False, jit_options={"forceinline": True})
+def _modulus(value: Any) -> Any:
+    def of_complex(value: Any) -> float:
+        """`abs` guards against overflow and underflow, which makes it ten times as slow."""
+        squares = wide(value).real ** 2 + wide(value).imag ** 2
+        return math.sqrt(squares) if 1e-290 < squares < 1e290 or value == 0 else abs(wide(value))
+
+    return of_complex if isinstance(value, types.Complex) else lambda value: abs(wide(value))
 
 
 def epsilon_of(array: Array) -> float:

@@ -38,6 +38,7 @@ __all__ = [
 arrange_for_products, product, sampled_rows = Multiplier, Multiplier.product, Multiplier.sample
 biased_product, both_gradients = Multiplier.biased_product, Multiplier.both_gradients
 schedule, substitute = Schedule, Schedule.substitute
+new_result, take = portable.new_result, portable.take
 
 
 def storage_name(profile: Profile) -> str:

@@ -1,6 +1,6 @@
 """Every kernel in torch operations: the reference for the compiled ones, and the path for other devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,10 @@ def _times_vector(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
     return _sum_segments(values * x[:, csr.cols], csr.starts)
 
 
+def new_result(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return like.new_empty(shape)
+
+
 def in_use(*tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.is_cuda:
@@ -66,6 +70,10 @@ def invert(matrices: Tensor) -> Tensor:
         return torch.stack([invert(matrix) for matrix in matrices])
     inverses, failed = torch.linalg.inv_ex(matrices)
     return inverses.masked_fill_((failed != 0)[..., None, None], torch.nan)
+
+
+def take(values: Tensor, indices: Tensor) -> Tensor:
+    return values.index_select(-1, indices)
 
 
 def sum_runs(values: Tensor, order: Tensor, runs: Tensor) -> Tensor:

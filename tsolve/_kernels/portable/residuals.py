@@ -22,7 +22,7 @@ def widen(tensor: Tensor) -> Tensor:
 def unit_of(magnitude: Tensor) -> Tensor:
     """The power of two that brings a float64 magnitude to between 1/2 and 1."""
     exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
-    return torch.ldexp(torch.ones_like(magnitude), -exponent.double())
+    return ((1023 - exponent.long()) << 52).view(torch.float64)  # By its bits, since `ldexp` calls the slow `pow`.
 
 
 def residual_from(

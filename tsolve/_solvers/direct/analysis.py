@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._sparse.indices import derived
-from ..._sparse.indices.positions import distinct_entries, scipy_graph
+from ..._sparse.indices.positions import distinct_entries
 from ..._sparse.indices.structure import Structure
 from ..._torch.shortcuts import is_deterministic
 from .worker import interruptibly
@@ -28,16 +27,6 @@ class Matching(Enum):
     """It moves the matched entries onto the diagonal."""
 
 
-def _is_symmetric(structure: Structure) -> bool:
-    graph = scipy_graph(structure)
-    transposed = graph.tocsc()
-    return np.array_equal(transposed.indptr, graph.indptr) and np.array_equal(transposed.indices, graph.indices)
-
-
-def has_symmetric_pattern(structure: Structure) -> bool:
-    return derived.once(_is_symmetric, structure)
-
-
 def has_own_kernels(device: torch.device) -> bool:
     """Otherwise the host factors and solves."""
     return device.type == "cuda" and torch.version.hip is None
@@ -51,7 +40,7 @@ def first_matching(structure: Structure, *, is_general: bool, has_zero_diagonal:
             return matching
     if not has_zero_diagonal:
         return Matching.NONE
-    return Matching.COLUMNS if is_general and not has_symmetric_pattern(structure) else Matching.PAIRS
+    return Matching.COLUMNS if is_general and not structure.is_symmetric else Matching.PAIRS
 
 
 def analysis_for(structure: Structure, values: Tensor, matching: Matching, *, renew: bool = False) -> "Analysis":

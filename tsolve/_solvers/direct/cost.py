@@ -1,8 +1,10 @@
 """What factoring a pattern would take, in memory and in time. Times are in nanoseconds."""
 
+import functools
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._kernels.multifrontal.layout import Kind
@@ -12,7 +14,7 @@ from ..._sparse.indices.positions import scipy_graph
 from ..._sparse.indices.structure import Structure
 from .. import memory
 from ..protocol import Rates, Workload
-from .analysis import Matching, analysis_for, first_matching, has_symmetric_pattern
+from .analysis import Matching, analysis_for, first_matching
 from .multifrontal import HOST, bytes_to_factor, place_to_factor
 
 # A smaller batch is factored in about a millisecond whatever its fill, so its cost is not worth an analysis.
@@ -25,6 +27,21 @@ _FILL_OF_PIVOTING = 3
 # These are fitted to meshes in 2D and 3D.
 ON_CPU, ON_GPU = Rates(3e5, 300, 9, 0.05, scaling=0.75), Rates(1e6, 5, 0.05, 1.5e-4, step=5e4)
 TO_ANALYSE, _SUPERLU = Rates(0, 300, 30), Rates(3e5, 1500, 60, 0.45)
+
+# The multiply-adds in double precision that a multiprocessor does in each cycle, by compute capability, as the CUDA
+# Programming Guide lists them. All other cards do 2 or 4.
+_DOUBLE_PRECISION_LANES = {(6, 0): 32, (7, 0): 32, (8, 0): 32, (9, 0): 64, (10, 0): 64}
+
+
+@functools.cache
+def rates_on(device: torch.device) -> Rates:
+    """ON_GPU is fitted to an H100, which spends about half of a multiply-add's time on the arithmetic itself."""
+    if device.type != "cuda":
+        return ON_CPU if device == HOST else ON_GPU
+    card = torch.cuda.get_device_properties(device)
+    lanes = _DOUBLE_PRECISION_LANES.get((card.major, card.minor), 2)
+    slowdown = 132 / card.multi_processor_count * (1 + 64 / lanes) / 2
+    return ON_GPU._replace(multiply_add=slowdown * ON_GPU.multiply_add)
 
 
 def fits_on_host(size: int) -> bool:
@@ -45,11 +62,10 @@ def multifrontal_time(A: StoredOperator, workload: Workload, symmetry: Symmetry)
     matching = first_matching(structure, is_general=is_general, has_zero_diagonal=A.has_zero_diagonal)
     analysis = analysis_for(structure, values, Matching.NONE if symmetry == Symmetry.DEFINITE else matching)
     sizes = analysis, Kind.GENERAL if is_general else Kind.HERMITIAN, len(values), itemsize
-    on_host, share = place_to_factor(*sizes, values.device) == HOST, sizes[1].sides / structure.members
-    if on_host and not fits_on_host(bytes_to_factor(*sizes, HOST)):
+    place, share = place_to_factor(*sizes, values.device), sizes[1].sides / structure.members
+    if place == HOST and not fits_on_host(bytes_to_factor(*sizes, HOST)):
         return math.inf
-    rates = ON_CPU if on_host else ON_GPU
-    return rates.time(workload, share * analysis.entries, share * analysis.multiply_adds, analysis.steps)
+    return rates_on(place).time(workload, share * analysis.entries, share * analysis.multiply_adds, analysis.steps)
 
 
 def _in_each_factor(structure: Structure, values: Tensor) -> tuple[float, float]:
@@ -72,7 +88,7 @@ def superlu_time(A: StoredOperator, workload: Workload) -> float:
     if not fits_on_host(workload.systems * bytes_for_superlu(A.given, A.given_values)):
         return math.inf
     entries, multiply_adds = _in_each_factor(A.given, A.given_values)
-    fill = 1 if has_symmetric_pattern(A.given) and not A.has_zero_diagonal else _FILL_OF_PIVOTING
+    fill = 1 if A.given.is_symmetric and not A.has_zero_diagonal else _FILL_OF_PIVOTING
     return workload.systems * _SUPERLU.time(workload._replace(systems=1), fill * entries, fill**1.5 * multiply_adds)
 
 

@@ -18,8 +18,8 @@ from ..._sparse.operands import is_single
 from ..messages import CHECK_THE_CODE, REMEDY_FOR_SINGULAR, symmetric_in_words
 from ..protocol import Factorisation
 from .analysis import Matching, analysis_for
+from .factors import Factors, statistics_of
 from .multifrontal import Multifrontal
-from .solver import Factors, statistics_of
 from .triangles import Triangles
 
 # Rounding the entries moves an eigenvalue of a matrix with a unit diagonal by about an epsilon.

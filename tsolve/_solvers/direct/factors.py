@@ -1,92 +1,188 @@
-"""Factors that another library makes for one system at a time, in double precision whatever the matrix's."""
+"""The factors of one set of values: which kind they are, and what takes their place if they fail."""
 
 import functools
-import threading
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Mask
-from ..._sparse.indices.structure import Structure
-from ..._sparse.operands import is_single
-from ..._sparse.systems import CsrMatrices
+from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Counts, Mask, Statistics
+from ..._kernels.multifrontal.layout import Kind
+from ..._kernels.portable import widen
+from ..._operators.stored import StoredOperator
+from ..._sparse.indices.structure import Orientation, Structure
+from ..._sparse.systems import CsrPatterns
 from ...backend import Matrix
+from .. import memory
 from ..protocol import Factorisation
-from .cost import bytes_for_superlu
-from .worker import Worker, stop_if
-
-Solve = Callable[[Tensor, bool], Tensor]
-"""solve(b, adjoint), for (n, columns)."""
-
-# Relative to each row: enough to survive rounding in the elimination, and far below any eigenvalue that matters.
-_SHIFT = 1e-13
-
-# The null vector in x is b's rounding error over the shift. This keeps it moderate in single precision too.
-_SHIFT_IN_SINGLE = 1e-9
-
-Factor = Callable[[Matrix], Solve | None]
-"""As `Backend.factor`."""
+from ..sharing import SHARING
+from . import cost, superlu
+from .analysis import Matching, analysis_for, first_matching
+from .multifrontal import HOST, Multifrontal
+from .precision import passes_allowed, remember_loss
+from .separate import SeparateFactors, Solve
 
 
-def _shifted(A: Matrix, relative: float) -> Matrix | None:
-    """A singular matrix with its diagonal moved. Refinement on its factors converges if b is in the range."""
-    from scipy.sparse import csr_array, diags_array
+def statistics_of(structure: Structure, values: Tensor, of_rows: Statistics | None = None) -> Statistics:
+    """Here an entry that has no stored mirror image must be negligible in its column, as well as in its row."""
 
-    matrix = csr_array(tuple(t.cpu().numpy() for t in (A.values, A.cols, A.crow)), shape=A.shape)
-    row_norms = abs(matrix).sum(1)
-    shift = relative * np.where(row_norms > 0, row_norms, row_norms.max())
-    if not shift.all():
-        return None
-    matrix = matrix + diags_array(np.where(matrix.diagonal().real < 0, -shift, shift))
-    crow, cols, values = (torch.from_numpy(a).to(A.values.device) for a in (matrix.indptr, matrix.indices, matrix.data))
-    return Matrix(crow, cols, values, A.shape)
+    def of(orientation: Orientation) -> Statistics:
+        _, table = orientation.kernels.pack(orientation.layout, orientation.gather(values), test_symmetry=True)
+        return Statistics(*orientation.kernels.read(table)[0])
+
+    found = of_rows or of(structure.by_rows)
+    if bool(found.asymmetric_rows.all()) or structure.is_symmetric:
+        return found
+    return found._replace(asymmetric_rows=found.asymmetric_rows + of(structure.by_cols).asymmetric_rows)
 
 
-class SeparateFactors:
-    """Those of each system of a batch are made when first needed, and serve A and Aᴴ alike."""
+def _kind_of(structure: Structure, values: Tensor, statistics: Statistics) -> Kind:
+    """That which all finite systems of the batch are."""
+    if not statistics.asymmetric_rows[statistics.broken_rows == 0].any():
+        return Kind.HERMITIAN
+    if not (values.is_complex() and structure.is_symmetric):
+        return Kind.GENERAL
+    own, mirrored = structure.by_rows.gather(values), structure.by_cols.gather(values)
+    tolerance = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps
+    # A sample shows the asymmetry of most matrices that have any.
+    is_close = (torch.allclose(own[:, ::step], mirrored[:, ::step], tolerance, 0) for step in (61, 1))
+    is_symmetric = torch.equal(own, mirrored) or all(is_close)
+    return Kind.SYMMETRIC if is_symmetric else Kind.GENERAL
 
-    def __init__(
-        self, solver: Factorisation, matrices: CsrMatrices, factor: Factor, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        """`device` is where the factors are solved with, and `dtype` is that of the solve."""
-        self._matrices, self._factor, self._device = matrices, factor, device
-        self._shifts = [0, _SHIFT] if solver.admits_singular else [0.0]
-        if solver.is_shifted:
-            self._shifts = [_SHIFT_IN_SINGLE if is_single(dtype) else _SHIFT]
-        self._worker = Worker()
-        self._factors = self._worker.kept
 
-    def nbytes(self, structure: Structure) -> int:
-        """Of the factors so far. Any that do not know their size count as SuperLU's estimate."""
-        sizes = [getattr(factor, "nbytes", None) for factor in list(self._factors.values()) if factor is not None]
-        opaque = sizes.count(None) and sizes.count(None) * bytes_for_superlu(structure, self._matrices[0].values)
-        return sum(filter(None, sizes)) + opaque
+def _by_superlu(structure: Structure, values: Tensor, A: Matrix) -> Solve | None:
+    remedy = "Solve with method='minres' or 'gmres', which need no factors"
+    memory.require_memory(cost.bytes_for_superlu(structure, values), "SuperLU's LU factors of A", remedy)
+    return superlu.factor(A)
+
+
+def separate_factors(solver: Factorisation, structure: Structure, values: Tensor) -> SeparateFactors:
+    """SuperLU's, on the host."""
+    patterns = CsrPatterns.of(structure.by_rows, structure.shape[1], HOST, split=True)
+    matrices = patterns.with_values(widen(structure.by_rows.gather(values)))
+    return SeparateFactors(solver, matrices, functools.partial(_by_superlu, structure, values), HOST, values.dtype)
+
+
+class Factors:
+    """Those of one set of values. They serve A and Aᴴ alike, and live as long as the set-up of their values."""
+
+    def __init__(self, solver: Factorisation, A: StoredOperator) -> None:
+        structure, values, n = A.given, A.given_values, A.n
+        self._solver, self._structure, self._values = solver, structure, values
+        statistics = statistics_of(structure, values, A.statistics if A.has_tested_as_given else None)
+        self._kind = _kind_of(structure, values, statistics)
+        signs = (statistics.positive_diagonal == n).astype(np.int64) - (statistics.negative_diagonal == n)
+        self.signs: Counts = signs * ((statistics.asymmetric_rows == 0) & (statistics.broken_rows == 0))
+        """That of the diagonal, for each Hermitian system on which it has one sign. Zero for the others."""
+        self._matching, self._has_renewed = Matching.NONE, False
+        if self.signs.all():
+            self._kind = Kind.DEFINITE
+        else:
+            is_general, has_zeros = self._kind is Kind.GENERAL, bool(statistics.zero_diagonal.any())
+            self._matching = first_matching(structure, is_general=is_general, has_zero_diagonal=has_zeros)
+        self._made: dict[tuple[Kind, Matching], Multifrontal] = {}
+        self._row_norms = A.row_norms() if A.has_tested_as_given and self._kind is not Kind.GENERAL else None
+        # A Solver's factors serve many solves, and a user who names the method expects all the digits.
+        self._may_trade_digits = solver.admits_singular and SHARING in A.shared_states
+        self._single: Multifrontal | None = None
+        self._passes_allowed: float | None = None
+        self._has_failed_in_single = False
+        self.uses_superlu = np.full(len(signs), solver.is_last_resort)
+        self.is_definite = False
+        """Whether a log-determinant has found every system to be so."""
+
+    def _multifrontal(self, kind: Kind, matching: Matching) -> Multifrontal:
+        if (kind, matching) not in self._made:
+            analysis = analysis_for(self._structure, self._values, matching)
+            self._made.setdefault(
+                (kind, matching), Multifrontal(analysis, kind, self._structure, self._values, row_norms=self._row_norms)
+            )
+        return self._made[kind, matching]
+
+    def _in_single_precision(self, columns: int) -> Multifrontal | None:
+        """The first solve decides, unless there are other factors by then."""
+        if self._passes_allowed is None and not self._made:
+            analysis, kind, values = (
+                analysis_for(self._structure, self._values, self._matching),
+                self._kind,
+                self._values,
+            )
+            if allowed := passes_allowed(analysis, kind, values, columns, for_speed=self._may_trade_digits):
+                self._single = Multifrontal(
+                    analysis, kind, self._structure, values, row_norms=self._row_norms, is_single=True
+                )
+            self._passes_allowed = allowed
+        return self._single
+
+    def _refined_solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
+        if (single := self._in_single_precision(b.shape[1])) is not None:
+            x, are_useful = single.refined_solve(b, wanted, adjoint=adjoint)
+            if are_useful[wanted].all():
+                # Many solves may share these factors. Once they have lost as much as they saved, others take over.
+                if (share := single.passes_made / (self._passes_allowed or 1)) > 1:
+                    remember_loss(single.analysis)
+                self._single = single if share <= 2 else None
+                return x, are_useful
+            del x, single
+            self._give_up_single_precision()
+        return self._multifrontal(self._kind, self._matching).refined_solve(b, wanted, adjoint=adjoint)
+
+    def _give_up_single_precision(self) -> None:
+        if (single := self._single) is not None:
+            remember_loss(single.analysis)
+        self._single, self._has_failed_in_single = None, True
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        single = ("single precision: A was factored in double precision instead",) * self._has_failed_in_single
+        return single + ("static pivots: SuperLU factored A instead",) * bool(self.uses_superlu.any())
+
+    def cholesky(self) -> Multifrontal:
+        """As L D Lᴴ. They mean something only for the systems that have a sign."""
+        return self._multifrontal(Kind.DEFINITE, Matching.NONE)
+
+    @functools.cached_property
+    def _last_resort(self) -> SeparateFactors:
+        return separate_factors(self._solver, self._structure, self._values)
+
+    def nbytes(self) -> int:
+        own = sum(factors.nbytes for factors in (*self._made.values(), self._single) if factors is not None)
+        return own + (self._last_resort.nbytes(self._structure) if self.uses_superlu.any() else 0)
 
     def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
-        """x for the wanted (systems, columns) of b, and those of them that have not met a zero pivot."""
-        if missing := [system for system in np.flatnonzero(wanted.any(1)).tolist() if system not in self._factors]:
-            stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-            self._worker.run(functools.partial(self._factor_systems, missing, stream))
-        solved = wanted & np.array([self._factors.get(system) is not None for system in range(len(b))])[:, None]
-        side = b.to(self._device)
-        x = torch.zeros_like(side)
-        for system in np.flatnonzero(solved.any(1)).tolist():
-            columns = slice(None) if solved[system].all() else np.flatnonzero(solved[system]).tolist()
-            x[system, columns] = self._factors[system](side[system, columns].mT.contiguous(), adjoint).mT
-        return x.to(b.device), solved
+        """As `SeparateFactors.solve`."""
+        by_superlu = wanted & self.uses_superlu[:, None]
+        if not (own := wanted & ~by_superlu).any():
+            return self._last_resort.solve(b, wanted, adjoint=adjoint)
+        x, are_useful = self._refined_solve(b, own.any(1), adjoint=adjoint)
+        own &= are_useful[:, None]
+        if not by_superlu.any():
+            return x, own
+        others, solved = self._last_resort.solve(b, by_superlu, adjoint=adjoint)
+        return others.where(torch.from_numpy(by_superlu[..., None]).to(x.device), x), own | solved
 
-    def _factor_systems(self, systems: list[int], stream: torch.cuda.Stream | None, cancelled: threading.Event) -> None:
-        if stream is not None:  # The caller's, since this runs on the worker thread.
-            torch.cuda.set_stream(stream)
-        for system in systems:
-            stop_if(cancelled)
-            if system not in self._factors:  # Another thread may have asked first.
-                self._factors[system] = self._first_that_succeeds(self._matrices[system])
+    def strengthen(self, failed: Mask) -> bool:
+        """First double precision, then a matching for these very values, and then SuperLU for those that still fail."""
+        if self._single is not None:
+            self._give_up_single_precision()
+            return True
+        if not (failed & ~self.uses_superlu).any():
+            return False
+        if not self._has_renewed and not self._are_semidefinite(failed):
+            self._has_renewed, old = True, self._multifrontal(self._kind, self._matching).analysis
+            matching = Matching.COLUMNS if self._kind is Kind.GENERAL else Matching.PAIRS
+            if analysis_for(self._structure, self._values, matching, renew=True) is not old:
+                self._made.pop((self._kind, self._matching))
+                self._kind, self._matching = min(self._kind, Kind.HERMITIAN), matching
+                return True
+        self.uses_superlu = self.uses_superlu | failed
+        if self.uses_superlu.all():
+            self._made.pop((self._kind, self._matching), None)
+        return True
 
-    def _first_that_succeeds(self, A: Matrix) -> Solve | None:
-        for shift in self._shifts if len(A.cols) else ():
-            if (nearby := _shifted(A, shift) if shift else A) is not None and (factors := self._factor(nearby)):
-                return factors
-        return None
+    def _are_semidefinite(self, systems: Mask) -> bool:
+        """If so, their pivots were as good as any. Rounding leaves a zero one with either sign."""
+        if self._kind is not Kind.DEFINITE:
+            return False
+        pivots = self.cholesky().pivots().real.cpu().numpy()[systems] * self.signs[systems, None]
+        return bool((pivots > -(torch.finfo(self._values.dtype).eps ** (1 / 3))).all())

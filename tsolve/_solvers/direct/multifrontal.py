@@ -1,5 +1,6 @@
-"""The multifrontal factors of a batch, on its own device if they fit there, and in double precision."""
+"""The multifrontal factors of a batch, on its own device if they fit there."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels import resolved
+from ..._kernels import moduli_of, resolved
 from ..._kernels.interface import Counts, Mask
 from ..._kernels.multifrontal.layout import ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Kind
 from ..._kernels.portable.residuals import unit_of, widen
@@ -29,19 +30,19 @@ HOST = torch.device("cpu")
 # Fewer multiply-adds take a moment, so Ctrl-C need not be heard meanwhile.
 _QUICK = 2e9
 
-# Where pivots were replaced, passes through the factors go on until the error that this causes is below the first
-# figure. Factors that leave more than the second of it in each pass are of no use.
-_ERROR_OF_REPLACED_PIVOTS, _SLOWEST_CONTRACTION = 1e-8, 0.03
+# If factors are in single precision or have replaced pivots, passes through them go on until the error that this causes
+# is below the first figure. Factors that leave more than the second of it in each pass are of no use.
+_LARGEST_ERROR, _SLOWEST_CONTRACTION = 1e-8, 0.03
 
 _NAMES = {Kind.GENERAL: "LU", Kind.SYMMETRIC: "LDLᵀ", Kind.HERMITIAN: "LDLᴴ", Kind.DEFINITE: "Cholesky"}
 
 
-def _scales(structure: Structure, values: Tensor, kind: Kind) -> Tensor:
+def _scales(structure: Structure, values: Tensor, kind: Kind, norms: Tensor | None) -> Tensor:
     """(copies, 2, n) powers of two that give the rows and columns norms near 1, so that pivots can be compared."""
-    moduli = values.abs()
-    norms = structure.product(moduli, moduli.new_ones(len(values), structure.shape[0], 1))
-    rows = unit_of(norms if kind is Kind.GENERAL else norms.sqrt_())
-    columns = unit_of(structure.transposed().product(moduli, rows)) if kind is Kind.GENERAL else rows
+    moduli, shape = functools.cache(lambda: moduli_of(values)), (len(values), structure.shape[0], 1)
+    norms = structure.product(moduli(), moduli().new_ones(shape)) if norms is None else norms.reshape(shape)
+    rows = unit_of(norms if kind is Kind.GENERAL else norms.sqrt())
+    columns = unit_of(structure.transposed().product(moduli(), rows)) if kind is Kind.GENERAL else rows
     return torch.stack((rows, columns), 1).squeeze(-1)
 
 
@@ -49,15 +50,15 @@ def _where(systems: Mask, x: Tensor, other: Tensor | int) -> Tensor:
     return x if systems.all() else x.where(torch.from_numpy(systems[:, None, None]).to(x.device), other)
 
 
-def _kernels_on(device: torch.device) -> Any:
+def _kernels_on(device: torch.device, *, is_single: bool = False) -> Any:
     """Imported on first use, since they load Numba."""
     if has_own_kernels(device):
         from ..._kernels.cuda.direct.factors import DeviceFactors
 
         return DeviceFactors
-    from ..._kernels.multifrontal.host.factors import HostFactors
+    from ..._kernels.multifrontal.host.factors import HostFactors, SingleHostFactors
 
-    return HostFactors
+    return SingleHostFactors if is_single else HostFactors
 
 
 def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> int:
@@ -77,25 +78,38 @@ def place_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int
 class Multifrontal:
     """A batch of different patterns counts as one matrix. Each copy of the values is factored when first needed."""
 
-    def __init__(self, analysis: "Analysis", kind: Kind, structure: Structure, values: Tensor) -> None:
+    def __init__(
+        self,
+        analysis: "Analysis",
+        kind: Kind,
+        structure: Structure,
+        values: Tensor,
+        *,
+        row_norms: Tensor | None = None,
+        is_single: bool = False,
+    ) -> None:
+        """Only the host makes factors in single precision. Vectors are in double precision in any case."""
         values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
         self._structure, self._given = structure, values
-        sizes, systems = (analysis, kind, len(values), values.itemsize), len(values) * structure.members
-        self.device = place_to_factor(*sizes, values.device)
+        self.is_single, self._itemsize = is_single, values.itemsize // (1 + is_single)
+        sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
+        self.device = HOST if is_single else place_to_factor(*sizes, values.device)
         if self.device == HOST:
             purpose = f"the {_NAMES[kind]} factors of {'A' if systems == 1 else f'these {systems} systems'}"
+            purpose = f"even in single precision, {purpose}" if is_single else purpose
             remedy = f"{'Split the batch, or solve' if systems > 1 else 'Solve'} with a Krylov method, which needs none"
             memory.require_memory(bytes_to_factor(*sizes, HOST), purpose, remedy)
-        self.scales = _scales(structure, values, kind).to(self.device)
+        self.scales = _scales(structure, values, kind, row_norms).to(self.device)
         self._values = structure.by_rows.gather(values).to(self.device)
         self._factors: Any = None
         self._is_factored, self._lock = np.zeros(len(values), bool), threading.Lock()
         self._passes = np.full(systems, -1)
         """What each system needs, once that is known."""
+        self.passes_made = 0
 
     @property
     def nbytes(self) -> int:
-        return int(self._is_factored.sum()) * self.kind.sides * self.analysis.entries * self._values.itemsize
+        return int(self._is_factored.sum()) * self.kind.sides * self.analysis.entries * self._itemsize
 
     @property
     def is_complete(self) -> bool:
@@ -120,7 +134,8 @@ class Multifrontal:
                 # After Ctrl-C, a thread may still be writing to the factors, so they are kept only on success.
                 factors, was_factored = self._factors, self._is_factored
                 self._factors, self._is_factored = None, np.zeros_like(wanted)
-                factors = factors or _kernels_on(self.device)(self.analysis, self.kind, self._values, self.scales)
+                kernels = _kernels_on(self.device, is_single=self.is_single)
+                factors = factors or kernels(self.analysis, self.kind, self._values, self.scales)
                 if self.device == HOST:
                     self._on_host(lambda is_cancelled: factors.factor(missing, is_cancelled))
                 else:
@@ -137,6 +152,7 @@ class Multifrontal:
         is_conjugated = adjoint and not self.kind.is_hermitian
         whole = b.to(self.device).unflatten(0, (-1, members)).transpose(1, 2).flatten(2)
         side, transposed = resolved(whole.conj() if is_conjugated else whole), adjoint and self.kind is Kind.GENERAL
+        self.passes_made += 1
         x = self._factored(copies).solve(np.flatnonzero(copies), side, transposed=transposed)
         x = (x.conj() if is_conjugated else x).unflatten(2, (members, -1)).transpose(1, 2)
         return resolved(x).view(b.shape).to(b.device)
@@ -159,18 +175,21 @@ class Multifrontal:
         return unstacked(A.product(values, whole), len(x), x.shape[2]).mT
 
     def _passes_for(self, wanted: Mask) -> Counts:
-        """One if no pivot was replaced. Otherwise a solve with a known answer shows how much error each pass leaves."""
+        """One if the factors are exact. Otherwise a solve with a known answer shows how much error each pass leaves."""
         if (is_new := wanted & (self._passes < 0)).any():
             zero_pivot = ZERO_PIVOT_IF_DEFINITE if self.kind is Kind.DEFINITE else ZERO_PIVOT
             least = self._factored(self._copies_of(is_new)).pivots.abs().amin(1).cpu().numpy()
-            passes, is_changed = np.ones_like(self._passes), is_new & (least < zero_pivot).repeat(self._members)
+            passes, is_changed = (
+                np.ones_like(self._passes),
+                is_new & (self.is_single | (least < zero_pivot).repeat(self._members)),
+            )
             if is_changed.any():
                 units = self.scales[:, 1].reshape(len(wanted), 1, -1).to(self._given.device)
                 known = (units * probe(units, 0)).to(self._given.dtype)
                 found = self.solve(self._product(known, adjoint=False), is_changed, adjoint=False)
                 left = ((found - known).abs() / units).amax((1, 2)).cpu().numpy()
-                is_slow = is_changed & (left > _ERROR_OF_REPLACED_PIVOTS) & (left <= _SLOWEST_CONTRACTION)
-                passes[is_slow] = np.ceil(np.log(_ERROR_OF_REPLACED_PIVOTS) / np.log(left[is_slow]))
+                is_slow = is_changed & (left > _LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
+                passes[is_slow] = np.ceil(np.log(_LARGEST_ERROR) / np.log(left[is_slow]))
                 passes[is_changed & ~(left <= _SLOWEST_CONTRACTION)] = 0
             self._passes = np.where(is_new, passes, self._passes)
         return self._passes * wanted

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backend import Matrix
-from .factors import Solve
+from .separate import Solve
 
 # The backward error beyond which diagonal pivots are judged unstable. Refinement mends anything smaller.
 _UNSTABLE = 1e-10

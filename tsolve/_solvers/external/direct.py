@@ -10,7 +10,7 @@ from ..._sparse.backends import Library
 from ..._sparse.indices.structure import Structure
 from ..._sparse.systems import CsrPatterns
 from ..direct.cost import superlu_time
-from ..direct.factors import SeparateFactors
+from ..direct.separate import SeparateFactors
 from ..direct.solver import Direct
 from ..info import Record
 from ..protocol import Workload

@@ -18,9 +18,6 @@ from .validation import check_range
 # Kernels step a little past the end of a row or an array before they test for it.
 _LARGEST_FOR_INT32 = 2**31 - 2**20
 
-# On the CPU, torch selects from a vector three times as fast as from the rows of a matrix.
-_LONG_ROW = 4096
-
 # From here on, a sampled product gains more from going row by row than it loses to putting the entries back in order.
 _MANY_COLUMNS = 16
 
@@ -114,17 +111,12 @@ class Orientation:
     def gather(self, values: Tensor) -> Tensor:
         """The distinct values in this order. May alias `values`."""
         values, order = self.distinct(plain(values))
-        if order is None:
-            return values
-        if values.is_cpu and values.ndim == 2 and len(values) and len(order) >= _LONG_ROW:
-            rows = [row.index_select(0, order) for row in values]
-            return rows[0][None] if len(rows) == 1 else torch.stack(rows)
-        return self.take(values, order)
+        return values if order is None else self.take(values, order)
 
     def take(self, values: Tensor, indices: Tensor) -> Tensor:
         """values[..., indices], for indices that are kept with a pattern."""
         self.kernels.in_use(indices)
-        return values.index_select(-1, indices)
+        return self.kernels.take(values, indices)
 
 
 class Structure:
@@ -166,6 +158,13 @@ class Structure:
     def n(self) -> int:
         """The rows of one system."""
         return self.shape[0] // max(1, self.members)
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether every entry has a mirror image that is stored too."""
+        if "is symmetric" not in (kept := self.by_rows.kept):
+            kept["is symmetric"] = all(map(torch.equal, self.by_rows.sorting.csr, self.by_cols.sorting.csr))
+        return kept["is symmetric"]
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         """(systems, entries) values times (systems, n, columns), or (entries,) values times (n,) or (n, columns)."""

@@ -12,19 +12,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
+from scipy.linalg.blas import find_best_blas_type
 
 from ..compiling import inline, jit
 from ..layout import Array
+from .tile import multiply_tile, tile_shape
 
 _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "NT")
 
-# Up to this many real multiply-adds, a product takes less time than BLAS takes to start.
-_TINY = 4096
+# Up to this many multiply-adds, a product is faster without BLAS.
+_SMALL = 500_000
 
 
 @functools.cache
 def gemm_for(dtype: np.dtype[Any]) -> int:
-    return get_cython_function_address("scipy.linalg.cython_blas", "zgemm" if dtype.kind == "c" else "dgemm")
+    return get_cython_function_address("scipy.linalg.cython_blas", f"{find_best_blas_type(dtype=dtype)[0]}gemm")
 
 
 @intrinsic
@@ -52,6 +54,16 @@ def at(position: int) -> np.uint64:
     return np.uint64(position)
 
 
+@inline
+def multiply_by_tiles(
+    shape: tuple[int, int, int], sign: float, a: Array, b: Array, keep: float, c: Array, strides: tuple[int, ...]
+) -> None:
+    height, width = tile_shape(c)
+    for row in range(0, shape[0], height):
+        for column in range(0, shape[1], width):
+            multiply_tile((row, column), shape, sign, a, b, keep, c, strides)
+
+
 @jit
 def multiply(
     gemm: int,
@@ -67,7 +79,7 @@ def multiply(
     """c = sign · a b + keep · c, with bᵀ for b if it `is_transposed`. `keep` is 0 or 1. c is m × n, and the sums have k
     terms, where (m, n, k) is the shape."""
     (m, n, k), (a_stride, b_stride, c_stride) = shape, strides
-    if m > 1 and m * n * k * (c.itemsize // 8) ** 3 > _TINY:
+    if m > 1 and m * n * k > _SMALL:
         of_b = _TRANSPOSED if is_transposed else _PLAIN
         _call(gemm, (_PLAIN, of_b, m, n, k, sign, a, a_stride, b, b_stride, keep, c, c_stride))
         return
@@ -76,7 +88,7 @@ def multiply(
         for j in range(0 if keep else n):
             c[at(j)] = 0
         for term in range(k if is_transposed else 0):
-            factor = sign * a[at(term)]
+            factor = c.dtype.type(sign * a[at(term)])
             for j in range(n):
                 c[at(j)] += factor * b[at(term * b_stride + j)]
         for j in range(0 if is_transposed else n):
@@ -85,10 +97,4 @@ def multiply(
                 total += a[at(term)] * b[at(j * b_stride + term)]
             c[at(j)] += sign * total
         return
-    for j in range(n):
-        for i in range(0 if keep else m):
-            c[at(j * c_stride + i)] = 0
-        for term in range(k):
-            factor = sign * b[at(term * along + j * across)]
-            for i in range(m):
-                c[at(j * c_stride + i)] += a[at(term * a_stride + i)] * factor
+    multiply_by_tiles(shape, sign, a, b, keep, c, (a_stride, along, across, c_stride))

@@ -7,7 +7,8 @@ import numpy as np
 from ..compiling import inline, jit, variable
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
-from .pivots import SQUARE, diagonalise
+from .pivots import SQUARE, STRIDE, diagonalise
+from .subnormals import flush_subnormals, restore_mode
 from .threads import Schedule, Team, alone, join, parallel_kernel, share, wait
 
 # Columns that are updated together, which is enough for BLAS to reach its speed.
@@ -97,16 +98,18 @@ def _diagonalise_block(
     panels, size, sides, first = numbers.panels, front.size, len(numbers.panels), front.first + k
     corner = front.value_start + k * size + k
     lower, upper, H = panels[0][corner:], panels[sides - 1][corner:], scratch[SQUARE:]
+    for i in range(n * STRIDE):
+        scratch[at(i)] = 0
     for j in range(n):
         for i in range(j, n):
             mirrored = upper[at(j * size + i)]
-            scratch[at(i * n + j)] = mirrored.conjugate() if numbers.is_hermitian else mirrored
-            scratch[at(j * n + i)] = lower[at(j * size + i)]
+            scratch[at(i * STRIDE + j)] = mirrored.conjugate() if numbers.is_hermitian else mirrored
+            scratch[at(j * STRIDE + i)] = lower[at(j * size + i)]
     diagonalise(scratch, H, n, sides, numbers.is_hermitian, zero_pivot, pivots[first:], numbers.inverse_pivots[first:])
     for side in range(sides):
         for j in range(n):
             for i in range(n):
-                panels[side, at(corner + j * size + i)] = H[at(side * SQUARE + j * n + i)]
+                panels[side, at(corner + j * size + i)] = H[at(side * SQUARE + j * STRIDE + i)]
 
 
 @inline
@@ -201,7 +204,7 @@ def factor(
     """`stacks` has a part for each team, and `scratch` for each thread. Once another thread sets `is_cancelled`, the
     arithmetic is skipped, but all threads still meet at their barriers."""
     thread, team_number, team, tasks = join(threads, schedule, len(copies))
-    last = len(schedule.group_starts) - 2
+    last, mode = len(schedule.group_starts) - 2, flush_subnormals(stacks)
     for task in tasks:
         copy, stack, places, work = copies[task], stacks[team_number], schedule.matrix_places, scratch[thread]
         given, own, found = values[copy], one_copy(numbers, copy), pivots[copy]
@@ -222,3 +225,4 @@ def factor(
                         sharers, tree, number, given, own, found, zero_pivot, stack, places, work, is_cancelled
                     )
         wait(team)
+    restore_mode(stacks, mode)

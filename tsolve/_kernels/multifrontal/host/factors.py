@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...cpu.openmp import available_threads
+from ...portable.residuals import unit_of
 from ..analysis import Analysis
 from ..layout import PIVOT_BLOCK, ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Array, Kind
 from . import factor, invert, solve
@@ -50,14 +51,18 @@ def _work_to_factor(analysis: Analysis) -> float:
 class HostFactors:
     """Their memory is set aside at once, and each copy is factored when asked for. All tensors are on the CPU."""
 
+    _DTYPES: tuple[np.dtype[Any], ...] = np.dtype(np.float64), np.dtype(np.complex128)
+
     def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
         """From (copies, entries) values in row-major order, and the (copies, 2, n) scales of A's rows and columns."""
         self._analysis, self._sides, self._values = analysis, kind.sides, values.numpy()
         self._zero_pivot = ZERO_PIVOT_IF_DEFINITE if kind is Kind.DEFINITE else ZERO_PIVOT
-        (copies, _, n), dtype = scales.shape, self._values.dtype
+        (copies, _, n), dtype = scales.shape, self._DTYPES[values.is_complex()]
         self._pivots, inverses = np.ones((2, copies, n), dtype)
         panels = np.empty((copies, kind.sides, analysis.entries), dtype)
-        in_order = np.take_along_axis(scales.numpy(), analysis.tree.orders[None], 2)
+        in_order = np.stack(
+            [scales.numpy()[:, side].take(order, 1) for side, order in enumerate(analysis.tree.orders)], 1
+        )
         self._numbers = Numbers(panels, inverses, in_order, kind.is_hermitian, gemm_for(dtype))
 
     @staticmethod
@@ -75,7 +80,7 @@ class HostFactors:
         return self._numbers
 
     def _empty(self, *shape: int) -> Array:
-        return np.empty(shape, self._values.dtype)
+        return np.empty(shape, self._numbers.panels.dtype)
 
     def factor(self, copies: Array, is_cancelled: Array) -> None:
         analysis, numbers = self._analysis, (self._values, self._numbers, self._pivots, self._zero_pivot)
@@ -94,6 +99,21 @@ class HostFactors:
             arrays = b.numpy(), x.numpy(), vectors, scratch
             solve.solve(threads, analysis.tree, schedule, copies, self._numbers, int(transposed), *arrays)
         return x
+
+
+class SingleHostFactors(HostFactors):
+    """In single precision, which takes half the memory and little over half the time. Values and vectors stay in double
+    precision, and are scaled before they are rounded."""
+
+    _DTYPES = np.dtype(np.float32), np.dtype(np.complex64)
+
+    def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
+        super().__init__(analysis, kind, values, scales)
+        self._scales = scales
+
+    def solve(self, copies: Array, b: Tensor, *, transposed: bool) -> Tensor:
+        unit = unit_of((b.abs() * self._scales[:, int(transposed), None]).amax(-1, keepdim=True))
+        return super().solve(copies, b * unit, transposed=transposed).div_(unit)
 
 
 def entries_to_invert(analysis: Analysis, copies: int) -> int:

@@ -11,6 +11,7 @@ from ..compiling import jit
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
 from .factor import Numbers, one_copy
+from .subnormals import flush_subnormals, restore_mode
 from .threads import Schedule, join, parallel_kernel, wait
 
 MOST_COLUMNS = 32
@@ -94,6 +95,7 @@ def solve(
     stack, and `scratch` for each thread's front. One thread takes all the fronts above the subtrees."""
     runs, last = -(-b.shape[1] // MOST_COLUMNS), len(schedule.group_starts) - 2
     thread, team_number, team, tasks = join(threads, schedule, len(copies) * runs)
+    mode = flush_subnormals(scratch)
     for task in tasks:
         copy, first, y, work = copies[task // runs], task % runs * MOST_COLUMNS, vectors[team_number], scratch[thread]
         given, found = b[copy, first : first + MOST_COLUMNS], x[copy, first : first + MOST_COLUMNS]
@@ -111,3 +113,4 @@ def solve(
             if group == last:
                 wait(team)
         wait(team)
+    restore_mode(scratch, mode)

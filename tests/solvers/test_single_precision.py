@@ -1,0 +1,94 @@
+"""Factors in single precision: when they are made, that refinement restores the digits, and when they give way."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import assert_near, graph_laplacian, random_like, sparse
+from test_direct import of_kind
+
+import tsolve
+from tsolve._kernels.multifrontal.host.factors import HostFactors, SingleHostFactors
+from tsolve._solvers import auto, memory
+from tsolve._solvers.direct import precision
+
+GIVEN_UP = "single precision: A was factored in double precision instead"
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """Of each factorisation. Here "auto" factors at once, and every matrix counts as large."""
+    made, factor = [], HostFactors.factor
+
+    def recording(self, *arguments):
+        made.append("single" if isinstance(self, SingleHostFactors) else "double")
+        factor(self, *arguments)
+
+    monkeypatch.setattr(HostFactors, "factor", recording)
+    monkeypatch.setattr(auto.Auto, "_plan", lambda self, *_: self._factoring())
+    monkeypatch.setattr(precision, "_LEAST_WORK", 0)
+    monkeypatch.setattr(precision, "_SAVED_SHARE", 20)
+    return made
+
+
+def mesh(kind, is_complex=False):
+    grid = tsolve.gallery.poisson((9, 9, 9)).to_scipy()
+    return sp.csr_array(of_kind(kind, grid, is_complex, np.random.default_rng(0)))
+
+
+def solved(A, tolerance=1e-8, **options):
+    """Checks x and the gradient for b against answers that are known."""
+    expected = 1 + random_like(A, A.shape[0], 2).abs().to(A.dtype)
+    x, info = tsolve.solve_ex(A, b := (A @ expected).requires_grad_(), **options)
+    x.backward(A.mH @ expected)
+    assert_near(x, expected, tolerance), assert_near(b.grad, expected, tolerance)
+    return info
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_complex"),
+    [("definite", False), ("saddle point", False), ("permuted", False), ("definite", True), ("permuted", True)],
+)
+@pytest.mark.parametrize("scale", [1, 1e-120, 1e120])
+def test_refinement_restores_the_digits(kind, is_complex, scale, precisions):
+    info = solved(tsolve.as_sparse(scale * mesh(kind, is_complex)))
+    assert precisions == ["single"] and (info.method, info.fallbacks) == ("direct", ())
+    assert torch.tensor(1e-40).mul(1) > 0 and np.float32(1e-40) * np.float32(1) > 0  # Subnormals are back.
+
+
+def test_a_tolerance_near_the_precision_is_met(precisions):
+    assert solved(sparse(mesh("definite")), 1e-13, rtol=1e-14).converged.all() and precisions == ["single"]
+
+
+def test_an_ill_conditioned_matrix_gets_double_precision_and_its_pattern_remembers(precisions):
+    A = sparse(graph_laplacian(40, True) + 1e-10 * sp.eye_array(1600))
+    assert solved(A, 1e-4).fallbacks == (GIVEN_UP,) and precisions == ["single", "double"]
+    assert not solved(A.with_values(2 * A.values), 1e-4).fallbacks and precisions[2:] == ["double"]
+
+
+def test_a_singular_matrix_still_raises(precisions):
+    A = sparse(graph_laplacian(40, True))
+    with pytest.raises(tsolve.SolveError, match="singular"):
+        tsolve.solve(A, 1 + random_like(A, 1600))
+
+
+def test_many_solves_that_share_the_factors_change_to_double_precision(precisions):
+    A = sparse(mesh("definite"))
+    A, u = A.with_values(A.values.requires_grad_()), random_like(A, 729)
+    for _ in range(100):
+        u = tsolve.solve(A, u / u.norm())
+    assert precisions == ["single", "double"]
+
+
+def test_a_named_method_and_a_solver_keep_double_precision(precisions):
+    A = sparse(mesh("definite"))
+    solved(A, 1e-14, method="direct")
+    tsolve.Solver(A).solve(random_like(A, 729))
+    assert precisions == ["double", "double"]
+
+
+def test_a_named_method_takes_single_precision_if_nothing_else_fits(precisions, monkeypatch):
+    A = tsolve.gallery.poisson((36, 36, 36))
+    monkeypatch.setattr(memory, "available_memory", lambda: 150e6)
+    solved(A, method="direct")
+    assert precisions == ["single"]
