@@ -6,7 +6,8 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 
 from . import backend, compat, distributed, gallery, io, nn
 from ._operators.matrix_free import LinearOperator
-from ._ops.logdet import logdet
+from ._ops.cholesky import cholesky
+from ._ops.logdet import logdet, slogdet
 from ._ops.lstsq import lstsq
 from ._ops.matmul import matmul, sampled_matmul
 from ._ops.solve import solve, solve_ex
@@ -36,6 +37,7 @@ __all__ = [
     "as_sparse",
     "backend",
     "block_diag",
+    "cholesky",
     "compat",
     "diags",
     "dirichlet",
@@ -48,6 +50,7 @@ __all__ = [
     "matmul",
     "nn",
     "sampled_matmul",
+    "slogdet",
     "solve",
     "solve_ex",
     "solve_triangular",

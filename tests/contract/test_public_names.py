@@ -31,6 +31,8 @@ MODULES = {
         "dirichlet": "A, b, fixed, values=0.0",
         "eye": f"n, *, {PLACE}",
         "logdet": "A",
+        "slogdet": "A",
+        "cholesky": "A",
         "lstsq": "A, b, *, damp=0.0, rtol=None, max_iterations=None",
         "matmul": "A, B, *, backend='torch'",
         "sampled_matmul": "pattern, U, V",

@@ -28,12 +28,12 @@ from watching import Operations
 
 import tsolve
 
-KINDS = ["definite", "lower", "upper"]
+KINDS = ["definite", "general", "lower", "upper"]
 
 
 def example(kind, n, complex_=False, seed=0):
     matrix = dominant(n, hermitian=kind == "definite", complex_=complex_, seed=seed)
-    return matrix if kind == "definite" else sp.tril(matrix) if kind == "lower" else sp.triu(matrix)
+    return matrix if kind in ("definite", "general") else sp.tril(matrix) if kind == "lower" else sp.triu(matrix)
 
 
 def assert_as_dense(A, tolerance=1e-12):
@@ -66,7 +66,7 @@ def test_any_order_with_duplicates_and_stored_zeros(kind, n, complex_, zeros, se
 def test_a_batch_may_mix_the_kinds(one_pattern, complex_, device):
     members = [example(kind, 40, complex_, seed).toarray() for seed, kind in enumerate(KINDS * 2)]
     members[-1] = np.diag(members[-1].diagonal())
-    members = torch.tensor(np.array(members), device=device).view(2, 3, 40, 40)
+    members = torch.tensor(np.array(members), device=device).view(2, 4, 40, 40)
     A = tsolve.as_sparse(members if one_pattern else members.to_sparse())
     assert_as_dense(A)
     assert_as_dense(A.with_values(torch.stack((A.values, 2 * A.values))))
@@ -182,7 +182,7 @@ SECOND_ORDER = {
 
 
 @pytest.mark.parametrize("mode", FIRST_ORDER)
-@pytest.mark.parametrize("kind", ["definite", "lower", "different patterns"])
+@pytest.mark.parametrize("kind", ["definite", "general", "lower", "different patterns"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_derivatives_in_every_mode(mode, kind, dtype, device):
     ours, theirs, theta = twins(kind, dtype, device)
@@ -314,12 +314,11 @@ def test_values_changed_before_backward_are_noticed():
 
 
 FAILURES = [
-    (dominant(30, hermitian=False), "A is not symmetric, nor triangular"),
-    (tridiagonal(30, 3 + 1j), "A is not Hermitian"),
-    (sp.block_diag((poisson(3), [[1e-30, 0], [1e3, 1e30]])), "A is not symmetric"),
-    (-poisson(6), "not positive definite: the diagonal entry in row 0"),
-    ([[1.0, 1], [1, 0]], "not positive definite: the diagonal entry in row 1"),
-    (poisson(12, shift=-2.1), "not positive definite: it has a negative eigenvalue"),
+    (-poisson(5), "negative determinant"),
+    ([[1.0, 1], [1, 0]], "negative determinant"),
+    ([[1.0, 2], [3, 4]], "negative determinant"),
+    ([[1.0, 2], [3, 6]], "singular to working precision"),
+    (-graph_laplacian(4, True), "singular to working precision"),
     ([[1.0, 1], [1, 1]], "singular to working precision"),
     *((graph_laplacian(side, True), "singular to working precision") for side in (2, 3, 4, 5, 40, 41)),
     (sp.block_diag((poisson(3), [[0.0]])), "singular: a row is empty"),
@@ -341,7 +340,7 @@ def test_a_failure_names_its_cause(matrix, cause, single, device):
 
 
 def test_a_failure_names_its_system(device):
-    A = sparse(poisson(4), device=device)
+    A = sparse(poisson(5), device=device)
     with pytest.raises(tsolve.SolveError, match=r"for system \(1, 0\): A is not positive definite"):
         tsolve.logdet(A.with_values(torch.tensor([[1, 2], [-1, 3]], device=device)[..., None] * A.values))
 

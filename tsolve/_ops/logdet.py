@@ -1,23 +1,23 @@
-"""The log-determinant and its derivative rules.
+"""The log-determinant, with or without its sign, and its derivative rules.
 
 d log det A = tr(A⁻¹ Ȧ), so the derivative for each entry is that entry of A⁻ᵀ. The second derivative, −tr(A⁻¹ Ȧ A⁻¹ Ḃ),
-reads A⁻¹ outside the pattern, and is refused. That is a primitive of its own, so only a pass that needs it fails.
+reads A⁻¹ outside the pattern, and is refused.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
-from .._solvers.direct.determinant import log_determinants, transposed_inverse
+from .._solvers.direct.determinant import signed_logarithms, transposed_inverse
 from .._solvers.options import Options
 from .._solvers.request import RAISE, Context, Request, Setup, solver_for
 from .._solvers.sharing import SHARING
-from .._sparse.errors import SolveError
 from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.operands import Fold, folded_values
 from .._sparse.products import product, sampled_product
@@ -28,7 +28,13 @@ from .._torch.handles import resolve
 from .._torch.shortcuts import retains_graph
 from . import checkpoints
 from . import traced as tracing
+from .first_order import Last, Mapped, failure
 from .solve import context_for
+
+
+class SignedLogarithm(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
 
 
 def logdet(A: Any) -> Tensor:
@@ -38,78 +44,92 @@ def logdet(A: Any) -> Tensor:
     NotImplementedError. To solve with A as well, use `Solver.logdet`, which factors only once.
 
     Args:
-        A: a matrix that is Hermitian positive definite or triangular, or a batch of them, as anything that
-            `as_sparse` takes.
+        A: a square matrix or a batch of them, as anything that `as_sparse` takes.
 
     Raises:
-        SolveError: if A is neither, is singular or not finite, or is real with a negative determinant.
-        MemoryError: if its Cholesky factor would not fit in the host's memory.
+        SolveError: if A is singular or not finite, or is real with a negative determinant.
+        MemoryError: if its factors would not fit in the host's memory.
     """
-    A = square_matrix(with_entries(A))
-    return logdet_in(A, context_for(A, solver_for, Options("direct")))
+    A = square_matrix(with_entries("logdet", A))
+    return logdet_in(A, context_for(A, solver_for, Options("direct")))[0]
 
 
-def with_entries(A: Any) -> Any:
+def slogdet(A: Any) -> SignedLogarithm:
+    """The sign of det A and the logarithm of its modulus, as in `torch.linalg.slogdet`.
+
+    It takes what `logdet` does, and has the same derivatives. A matrix that is singular to working precision gives 0
+    and −inf, and raises SolveError only if it is differentiated.
+    """
+    A = square_matrix(with_entries("slogdet", A))
+    log, sign = logdet_in(A, context_for(A, solver_for, Options("direct")), "slogdet")
+    if log.is_complex():  # The sign turns with the logarithm's imaginary part.
+        log, sign = log.real, sign * torch.exp(1j * (log.imag - log.imag.detach()))
+    return SignedLogarithm(sign, log)
+
+
+def with_entries(operation: str, A: Any) -> Any:
     if isinstance(A, ShardedMatrix):
-        raise TypeError("logdet factors the whole matrix, so it takes no ShardedMatrix")
+        raise TypeError(f"{operation} factors the whole matrix, so it takes no ShardedMatrix")
     if isinstance(A, LinearOperator):
-        raise TypeError("logdet needs the matrix's entries, and a LinearOperator has none")
+        raise TypeError(f"{operation} needs the matrix's entries, and a LinearOperator has none")
     return A
 
 
-def logdet_in(A: SparseMatrix, context: Context | Tensor) -> Tensor:
+def logdet_in(A: SparseMatrix, context: Context | Tensor, operation: str = "logdet") -> tuple[Tensor, Tensor]:
+    """The logarithm, which is that of the modulus if A is real, and the sign."""
     values, batch, members = folded_values(A.values), tuple(A.shape[:-2]), A.pattern._count
     if torch.compiler.is_compiling():
         assert isinstance(context, Tensor)
         stand_in, _ = tracing.request(A, context, Fold(batch, batch, None), RAISE, members, values, ())
-        return traced(_logdet, stand_in, members, values).reshape(batch)
-    request = Request(context if isinstance(context, Context) else resolve(context), Fold(batch, batch, None), RAISE)
-    return _logdet(request, members, values).reshape(batch)
+        log, sign = traced(_logdet, operation, stand_in, members, values)
+    else:
+        request = Request(
+            context if isinstance(context, Context) else resolve(context), Fold(batch, batch, None), RAISE
+        )
+        log, sign = _logdet(operation, request, members, values)
+    return log.reshape(batch), sign.reshape(batch)
 
 
-def _logdet(request: Any, members: int, values: Tensor) -> Tensor:
+def _logdet(operation: str, request: Any, members: int, values: Tensor) -> tuple[Tensor, Tensor]:
     """From (copies, entries) to (copies, members). `request` is a Request or its stand-in."""
-    return _LogDet.apply(request, members, values)
+    return _LogDet.apply(operation, request, members, values)
 
 
-def _computed(request: Request, function: Callable[..., Tensor], values: Tensor) -> Tensor:
-    refuse_capture(values.device, "logdet checks its pivots on the host")
-    context, systems = request.context, len(values) * request.form.members
+def _computed(operation: str, request: Request, function: Callable[..., Any], values: Tensor) -> Any:
+    refuse_capture(values.device, f"{operation} checks its pivots on the host")
+    context, fold = request.context, request.fold.fitted(len(values) * request.form.members, 1)
 
-    def failure(system: int, cause: str) -> SolveError:
-        place = request.fold.fitted(systems, 1).describe(system, 0).partition(", column")[0]
-        return SolveError(f"logdet failed{place and f' for {place}'}: {cause}.")
-
-    def work(setup: Setup) -> Tensor:
+    @np.errstate(all="ignore")  # NaN and Inf are ordinary values here.
+    def work(setup: Setup) -> Any:
         A = setup.operator(values, adjoint=False)
-        # "auto" takes a Cholesky factor if there is one, so sharing with a solve would change its bits.
+        # "auto" takes the factors if there are any, so sharing with a solve would change its bits.
         if SHARING in A.shared_states:
-            A.shared_states[SHARING] = "logdet"
-        return function(context.options.factorisation(), A, failure)
+            A.shared_states[SHARING] = operation
+        return function(context.options.factorisation(), A, functools.partial(failure, operation, fold))
 
     arguments = [values], values.device, work
     return checkpoints.unseen(context.run, *arguments) if autograd.is_checkpointed() else context.run(*arguments)
 
 
-def _value(request: Any, members: int, values: Tensor) -> Tensor:
+def _value(operation: str, request: Any, members: int, values: Tensor) -> tuple[Tensor, ...]:
+    shape = values.shape[0], members
     if isinstance(request, StandIn):
-        return record(later(_value, request, members, values), like(values, values.shape[0], members))[0]
+        return tuple(record(later(_value, operation, request, members, values), *[like(values, *shape)] * 2))
     if not len(values) * request.form.structure.shape[0]:
-        return values.new_zeros(len(values), members)
-    return _computed(request, log_determinants, values).view(len(values), members).detach()
-
-
-def _derivative(request: Any, values: Tensor) -> Tensor:
-    if isinstance(request, StandIn):
-        return record(later(_derivative, request, values), like(values, *values.shape))[0]
-    return _computed(request, transposed_inverse, values) if values.numel() else values.new_zeros(values.shape)
-
-
-def _refuse_second_derivative(*_: object) -> NoReturn:
-    raise NotImplementedError(
-        "logdet has first derivatives only, and this needs its second. Leave it out of the function whose higher "
-        "derivatives you take, or use finite differences of its gradient."
+        return values.new_zeros(shape), values.new_ones(shape)
+    sign, log = _computed(
+        operation, request, functools.partial(signed_logarithms, is_finite=operation == "logdet"), values
     )
+    log = torch.complex(log, sign.angle()) if sign.is_complex() else log
+    return tuple(result.to(values.dtype).view(shape).detach() for result in (log, sign))
+
+
+def _derivative(operation: str, request: Any, values: Tensor) -> Tensor:
+    if isinstance(request, StandIn):
+        return record(later(_derivative, operation, request, values), like(values, *values.shape))[0]
+    if not values.numel():
+        return values.new_zeros(values.shape)
+    return _computed(operation, request, transposed_inverse, values)
 
 
 def _sum_of_each_member(structure: Any, members: int, terms: Tensor) -> Tensor:
@@ -129,21 +149,13 @@ def _at_each_entry(structure: Any, members: int, weights: Tensor) -> Tensor:
     return sampled_product(structure, of_rows, torch.ones(shape, dtype=weights.dtype, device=weights.device))
 
 
-class _Mapped(autograd.Primitive):
-    """A primitive whose last argument is the values."""
-
-    @classmethod
-    def vmap(cls, info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        apply = functools.partial(cls.apply, *inputs[:-1])
-        return autograd.as_more_systems(apply, [(inputs[-1], dims[-1])], info.batch_size)
-
-
-class _LogDet(_Mapped):
+class _LogDet(Mapped):
     forward = staticmethod(_value)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.request, ctx.members, values = inputs
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.operation, ctx.request, ctx.members, values = inputs
+        ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(values)
         ctx.save_for_forward(values)
@@ -152,40 +164,22 @@ class _LogDet(_Mapped):
             checkpoints.save(ctx, values)
 
     @staticmethod
-    def backward(ctx: Any, result_bar: Tensor | None) -> tuple[None, None, Tensor | None]:
+    def backward(ctx: Any, result_bar: Tensor | None, _: None) -> tuple[None, None, None, Tensor | None]:
         if result_bar is None:
-            return None, None, None
+            return None, None, None, None
         saved = checkpoints.saved(ctx) if ctx.saves_setup else ctx.saved_tensors
-        derivative = _Derivative.apply(ctx.request, *saved)
+        derivative = _Derivative.apply(ctx.operation, ctx.request, *saved)
         if not retains_graph():
             ctx.request.release()
-        return None, None, _at_each_entry(ctx.request.form.structure, ctx.members, result_bar) * derivative.conj()
+        weights = _at_each_entry(ctx.request.form.structure, ctx.members, result_bar)
+        return None, None, None, weights * derivative.conj()
 
     @staticmethod
-    def jvp(ctx: Any, _: None, __: None, values_dot: Tensor) -> Tensor:
+    def jvp(ctx: Any, *dots: Tensor) -> tuple[Tensor, None]:
         with autograd.primals(ctx.saved_tensors) as (values,):
-            terms = _Derivative.apply(ctx.request, values) * values_dot
-            return _sum_of_each_member(ctx.request.form.structure, ctx.members, terms)
+            terms = _Derivative.apply(ctx.operation, ctx.request, values) * dots[-1]
+            return _sum_of_each_member(ctx.request.form.structure, ctx.members, terms), None
 
 
-class _Derivative(_Mapped):
+class _Derivative(Last):
     forward = staticmethod(_derivative)
-
-    @staticmethod
-    def jvp(ctx: Any, *_: Tensor | None) -> Tensor:
-        _refuse_second_derivative()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.is_traced = isinstance(inputs[0], StandIn)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, derivative_bar: Tensor | None) -> tuple[None, Tensor | None]:
-        if derivative_bar is None:
-            return None, None
-        if not ctx.is_traced:
-            _refuse_second_derivative()
-        # A backward graph is traced whether or not it will run, so the error waits until it does.
-        refusal = later(_refuse_second_derivative, derivative_bar)
-        return None, record(refusal, like(derivative_bar, *derivative_bar.shape))[0]

@@ -92,7 +92,7 @@ class Solver(InnerSolver):
         if self._options.nullspace is not None:
             raise ValueError("a Solver with a nullspace has a singular matrix, and so no logdet")
         A, context = self._current()
-        return logdet_in(with_entries(A), context)
+        return logdet_in(with_entries("logdet", A), context)[0]
 
     def _current(self) -> tuple[Matrix, Context | Tensor]:
         if self._has_new_null_vectors():

@@ -84,7 +84,7 @@ def row_times(rows: Rows, values: Array, row: np.uint64, x: Array) -> Any:
 
 
 @inline
-def _position_of(rows: Rows, row: np.uint64, col: np.uint64) -> int:
+def _position_of(rows: Rows, row: np.uint64, col: np.uint64) -> Any:
     entries = entries_of(rows, row)
     low, high = np.uint64(entries.start), np.uint64(entries.stop)
     while low < high:

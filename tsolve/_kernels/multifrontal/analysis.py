@@ -5,10 +5,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import coo_array, csr_array
+from scipy.sparse.csgraph import connected_components
 
 from .layout import PIVOT_BLOCK, Array, Tree
 from .symbolic.dissection import nested_dissection
+from .symbolic.factor import places_of_factor
 from .symbolic.fronts import fronts_of, tree_of
 from .symbolic.ordering import Graph, graph_of, minimum_degree
 from .symbolic.stacks import depths_of
@@ -58,7 +60,7 @@ class Analysis:
             is_tied[pivots.pairs[:, 0]] = True
         supernodes = supernodes_of(graph, order, is_tied, machine.per_front)
         self.pivots, self.fronts = pivots, fronts_of(supernodes)
-        self._indices, self._order = (starts, cols), supernodes.order
+        self._indices, self._order, self.given_entries = (starts, cols), supernodes.order, len(cols)
         self.kept: dict[Hashable, Any] = {}
         """Each device's schedules."""
 
@@ -82,6 +84,24 @@ class Analysis:
     def tree(self) -> Tree:
         columns = np.arange(len(self._order), dtype=np.int32) if self.pivots.columns is None else self.pivots.columns
         return tree_of(*self._indices, graph_of(*self._indices), self.fronts, self._order, columns)
+
+    def coordinates(self) -> Array:
+        """The (2, entries) rows and columns of A's entries."""
+        starts, cols = self._indices
+        rows = np.repeat(np.arange(len(self._order), dtype=np.int32), np.diff(starts))
+        return np.stack((rows, cols if self.pivots.columns is None else self.pivots.columns[cols]))
+
+    def signs_of_matching(self, members: int) -> Array:
+        """The parity of the permutation within each member, from the number of its cycles."""
+        if "signs" not in self.kept:
+            n = len(self._order)
+            cycles = connected_components(csr_array((np.ones(n), self.pivots.columns, np.arange(n + 1)), (n, n)))[1]
+            counts = np.bincount(np.unique(cycles, return_index=True)[1] // (n // members), minlength=members)
+            self.kept["signs"] = 1 - 2 * ((n // members - counts) % 2)
+        return self.kept["signs"]
+
+    def places_of_factor(self) -> csr_array:
+        return places_of_factor(graph_of(*self._indices), self.tree, self.entries)
 
 
 def _on_pairs(graph: Graph, pairs: Array) -> tuple[Graph, Callable[[Array], Array]]:
@@ -110,3 +130,10 @@ def analyse(starts: Array, cols: Array, pivots: Pivots, machine: Machine, thread
         return first
     order = expanded(nested_dissection(merged, machine.most_parts, threads))
     return min(first, Analysis(starts, cols, pivots, graph, order, machine), key=lambda analysis: analysis.time)
+
+
+def analyse_in_order(starts: Array, cols: Array, row_order: Array, column_order: Array) -> Analysis:
+    """For the host, with pivots that another factorisation has chosen."""
+    pivots = Pivots(columns=column_order[inverse_of(row_order)])
+    cols = row_order[inverse_of(column_order)][cols]
+    return Analysis(starts, cols, pivots, graph_of(starts, cols), row_order, HOST)

@@ -39,6 +39,10 @@ class Kind(IntEnum):
     def is_hermitian(self) -> bool:
         return self >= Kind.HERMITIAN
 
+    @property
+    def zero_pivot(self) -> float:
+        return ZERO_PIVOT_IF_DEFINITE if self is Kind.DEFINITE else ZERO_PIVOT
+
 
 FRONT = np.dtype(
     [

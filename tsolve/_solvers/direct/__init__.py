@@ -1,1 +1,1 @@
-"""Sparse Cholesky, LDLᵀ and LU factorisations, and the log-determinant."""
+"""Sparse Cholesky, LDLᵀ and LU factorisations, with determinants and the Cholesky factor from them."""

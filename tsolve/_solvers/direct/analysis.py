@@ -28,8 +28,8 @@ class Matching(Enum):
 
 
 def has_own_kernels(device: torch.device) -> bool:
-    """Otherwise the host factors and solves."""
-    return device.type == "cuda" and torch.version.hip is None
+    """Otherwise torch operations factor and solve."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
 
 
 def first_matching(structure: Structure, *, is_general: bool, has_zero_diagonal: bool) -> Matching:
@@ -43,18 +43,23 @@ def first_matching(structure: Structure, *, is_general: bool, has_zero_diagonal:
     return Matching.COLUMNS if is_general and not structure.is_symmetric else Matching.PAIRS
 
 
-def analysis_for(structure: Structure, values: Tensor, matching: Matching, *, renew: bool = False) -> "Analysis":
+def analysis_for(
+    structure: Structure, values: Tensor | None, matching: Matching, *, renew: bool = False, is_shallow: bool = False
+) -> "Analysis":
     """A matching depends on the values, so it is kept until a caller finds it wanting and asks to `renew` it. If the
-    new one is the same, so is the result."""
-    kept, key = structure.by_rows.kept, (Matching, matching)
+    new one is the same, so is the result. `is_shallow` asks for a GPU's tree, which has few levels, on the CPU too."""
+    kept, key = (
+        structure.by_rows.kept,
+        "shallow analysis" if is_shallow and structure.rows.is_cpu else (Matching, matching),
+    )
     known = kept.get(key)
     if known is not None and (matching is Matching.NONE or not (renew or is_deterministic())):
         return known
     from ..._kernels.multifrontal.analysis import GPU, HOST, analyse
 
     starts, cols = (indices.cpu().numpy() for indices in structure.by_rows.sorting.csr)
-    moduli = None if matching is Matching.NONE else _moduli(structure, values)
-    machine, threads = GPU if has_own_kernels(values.device) else HOST, torch.get_num_threads()
+    moduli = None if matching is Matching.NONE or values is None else _moduli(structure, values)
+    machine, threads = HOST if structure.rows.is_cpu and not is_shallow else GPU, torch.get_num_threads()
 
     def work(_: object) -> "Analysis":
         pivots = _pivots(starts, cols, moduli, matching)

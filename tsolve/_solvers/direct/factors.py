@@ -1,6 +1,8 @@
 """The factors of one set of values: which kind they are, and what takes their place if they fail."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +19,8 @@ from .. import memory
 from ..protocol import Factorisation
 from ..sharing import SHARING
 from . import cost, superlu
-from .analysis import Matching, analysis_for, first_matching
-from .multifrontal import HOST, Multifrontal
+from .analysis import Matching, analysis_for, first_matching, has_own_kernels
+from .multifrontal import HOST, Multifrontal, Variant
 from .precision import passes_allowed, remember_loss
 from .separate import SeparateFactors, Solve
 
@@ -40,7 +42,7 @@ def _kind_of(structure: Structure, values: Tensor, statistics: Statistics) -> Ki
     """That which all finite systems of the batch are."""
     if not statistics.asymmetric_rows[statistics.broken_rows == 0].any():
         return Kind.HERMITIAN
-    if not (values.is_complex() and structure.is_symmetric):
+    if not (values.is_complex() and has_own_kernels(values.device) and structure.is_symmetric):
         return Kind.GENERAL
     own, mirrored = structure.by_rows.gather(values), structure.by_cols.gather(values)
     tolerance = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps
@@ -50,9 +52,12 @@ def _kind_of(structure: Structure, values: Tensor, statistics: Statistics) -> Ki
     return Kind.SYMMETRIC if is_symmetric else Kind.GENERAL
 
 
-def _by_superlu(structure: Structure, values: Tensor, A: Matrix) -> Solve | None:
-    remedy = "Solve with method='minres' or 'gmres', which need no factors"
+def require_memory_for_superlu(structure: Structure, values: Tensor, remedy: str) -> None:
     memory.require_memory(cost.bytes_for_superlu(structure, values), "SuperLU's LU factors of A", remedy)
+
+
+def _by_superlu(structure: Structure, values: Tensor, A: Matrix) -> Solve | None:
+    require_memory_for_superlu(structure, values, "Solve with method='minres' or 'gmres', which need no factors")
     return superlu.factor(A)
 
 
@@ -88,8 +93,8 @@ class Factors:
         self._passes_allowed: float | None = None
         self._has_failed_in_single = False
         self.uses_superlu = np.full(len(signs), solver.is_last_resort)
-        self.is_definite = False
-        """Whether a log-determinant has found every system to be so."""
+        self.checked: list[Any] | None = None
+        """The parts from which a determinant was taken."""
 
     def _multifrontal(self, kind: Kind, matching: Matching) -> Multifrontal:
         if (kind, matching) not in self._made:
@@ -109,7 +114,7 @@ class Factors:
             )
             if allowed := passes_allowed(analysis, kind, values, columns, for_speed=self._may_trade_digits):
                 self._single = Multifrontal(
-                    analysis, kind, self._structure, values, row_norms=self._row_norms, is_single=True
+                    analysis, kind, self._structure, values, row_norms=self._row_norms, variant=Variant.SINGLE
                 )
             self._passes_allowed = allowed
         return self._single
@@ -141,12 +146,27 @@ class Factors:
         """As L D Lᴴ. They mean something only for the systems that have a sign."""
         return self._multifrontal(Kind.DEFINITE, Matching.NONE)
 
+    def in_turn(self, *, may_be_symmetric: bool) -> Iterator[Multifrontal]:
+        """The factors that a solve would use, and then those with a matching for these very values."""
+        kind = self._kind if may_be_symmetric else Kind.GENERAL
+        yield (first := self._multifrontal(kind, self._matching))
+        matching = Matching.COLUMNS if kind is Kind.GENERAL else Matching.PAIRS
+        if (analysis := analysis_for(self._structure, self._values, matching, renew=True)) is not first.analysis:
+            yield Multifrontal(analysis, min(kind, Kind.HERMITIAN), self._structure, self._values)
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether the factors that a solve would use are known to be nonsingular."""
+        own = self._made.get((self._kind, self._matching))
+        return any(part.factors is own and part.systems.all() for part in self.checked or ())
+
     @functools.cached_property
     def _last_resort(self) -> SeparateFactors:
         return separate_factors(self._solver, self._structure, self._values)
 
     def nbytes(self) -> int:
-        own = sum(factors.nbytes for factors in (*self._made.values(), self._single) if factors is not None)
+        checked = [part.factors for part in self.checked or ()]
+        own = sum(factors.nbytes for factors in {*self._made.values(), self._single, *checked} if factors is not None)
         return own + (self._last_resort.nbytes(self._structure) if self.uses_superlu.any() else 0)
 
     def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
@@ -168,7 +188,8 @@ class Factors:
             return True
         if not (failed & ~self.uses_superlu).any():
             return False
-        if not self._has_renewed and not self._are_semidefinite(failed):
+        # The pivots of a semidefinite matrix were as good as any.
+        if not self._has_renewed and not (self._kind is Kind.DEFINITE and self.may_be_semidefinite()[failed].all()):
             self._has_renewed, old = True, self._multifrontal(self._kind, self._matching).analysis
             matching = Matching.COLUMNS if self._kind is Kind.GENERAL else Matching.PAIRS
             if analysis_for(self._structure, self._values, matching, renew=True) is not old:
@@ -180,9 +201,7 @@ class Factors:
             self._made.pop((self._kind, self._matching), None)
         return True
 
-    def _are_semidefinite(self, systems: Mask) -> bool:
-        """If so, their pivots were as good as any. Rounding leaves a zero one with either sign."""
-        if self._kind is not Kind.DEFINITE:
-            return False
-        pivots = self.cholesky().pivots().real.cpu().numpy()[systems] * self.signs[systems, None]
-        return bool((pivots > -(torch.finfo(self._values.dtype).eps ** (1 / 3))).all())
+    def may_be_semidefinite(self) -> Mask:
+        """Rounding leaves a zero pivot with either sign, but none that is far from it has the wrong one."""
+        pivots = self.cholesky().pivots().real.cpu().numpy() * self.signs[:, None]
+        return (self.signs != 0) & (pivots > -(torch.finfo(self._values.dtype).eps ** (1 / 3))).all(1)

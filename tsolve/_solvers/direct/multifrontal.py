@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._kernels import moduli_of, resolved
-from ..._kernels.interface import Counts, Mask
-from ..._kernels.multifrontal.layout import ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Kind
+from ..._kernels.interface import Counts, Mask, Reals
+from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable.residuals import unit_of, widen
 from ..._kernels.probes import probe
 from ..._sparse.indices.members import stacked, unstacked
@@ -37,7 +38,7 @@ _LARGEST_ERROR, _SLOWEST_CONTRACTION = 1e-8, 0.03
 _NAMES = {Kind.GENERAL: "LU", Kind.SYMMETRIC: "LDLᵀ", Kind.HERMITIAN: "LDLᴴ", Kind.DEFINITE: "Cholesky"}
 
 
-def _scales(structure: Structure, values: Tensor, kind: Kind, norms: Tensor | None) -> Tensor:
+def scales_for(structure: Structure, values: Tensor, kind: Kind, norms: Tensor | None = None) -> Tensor:
     """(copies, 2, n) powers of two that give the rows and columns norms near 1, so that pivots can be compared."""
     moduli, shape = functools.cache(lambda: moduli_of(values)), (len(values), structure.shape[0], 1)
     norms = structure.product(moduli(), moduli().new_ones(shape)) if norms is None else norms.reshape(shape)
@@ -50,15 +51,32 @@ def _where(systems: Mask, x: Tensor, other: Tensor | int) -> Tensor:
     return x if systems.all() else x.where(torch.from_numpy(systems[:, None, None]).to(x.device), other)
 
 
-def _kernels_on(device: torch.device, *, is_single: bool = False) -> Any:
+class Variant(Enum):
+    """All but the first are made on the host."""
+
+    USUAL = auto()
+    ON_HOST = auto()
+    SINGLE = auto()
+    """In single precision. Vectors are in double precision in any case."""
+    UNPERTURBED = auto()
+    """With no pivot replaced."""
+
+
+def _kernels_on(device: torch.device, variant: Variant = Variant.USUAL) -> Any:
     """Imported on first use, since they load Numba."""
-    if has_own_kernels(device):
+    if not has_own_kernels(device):
+        from ..._kernels.multifrontal.portable.factors import PortableFactors
+
+        return PortableFactors
+    if device != HOST:
         from ..._kernels.cuda.direct.factors import DeviceFactors
 
         return DeviceFactors
-    from ..._kernels.multifrontal.host.factors import HostFactors, SingleHostFactors
+    from ..._kernels.multifrontal.host import factors as host
 
-    return SingleHostFactors if is_single else HostFactors
+    return {Variant.SINGLE: host.SingleHostFactors, Variant.UNPERTURBED: host.UnperturbedHostFactors}.get(
+        variant, host.HostFactors
+    )
 
 
 def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> int:
@@ -69,7 +87,7 @@ def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int
 
 def place_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> torch.device:
     """The matrix's own, or else the host."""
-    if not has_own_kernels(device):
+    if device == HOST:
         return HOST
     needed = bytes_to_factor(analysis, kind, copies, itemsize, device)
     return device if memory.is_negligible(needed) or memory.fits(needed, device) else HOST
@@ -86,20 +104,19 @@ class Multifrontal:
         values: Tensor,
         *,
         row_norms: Tensor | None = None,
-        is_single: bool = False,
+        variant: Variant = Variant.USUAL,
     ) -> None:
-        """Only the host makes factors in single precision. Vectors are in double precision in any case."""
         values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
-        self._structure, self._given = structure, values
-        self.is_single, self._itemsize = is_single, values.itemsize // (1 + is_single)
+        self.structure, self.given, is_single = structure, values, variant is Variant.SINGLE
+        self._variant, self._itemsize = variant, values.itemsize // (1 + is_single)
         sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
-        self.device = HOST if is_single else place_to_factor(*sizes, values.device)
+        self.device = place_to_factor(*sizes, values.device) if variant is Variant.USUAL else HOST
         if self.device == HOST:
             purpose = f"the {_NAMES[kind]} factors of {'A' if systems == 1 else f'these {systems} systems'}"
             purpose = f"even in single precision, {purpose}" if is_single else purpose
             remedy = f"{'Split the batch, or solve' if systems > 1 else 'Solve'} with a Krylov method, which needs none"
             memory.require_memory(bytes_to_factor(*sizes, HOST), purpose, remedy)
-        self.scales = _scales(structure, values, kind, row_norms).to(self.device)
+        self.scales = scales_for(structure, values, kind, row_norms).to(self.device)
         self._values = structure.by_rows.gather(values).to(self.device)
         self._factors: Any = None
         self._is_factored, self._lock = np.zeros(len(values), bool), threading.Lock()
@@ -111,14 +128,10 @@ class Multifrontal:
     def nbytes(self) -> int:
         return int(self._is_factored.sum()) * self.kind.sides * self.analysis.entries * self._itemsize
 
-    @property
-    def is_complete(self) -> bool:
-        return bool(self._is_factored.all())
-
-    def _on_host(self, work: Callable[[np.ndarray], T]) -> T:
+    def _run(self, work: Callable[[np.ndarray], T]) -> T:
         """work(is_cancelled), which is a flag that the kernels can read."""
         is_cancelled = np.zeros(1, bool)
-        if len(self._values) * self.analysis.multiply_adds < _QUICK:
+        if self.device != HOST or len(self._values) * self.analysis.multiply_adds < _QUICK:
             return work(is_cancelled)
         from ..._kernels.multifrontal.host.blas_threads import one_blas_thread
 
@@ -134,12 +147,9 @@ class Multifrontal:
                 # After Ctrl-C, a thread may still be writing to the factors, so they are kept only on success.
                 factors, was_factored = self._factors, self._is_factored
                 self._factors, self._is_factored = None, np.zeros_like(wanted)
-                kernels = _kernels_on(self.device, is_single=self.is_single)
+                kernels = _kernels_on(self.device, self._variant)
                 factors = factors or kernels(self.analysis, self.kind, self._values, self.scales)
-                if self.device == HOST:
-                    self._on_host(lambda is_cancelled: factors.factor(missing, is_cancelled))
-                else:
-                    factors.factor(missing)
+                self._run(lambda is_cancelled: factors.factor(missing, is_cancelled))
                 self._factors, self._is_factored = factors, was_factored | wanted
             return self._factors
 
@@ -170,43 +180,52 @@ class Multifrontal:
         return _where(~wanted | (passes > 0), x, 0), passes > 0
 
     def _product(self, x: Tensor, *, adjoint: bool) -> Tensor:
-        A, values = (self._structure.transposed(), self._given.conj()) if adjoint else (self._structure, self._given)
+        A, values = (self.structure.transposed(), self.given.conj()) if adjoint else (self.structure, self.given)
         whole = stacked(x.mT, len(values), self._members)
         return unstacked(A.product(values, whole), len(x), x.shape[2]).mT
 
+    def has_replaced_pivots(self, wanted: Mask) -> Mask:
+        """For each system, whether its copy of the values has."""
+        least = self._factored(self._copies_of(wanted)).pivots.abs().amin(1).cpu().numpy()
+        return wanted & (least < self.kind.zero_pivot).repeat(self._members)
+
+    def errors(self, wanted: Mask) -> tuple[Reals, Reals]:
+        """The forward and the backward error of one pass, in a solve with a known answer and in the scaled units."""
+        rows, units = (side.reshape(len(wanted), 1, -1).to(self.given.device) for side in self.scales.unbind(1))
+        known = (units * probe(units, 0)).to(self.given.dtype)
+        error = self.solve(self._product(known, adjoint=False), wanted, adjoint=False) - known
+        sizes = error.abs() / units, self._product(error, adjoint=False).abs() * rows
+        forward, backward = torch.stack([size.amax((1, 2)) for size in sizes]).cpu().numpy()
+        return forward, backward / (1 + forward)
+
     def _passes_for(self, wanted: Mask) -> Counts:
-        """One if the factors are exact. Otherwise a solve with a known answer shows how much error each pass leaves."""
+        """One if the factors are exact. Otherwise it depends on the error that each pass leaves."""
         if (is_new := wanted & (self._passes < 0)).any():
-            zero_pivot = ZERO_PIVOT_IF_DEFINITE if self.kind is Kind.DEFINITE else ZERO_PIVOT
-            least = self._factored(self._copies_of(is_new)).pivots.abs().amin(1).cpu().numpy()
-            passes, is_changed = (
-                np.ones_like(self._passes),
-                is_new & (self.is_single | (least < zero_pivot).repeat(self._members)),
-            )
-            if is_changed.any():
-                units = self.scales[:, 1].reshape(len(wanted), 1, -1).to(self._given.device)
-                known = (units * probe(units, 0)).to(self._given.dtype)
-                found = self.solve(self._product(known, adjoint=False), is_changed, adjoint=False)
-                left = ((found - known).abs() / units).amax((1, 2)).cpu().numpy()
-                is_slow = is_changed & (left > _LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
+            passes = np.ones_like(self._passes)
+            if (is_inexact := is_new if self._variant is Variant.SINGLE else self.has_replaced_pivots(is_new)).any():
+                left = self.errors(is_inexact)[0]
+                is_slow = is_inexact & (left > _LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
                 passes[is_slow] = np.ceil(np.log(_LARGEST_ERROR) / np.log(left[is_slow]))
-                passes[is_changed & ~(left <= _SLOWEST_CONTRACTION)] = 0
+                passes[is_inexact & ~(left <= _SLOWEST_CONTRACTION)] = 0
             self._passes = np.where(is_new, passes, self._passes)
         return self._passes * wanted
 
+    @property
+    def numbers(self) -> Any:
+        """The device's own factors, of all copies."""
+        return self._factored(np.ones_like(self._is_factored))
+
     def pivots(self) -> Tensor:
         """D for each system, by the rows of the scaled matrix."""
-        pivots = self._factored(np.ones_like(self._is_factored)).pivots
-        rows = torch.from_numpy(self.analysis.tree.orders[0]).to(self.device, torch.int64)
+        pivots, rows = self.numbers.pivots, torch.from_numpy(self.analysis.tree.orders[0]).to(self.device, torch.int64)
         return torch.empty_like(pivots).index_copy_(1, rows, pivots).view(len(pivots) * self._members, -1)
 
     def transposed_inverse(self) -> Tensor:
-        """A⁻ᵀ at the distinct entries of a Hermitian A, in row-major order. The host finds it."""
-        from ..._kernels.multifrontal.host.factors import entries_to_invert, selected_inverse
-
-        factors = self._factored(np.ones_like(self._is_factored))
-        needed = self._values.itemsize * entries_to_invert(self.analysis, len(self._values))
-        needed += self._values.nbytes + self.nbytes * (self.device != HOST)
-        memory.require_memory(needed, "the selected inverse of A", "Only derivatives need it")
-        numbers = factors.on_host()
-        return self._on_host(lambda flag: selected_inverse(self.analysis, numbers, self._values.shape, flag))
+        """A⁻ᵀ at the distinct entries, in row-major order. If the device has no room for that, the host factors A."""
+        needed = self._itemsize * self.numbers.entries_to_invert(self.analysis, len(self._values))
+        if self.device == HOST:
+            memory.require_memory(needed, "the selected inverse of A", "Only derivatives need it")
+        elif not (memory.is_negligible(needed) or memory.fits(needed, self.device)):
+            on_host = Multifrontal(self.analysis, self.kind, self.structure, self.given, variant=Variant.ON_HOST)
+            return on_host.transposed_inverse()
+        return self._run(self.numbers.transposed_inverse).to(self.given.device)

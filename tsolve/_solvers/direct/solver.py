@@ -54,7 +54,7 @@ class Direct(Factorisation):
         return state.nbytes()
 
     def is_factored(self, state: Any) -> bool:
-        return state.is_definite
+        return state.is_factored
 
     def time(self, A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
         if not cost.fits_on_host(_BYTES_TO_ANALYSE_AN_ENTRY * A.structure.entries):

@@ -32,6 +32,13 @@ def _is_stable(matrix: Any, lu: Any) -> bool:
         return bool(np.abs(b - matrix @ x).max() <= _UNSTABLE * (abs(matrix) @ np.abs(x)).max())
 
 
+def with_partial_pivoting(matrix: Any) -> Any:
+    """The same for any CSC matrix. SuperLU assumes that each column has a pivot, and can crash if one has none."""
+    from scipy.sparse.csgraph import structural_rank
+
+    return _superlu(matrix) if structural_rank(matrix.T) == matrix.shape[0] else None
+
+
 def lower_upper(A: Matrix) -> Any:
     """SciPy's factors, or None if A is singular.
 
@@ -39,13 +46,11 @@ def lower_upper(A: Matrix) -> Any:
     on the diagonal. That is safe for definite matrices and for most others, so it is tried and tested.
     """
     from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import structural_rank
 
     values, cols, crow = (t.cpu().numpy() for t in (A.values, A.cols, A.crow))
     matrix = csr_array((values, cols, crow), shape=A.shape).tocsc()
     if not matrix.diagonal().all():
-        # SuperLU assumes that it will find a pivot in every column, and can crash if it does not.
-        return _superlu(matrix) if structural_rank(matrix.T) == matrix.shape[0] else None
+        return with_partial_pivoting(matrix)
     if np.array_equal(matrix.indptr, crow) and np.array_equal(matrix.indices, cols):
         lu = _superlu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
         if lu is not None and _is_stable(matrix, lu):

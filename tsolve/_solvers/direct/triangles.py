@@ -1,4 +1,4 @@
-"""Which systems of a batch are triangular, judged by their values, and their determinants and inverses."""
+"""Which systems of a batch are triangular, judged by their values, and their diagonals and inverses."""
 
 from typing import NamedTuple
 
@@ -48,13 +48,6 @@ class Triangles:
         diagonals = distinct.new_zeros(len(distinct), structure.shape[0])
         diagonals[:, entries.rows[entries.on_diagonal]] = distinct[:, entries.on_diagonal]
         self.diagonals = widen(diagonals).view(-1, self._n)
-
-    def logdets(self) -> Tensor:
-        """Of the determinant's modulus if the matrix is real, and the principal value if it is complex."""
-        log_modulus = self.diagonals.abs().log().sum(1)
-        if not self.diagonals.is_complex():
-            return log_modulus
-        return torch.complex(log_modulus, self.diagonals.sgn().prod(1).angle())
 
     def transposed_inverse(self) -> Tensor:
         """A⁻ᵀ at the distinct entries. It is triangular the other way, so meets A's nonzeros only on the diagonal."""

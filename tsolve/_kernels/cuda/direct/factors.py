@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ...._torch.untracked import untracked
 from ...multifrontal.analysis import Analysis
-from ...multifrontal.host.blas import gemm_for
-from ...multifrontal.host.factor import Numbers
 from ...multifrontal.layout import PIVOT_BLOCK, Array, Kind
+from ...multifrontal.portable.invert import FactorsOnDevice
 from ..runtime.compiler import Program
 from ..runtime.launcher import Kernel, in_use, kernel
 from . import levels
@@ -68,17 +67,18 @@ def _launch_all(
         is_first = False
 
 
-class DeviceFactors:
-    """As `HostFactors`. Nothing here waits for the device, except to copy the factors from it."""
+class DeviceFactors(FactorsOnDevice):
+    """As `HostFactors`. Nothing here waits for the device."""
 
     def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
+        super().__init__(analysis, kind, scales)
         if (key := (_Uploaded, values.device)) not in analysis.kept:
             analysis.kept.setdefault(key, _Uploaded(analysis, values.device))
         self._plan: _Uploaded = analysis.kept[key]
-        self._kind, self._values, (copies, _, n) = kind, values, scales.shape
+        self._values, (copies, _, n) = values, scales.shape
         in_use(*self._plan.tensors)
-        self._panels = values.new_empty(copies, kind.sides, analysis.entries)
-        self.pivots, self._inverses = values.new_ones(2, copies, n)
+        self.panels = values.new_empty(copies, kind.sides, analysis.entries)
+        self.pivots, self.inverse_pivots = values.new_ones(2, copies, n)
         self._scales = scales.gather(2, self._plan.orders.long().expand_as(scales))
         self._every_copy = torch.arange(copies, device=values.device)
 
@@ -86,24 +86,20 @@ class DeviceFactors:
     def working_entries(analysis: Analysis, kind: Kind, copies: int) -> int:
         return copies * kind.sides * _places(analysis)[0][1]
 
-    def on_host(self) -> Numbers:
-        panels, inverses, scales = (tensor.cpu().numpy() for tensor in (self._panels, self._inverses, self._scales))
-        return Numbers(panels, inverses, scales, self._kind.is_hermitian, gemm_for(panels.dtype))
-
     def _numbers(self, copies: Array) -> tuple[tuple[int, ...], Tensor]:
         """The struct, and a tensor that must live until the launches are made."""
         every = self._every_copy
         wanted = every if len(copies) == len(every) else torch.from_numpy(copies).to(every.device)
-        tensors = self._panels, self._inverses, self._scales, wanted
+        tensors = self.panels, self.inverse_pivots, self._scales, wanted
         in_use(*tensors, *self._plan.tensors)
-        sizes = self._panels.shape[2], self._kind.sides, self._kind.is_hermitian, self._kind is Kind.DEFINITE
+        sizes = self.panels.shape[2], self._kind.sides, self._kind.is_hermitian, self._kind is Kind.DEFINITE
         return (*(tensor.data_ptr() for tensor in tensors), *sizes), wanted
 
     def _kernels(self, source: str, threads: int, names: Sequence[str]) -> list[Kernel]:
         program = Program(source, self._values.dtype, torch.int32, threads=threads)
         return [kernel(program, name, self._values.device) for name in names]
 
-    def factor(self, copies: Array) -> None:
+    def factor(self, copies: Array, is_cancelled: Array) -> None:
         plan, values, sides, threads = self._plan, self._values, self._kind.sides, levels.FACTOR_THREADS
         (numbers, _wanted), updates = self._numbers(copies), values.new_empty(len(copies), sides, plan.matrix_room)
         tensors = values, self.pivots, updates, plan.matrix_places

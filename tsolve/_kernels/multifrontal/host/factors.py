@@ -11,7 +11,7 @@ from torch import Tensor
 from ...cpu.openmp import available_threads
 from ...portable.residuals import unit_of
 from ..analysis import Analysis
-from ..layout import PIVOT_BLOCK, ZERO_PIVOT, ZERO_PIVOT_IF_DEFINITE, Array, Kind
+from ..layout import PIVOT_BLOCK, Array, Kind
 from . import factor, invert, solve
 from .blas import gemm_for
 from .blas_threads import one_blas_thread
@@ -52,11 +52,12 @@ class HostFactors:
     """Their memory is set aside at once, and each copy is factored when asked for. All tensors are on the CPU."""
 
     _DTYPES: tuple[np.dtype[Any], ...] = np.dtype(np.float64), np.dtype(np.complex128)
+    _REPLACES_PIVOTS = True
 
     def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
         """From (copies, entries) values in row-major order, and the (copies, 2, n) scales of A's rows and columns."""
         self._analysis, self._sides, self._values = analysis, kind.sides, values.numpy()
-        self._zero_pivot = ZERO_PIVOT_IF_DEFINITE if kind is Kind.DEFINITE else ZERO_PIVOT
+        self._zero_pivot = kind.zero_pivot * self._REPLACES_PIVOTS
         (copies, _, n), dtype = scales.shape, self._DTYPES[values.is_complex()]
         self._pivots, inverses = np.ones((2, copies, n), dtype)
         panels = np.empty((copies, kind.sides, analysis.entries), dtype)
@@ -76,8 +77,10 @@ class HostFactors:
         """(copies, n), of the scaled matrix, and before any was replaced."""
         return torch.from_numpy(self._pivots)
 
-    def on_host(self) -> Numbers:
-        return self._numbers
+    @property
+    def panels(self) -> Tensor:
+        """(copies, sides, values)."""
+        return torch.from_numpy(self._numbers.panels)
 
     def _empty(self, *shape: int) -> Array:
         return np.empty(shape, self._numbers.panels.dtype)
@@ -100,6 +103,24 @@ class HostFactors:
             solve.solve(threads, analysis.tree, schedule, copies, self._numbers, int(transposed), *arrays)
         return x
 
+    @staticmethod
+    def entries_to_invert(analysis: Analysis, copies: int) -> int:
+        """What `transposed_inverse` takes."""
+        threads, teams, schedule = _plan(analysis, copies, _work_to_factor(analysis), available_threads())
+        return (
+            copies * analysis.given_entries
+            + teams * schedule.matrix_room
+            + threads * invert.scratch_size(analysis.fronts)
+        )
+
+    def transposed_inverse(self, is_cancelled: Array) -> Tensor:
+        """A⁻ᵀ at A's entries."""
+        analysis, result = self._analysis, np.empty_like(self._values)
+        with _running(analysis, len(result), _work_to_factor(analysis)) as (threads, teams, schedule):
+            work = self._empty(teams, schedule.matrix_room), self._empty(threads, invert.scratch_size(analysis.fronts))
+            invert.invert(threads, analysis.tree, schedule, self._numbers, result, *work, is_cancelled)
+        return torch.from_numpy(result)
+
 
 class SingleHostFactors(HostFactors):
     """In single precision, which takes half the memory and little over half the time. Values and vectors stay in double
@@ -116,15 +137,7 @@ class SingleHostFactors(HostFactors):
         return super().solve(copies, b * unit, transposed=transposed).div_(unit)
 
 
-def entries_to_invert(analysis: Analysis, copies: int) -> int:
-    threads, teams, schedule = _plan(analysis, copies, _work_to_factor(analysis), available_threads())
-    return teams * schedule.matrix_room + threads * invert.scratch_size(analysis.fronts)
+class UnperturbedHostFactors(HostFactors):
+    """For an order that partial pivoting has chosen, in which a tiny pivot does no harm. None is replaced."""
 
-
-def selected_inverse(analysis: Analysis, numbers: Numbers, shape: tuple[int, ...], is_cancelled: Array) -> Tensor:
-    """A⁻ᵀ at the entries of Hermitian matrices, whose values have that shape."""
-    with _running(analysis, shape[0], _work_to_factor(analysis)) as (threads, teams, schedule):
-        sizes = shape, (teams, schedule.matrix_room), (threads, invert.scratch_size(analysis.fronts))
-        result, stacks, scratch = (np.empty(size, numbers.panels.dtype) for size in sizes)
-        invert.invert(threads, analysis.tree, schedule, numbers, result, stacks, scratch, is_cancelled)
-    return torch.from_numpy(result)
+    _REPLACES_PIVOTS = False
