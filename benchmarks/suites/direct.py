@@ -1,4 +1,4 @@
-"""A factorisation and one solve beside SuperLU and CHOLMOD, and the cost of logdet.
+"""A factorisation and one solve beside SuperLU and CHOLMOD, and the cost of logdet and cholesky.
 
 CHOLMOD needs scikit-sparse 0.5 or later. tsolve's times include its checks of the matrix and of the residual.
 """
@@ -63,17 +63,35 @@ def log_determinants(bench: Bench, name: str, A: SparseMatrix) -> None:
     bench.race(f"logdet of {name}", {"tsolve": lambda: Pass(logdet, Tensor.backward)})
 
 
+def cholesky_factors(bench: Bench, name: str, A: SparseMatrix) -> None:
+    A = A.with_values(A.values.detach().requires_grad_())
+    work = Pass(lambda: tsolve.cholesky(A)[0].values.sum(), Tensor.backward)
+    bench.race(f"cholesky of {name}", {"tsolve": lambda: work})
+
+
+def many_columns(bench: Bench) -> None:
+    A = on_grid((70, 70), bench.device)
+    b = torch.randn(4900, 1000, dtype=A.dtype, device=A.device)
+    entrants = {
+        f'tsolve, "{name}"': lambda name=name: partial(tsolve.solve, A, b, method=name) for name in ("auto", "direct")
+    }
+    bench.race("1,000 columns on a 70² grid", entrants)
+
+
 def is_positive_definite(A: SparseMatrix) -> bool:
     try:
-        return A.shape[0] == A.shape[1] and bool(tsolve.logdet(A).isfinite())
-    except tsolve.SolveError:
+        tsolve.cholesky(A)
+    except (tsolve.SolveError, ValueError):
         return False
+    return True
 
 
 def run(bench: Bench) -> None:
     for name, grid in GRIDS.items():
         solves(bench, name, A := on_grid(grid, bench.device))
         log_determinants(bench, name, A)
+        cholesky_factors(bench, name, A)
+    many_columns(bench)
     for name, A in from_files(bench.folder, bench.device):
         if is_positive_definite(A):
             solves(bench, name, A)

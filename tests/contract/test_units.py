@@ -105,16 +105,16 @@ def test_the_backward_pass_with_one_unknown_in_other_units(backend, device, meth
         assert max(case.errors(device, method=method, backend=backend)) < 1e-6
 
 
-def test_logdet_does_not_take_small_rows_for_symmetric(device):
-    B, D = np.array([[2, 1.5, 0.5], [-1.5, 2, 0.5], [0.5, 0.5, 2]]), np.diag([1, 1, 1e7])
-    with pytest.raises(tsolve.SolveError, match="not symmetric"):
-        tsolve.logdet(sparse(D @ B @ D, SINGLE, device))
-    B[1, 0] = B[0, 1]
+@pytest.mark.parametrize("mirrored", [-1.5, 1.5])
+def test_logdet_does_not_take_small_rows_for_symmetric(mirrored, device):
+    B, D = np.array([[2, 1.5, 0.5], [mirrored, 2, 0.5], [0.5, 0.5, 2]]), np.diag([1, 1, 1e7])
     A = sparse(D @ B @ D, SINGLE, device)
     (logdet := tsolve.logdet(A.with_values(values := A.values.requires_grad_()))).backward()
     assert logdet.item() == pytest.approx(np.log(np.linalg.det(B)) + 2 * np.log(1e7), abs=1e-5)
     assert_near(
-        A.with_values(values.grad * values.detach()).to_dense().cpu(), torch.tensor(np.linalg.inv(B) * B).float(), 1e-5
+        A.with_values(values.grad * values.detach()).to_dense().cpu(),
+        torch.tensor(np.linalg.inv(B).T * B).float(),
+        1e-5,
     )
 
 

@@ -66,6 +66,15 @@ def test_an_ill_conditioned_matrix_gets_double_precision_and_its_pattern_remembe
     assert not solved(A.with_values(2 * A.values), 1e-4).fallbacks and precisions[2:] == ["double"]
 
 
+@pytest.mark.parametrize("side", [24, 25, 26])
+def test_an_eigenvector_that_single_precision_misses_is_noticed_however_spread_out_it_is(side, precisions):
+    laplacian = tsolve.gallery.poisson((side,) * 3).to_scipy()
+    A = sparse(0.7 * (laplacian - sp.diags_array(laplacian.sum(1))) + 1e-8 * sp.eye_array(side**3))
+    x, info = tsolve.solve_ex(A, A @ (expected := 3 + random_like(A, side**3)))
+    assert_near(x, expected, 1e-6)
+    assert info.fallbacks == (GIVEN_UP,)
+
+
 def test_a_singular_matrix_still_raises(precisions):
     A = sparse(graph_laplacian(40, True))
     with pytest.raises(tsolve.SolveError, match="singular"):
@@ -89,6 +98,6 @@ def test_a_named_method_and_a_solver_keep_double_precision(precisions):
 
 def test_a_named_method_takes_single_precision_if_nothing_else_fits(precisions, monkeypatch):
     A = tsolve.gallery.poisson((36, 36, 36))
-    monkeypatch.setattr(memory, "available_memory", lambda: 150e6)
+    monkeypatch.setattr(memory, "available_memory", lambda: 120e6)
     solved(A, method="direct")
     assert precisions == ["single"]

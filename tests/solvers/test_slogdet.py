@@ -116,6 +116,29 @@ def test_a_matrix_that_only_rounding_keeps_from_being_singular(side, is_general,
         tsolve.logdet(A)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+def test_a_saddle_point_whose_constraints_are_dependent(dtype, device):
+    """The huge part of its inverse lies where it has no entries."""
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        constraints = sp.csr_array(rng.integers(-3, 4, (4, 36)) * (rng.random((4, 36)) < 0.3))
+        constraints = sp.vstack((constraints, 3 * constraints[[0]] - 7 * constraints[[1]]))
+        A = sparse(sp.block_array([[poisson(6), constraints.T], [constraints, None]]), dtype, device)
+        sign, log = tsolve.slogdet(A)
+        assert (sign, log) == (0, -math.inf)
+
+
+@pytest.mark.parametrize(("skew", "shift"), [(4e-6, 0), (4e-6, -0.3), (0, 1e-5j), (1e-7, 1)])
+def test_a_slight_asymmetry_counts_in_single_precision(skew, shift, device):
+    matrix = sp.diags_array([skew - 1, 2 + shift, -skew - 1], offsets=[-1, 0, 1], shape=(1000, 1000))
+    assert_as_dense(sparse(matrix, torch.complex64 if isinstance(shift, complex) else torch.float32, device), 1e-5)
+
+
+def test_a_singular_matrix_that_is_nearly_symmetric(device):
+    A = torch.tensor([[1, 1], [1 + 2**-20, 1 + 2**-20]], device=device)
+    assert not tsolve.slogdet(A).sign and not tsolve.slogdet(A.mT).sign
+
+
 def test_an_ill_conditioned_matrix_keeps_its_determinant(device):
     nearly = sp.diags_array(np.linspace(1, 2, 400)) @ (graph_laplacian(20, True) + 1e-11 * sp.eye_array(400))
     assert_as_dense(sparse(nearly, device=device), 1e-3)

@@ -13,10 +13,9 @@ from ..._operators.stored import StoredOperator
 from ..._sparse.indices.members import any_entry, at_entries, entry_bounds
 from ..messages import CHECK_THE_CODE, REMEDY_FOR_SINGULAR
 from ..protocol import Factorisation
-from .checked import Part, stable_factors
+from .checked import Part, checked_factors, determinants_from
 from .definite import are_definite, is_semidefinite, singular_in_words
 from .factors import Factors, statistics_of
-from .multifrontal import Multifrontal
 from .triangles import Triangles
 
 Failure = Callable[[int, str], Exception]
@@ -44,7 +43,7 @@ def signed_logarithms(
     diagonals = triangles.diagonals.where(triangles.is_triangular[:, None], 0)
     signs, logs = diagonals.sgn().prod(1), diagonals.abs().log_().sum(1)
     for part in parts:
-        own_signs, own_logs = (each.to(logs.device) for each in _from_pivots(part.factors))
+        own_signs, own_logs = (each.to(logs.device) for each in determinants_from(part.factors))
         if (scaling := A.equilibrated().scaling) is not None:
             own_logs = own_logs - (scaling.rows.log() + scaling.columns.log()).sum(1)
         systems = torch.from_numpy(part.systems).to(logs.device)
@@ -53,15 +52,6 @@ def signed_logarithms(
         cause = "A is not positive definite, and has a negative determinant, so no real logdet"
         raise failure(system, f"{cause}. slogdet gives its sign and log |det A|")
     return signs.sgn(), logs
-
-
-def _from_pivots(factors: Multifrontal) -> tuple[Tensor, Tensor]:
-    pivots = factors.pivots()
-    logs = pivots.abs().log_() - factors.scales.log().sum(1).view(pivots.shape)
-    signs = pivots.sgn().prod(1).view(-1, factors.structure.members)
-    if factors.analysis.pivots.columns is not None:
-        signs = signs * torch.from_numpy(factors.analysis.signs_of_matching(factors.structure.members)).to(signs.device)
-    return signs.flatten(), logs.sum(1)
 
 
 def transposed_inverse(solver: Factorisation, A: StoredOperator, failure: Failure) -> Tensor:
@@ -112,18 +102,14 @@ def _factored(
     scaled, wanted = A.equilibrated(), ~is_triangular & ~has_empty_row
     state: Factors = solver.state_for(scaled)
     if state.checked is None:
-        may_be_symmetric, parts, rest = not (wanted & _has_hidden_asymmetry(A)).any(), [], wanted
+        may_be_symmetric, is_definite = not (wanted & _has_hidden_asymmetry(A)).any(), np.zeros_like(wanted)
         if may_be_symmetric and (wanted & (state.signs != 0)).any():
-            rest = wanted & ~are_definite(state.cholesky(), state.signs, scaled.unscaled.diagonal)
-            parts = [Part(wanted & ~rest, state.cholesky())] if (wanted & ~rest).any() else []
-            for system in (
-                np.flatnonzero(rest & state.may_be_semidefinite()).tolist()
-                if refuses_semidefinite and rest.any()
-                else ()
-            ):
-                if is_semidefinite(scaled.given, scaled.given_values * int(state.signs[system]), system):
-                    raise failure(system, singular_in_words(A.values.dtype))
-        state.checked = parts + stable_factors(state, scaled, rest, may_be_symmetric=may_be_symmetric)
+            is_definite = wanted & are_definite(state.cholesky(), state.signs, scaled.unscaled.diagonal)
+            if refuses_semidefinite and (wanted & ~is_definite).any():
+                for system in np.flatnonzero(wanted & ~is_definite & state.may_be_semidefinite()).tolist():
+                    if is_semidefinite(scaled.given, scaled.given_values * int(state.signs[system]), system):
+                        raise failure(system, singular_in_words(A.values.dtype))
+        state.checked = checked_factors(state, scaled, wanted, is_definite, may_be_symmetric=may_be_symmetric)
     is_regular = np.any([~wanted, *(part.systems for part in state.checked)], 0)
     if must_be_regular and (system := first_in(~is_regular)) is not None:
         raise failure(system, f"A is singular to working precision. {REMEDY_FOR_SINGULAR}")

@@ -13,6 +13,7 @@ from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable import widen
 from ..._operators.stored import StoredOperator
 from ..._sparse.indices.structure import Orientation, Structure
+from ..._sparse.operands import is_single
 from ..._sparse.systems import CsrPatterns
 from ...backend import Matrix
 from .. import memory
@@ -150,6 +151,8 @@ class Factors:
         """The factors that a solve would use, and then those with a matching for these very values."""
         kind = self._kind if may_be_symmetric else Kind.GENERAL
         yield (first := self._multifrontal(kind, self._matching))
+        if kind is not Kind.GENERAL and is_single(self._values.dtype):  # It may have been only nearly symmetric.
+            yield self._multifrontal(kind := Kind.GENERAL, self._matching)
         matching = Matching.COLUMNS if kind is Kind.GENERAL else Matching.PAIRS
         if (analysis := analysis_for(self._structure, self._values, matching, renew=True)) is not first.analysis:
             yield Multifrontal(analysis, min(kind, Kind.HERMITIAN), self._structure, self._values)

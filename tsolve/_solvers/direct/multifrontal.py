@@ -108,7 +108,7 @@ class Multifrontal:
     ) -> None:
         values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
         self.structure, self.given, is_single = structure, values, variant is Variant.SINGLE
-        self._variant, self._itemsize = variant, values.itemsize // (1 + is_single)
+        self.variant, self._itemsize = variant, values.itemsize // (1 + is_single)
         sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
         self.device = place_to_factor(*sizes, values.device) if variant is Variant.USUAL else HOST
         if self.device == HOST:
@@ -147,7 +147,7 @@ class Multifrontal:
                 # After Ctrl-C, a thread may still be writing to the factors, so they are kept only on success.
                 factors, was_factored = self._factors, self._is_factored
                 self._factors, self._is_factored = None, np.zeros_like(wanted)
-                kernels = _kernels_on(self.device, self._variant)
+                kernels = _kernels_on(self.device, self.variant)
                 factors = factors or kernels(self.analysis, self.kind, self._values, self.scales)
                 self._run(lambda is_cancelled: factors.factor(missing, is_cancelled))
                 self._factors, self._is_factored = factors, was_factored | wanted
@@ -189,21 +189,41 @@ class Multifrontal:
         least = self._factored(self._copies_of(wanted)).pivots.abs().amin(1).cpu().numpy()
         return wanted & (least < self.kind.zero_pivot).repeat(self._members)
 
-    def errors(self, wanted: Mask) -> tuple[Reals, Reals]:
-        """The forward and the backward error of one pass, in a solve with a known answer and in the scaled units."""
-        rows, units = (side.reshape(len(wanted), 1, -1).to(self.given.device) for side in self.scales.unbind(1))
-        known = (units * probe(units, 0)).to(self.given.dtype)
-        error = self.solve(self._product(known, adjoint=False), wanted, adjoint=False) - known
-        sizes = error.abs() / units, self._product(error, adjoint=False).abs() * rows
-        forward, backward = torch.stack([size.amax((1, 2)) for size in sizes]).cpu().numpy()
-        return forward, backward / (1 + forward)
+    def forward_errors(self, wanted: Mask) -> Reals:
+        """Of one pass, in a solve with a known answer and in the scaled units."""
+        return self._size_of(self._left_by_a_pass(self._known_answer(), wanted))
+
+    def backward_errors(self, wanted: Mask) -> Reals:
+        """The same with a random b, since wrong factors may be exact on the range of a singular A."""
+        rows = self._scales_of(0)
+        x = self.solve(b := (probe(rows, 0) / rows).to(self.given.dtype), wanted, adjoint=False)
+        return ((b - self._product(x, adjoint=False)).abs() * rows).amax((1, 2)).cpu().numpy() / self._size_of(x)
+
+    def _contraction(self, wanted: Mask) -> Reals:
+        """The share of the error that a pass leaves. The known answer has only 1 / √n of its size along an eigenvector
+        that the factors miss, but the error of the first pass is mostly that one. So it takes two."""
+        first = self._left_by_a_pass(self._known_answer(), wanted)
+        before, after = self._size_of(first), self._size_of(self._left_by_a_pass(first, wanted))
+        return np.maximum(before, after / (before + (before == 0)))
+
+    def _scales_of(self, side: int) -> Tensor:
+        return self.scales[:, side].reshape(len(self._passes), 1, -1).to(self.given.device)
+
+    def _known_answer(self) -> Tensor:
+        return ((units := self._scales_of(1)) * probe(units, 0)).to(self.given.dtype)
+
+    def _left_by_a_pass(self, x: Tensor, wanted: Mask) -> Tensor:
+        return x - self.solve(self._product(x, adjoint=False), wanted, adjoint=False)
+
+    def _size_of(self, x: Tensor) -> Reals:
+        return (x.abs() / self._scales_of(1)).amax((1, 2)).cpu().numpy()
 
     def _passes_for(self, wanted: Mask) -> Counts:
         """One if the factors are exact. Otherwise it depends on the error that each pass leaves."""
         if (is_new := wanted & (self._passes < 0)).any():
             passes = np.ones_like(self._passes)
-            if (is_inexact := is_new if self._variant is Variant.SINGLE else self.has_replaced_pivots(is_new)).any():
-                left = self.errors(is_inexact)[0]
+            if (is_inexact := is_new if self.variant is Variant.SINGLE else self.has_replaced_pivots(is_new)).any():
+                left = self._contraction(is_inexact)
                 is_slow = is_inexact & (left > _LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
                 passes[is_slow] = np.ceil(np.log(_LARGEST_ERROR) / np.log(left[is_slow]))
                 passes[is_inexact & ~(left <= _SLOWEST_CONTRACTION)] = 0

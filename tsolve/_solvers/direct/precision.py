@@ -20,7 +20,7 @@ _LEAST_WORK = 5e9
 # Of the time of a factorisation.
 _SAVED_SHARE = 0.4
 
-# A solve and its adjoint usually take 7 passes through the factors, of which one is a test.
+# A solve and its adjoint usually take 8 passes through the factors, of which two are a test.
 _WORTH_TRYING = 10
 
 _HAS_LOST = "single precision has lost"
