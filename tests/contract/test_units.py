@@ -204,3 +204,11 @@ def test_random_units(method, seed, device):
         assert method in KRYLOV, case.description
     else:
         assert max(errors) < 10 * TOLERANCE[case.dtype], case.description
+
+
+@may_reach_the_floor
+@pytest.mark.parametrize("seed", range(12))
+def test_random_units_with_the_sweeps_that_other_devices_make(seed, monkeypatch):
+    monkeypatch.setattr("tsolve._kernels.cpu.BALANCE", None)
+    case = random_case(seed)
+    assert max(case.errors("cpu", method="direct")) < 10 * TOLERANCE[case.dtype], case.description

@@ -95,6 +95,14 @@ class Scaling(NamedTuple):
 EVEN_SPREAD = 64
 
 
+# Equilibration ends when the base-2 logarithm of every norm is within the tolerance. A sweep counts as progress if it
+# leaves less than that share of the imbalance.
+BALANCE_TOLERANCE, MOST_SWEEPS, PROGRESS_OF_A_SWEEP = 0.1, 150, 0.8
+
+Balance = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Tensor]
+"""balance(layouts, moduli, logs, is_active) makes all the sweeps of equilibration, given A's rows and its columns."""
+
+
 class Step(NamedTuple):
     """The iterate x + C · correction / unit, where None is zero. `unit` is the R_UNIT of the residual of x."""
 
@@ -269,6 +277,7 @@ class Kernels(Protocol):
     also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
+    BALANCE: Balance | None
     IS_ASYNCHRONOUS: bool
     """Whether `read` has to wait."""
 

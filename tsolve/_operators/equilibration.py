@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import moduli_of
-from .._kernels.interface import MAX_EXPONENT, Scaling
+from .._kernels.interface import BALANCE_TOLERANCE, MAX_EXPONENT, MOST_SWEEPS, PROGRESS_OF_A_SWEEP, Scaling
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
 from .ranks import ALONE
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 # A unit diagonal is enough if it leaves no norm over 2⁵, and each row's within a factor of 2 of its column's. That is
 # so for the usual definite matrix, which thus needs no iteration.
 _LARGEST_NORM, _LARGEST_SKEW = 5, 1
-
-_TOLERANCE, _MOST_SWEEPS = 0.1, 150
 
 # A replay cannot add sweeps, so it has this many more than the warm-up needed.
 _SPARE_SWEEPS = 8
@@ -60,7 +58,7 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     *_, zeros_on_diagonal, _ = A.statistics_table
     is_active = (ranks.largest(excess) > 1) | (zeros_on_diagonal > 0)
     if A.reader.holds(_ITERATES, is_active.any()):
-        logs = _balanced(A, log_norms, logs[:1] if _is_symmetric(A, moduli) else logs, is_active).expand_as(logs)
+        logs = _balanced(A, moduli, log_norms, logs, is_active).expand_as(logs)
 
     # Rounded apart, so that rounding errors in the entries cannot make R differ from C.
     common, opposite = ((logs[0] + logs[1]) / 2).round_(), ((logs[0] - logs[1]) / 2).round_()
@@ -72,14 +70,20 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     return scaled.to(A.given_values.dtype), Scaling(rows, columns, spread)
 
 
-def _is_symmetric(A: "StoredOperator", moduli: Tensor) -> bool:
-    """If it is so exactly, and can be found out. The columns' sweeps would then repeat the rows' bit for bit."""
-    if A.reader.is_capturing or A.ranks is not ALONE or not A.given.is_symmetric:
-        return False
-    return torch.equal(A.given.by_rows.gather(moduli), A.given.by_cols.gather(moduli))
+def _balanced(
+    A: "StoredOperator", moduli: Tensor, log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor
+) -> Tensor:
+    """If the moduli are symmetric, the columns' sweeps would repeat the rows' bit for bit, so they are left out."""
+    if not A.reader.is_capturing and A.ranks is ALONE and (A.kernels.BALANCE or A.given.is_symmetric):
+        orientations = A.given.by_rows, A.given.by_cols
+        in_order = [orientation.gather(moduli) for orientation in orientations]
+        logs = logs[:1] if A.given.is_symmetric and torch.equal(*in_order) else logs
+        if A.kernels.BALANCE is not None:
+            return A.kernels.BALANCE([orientation.layout for orientation in orientations], in_order, logs, is_active)
+    return _swept(A, log_norms, logs, is_active)
 
 
-def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor) -> Tensor:
+def _swept(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor) -> Tensor:
     """Each sweep divides every row and column by the root of its norm. That is a descent on a convex function, and
     takes hundreds of sweeps to carry a block across many orders of magnitude. Nesterov's momentum, restarted when it
     points uphill (O'Donoghue and Candès, 2015), cuts them to dozens.
@@ -90,14 +94,14 @@ def _balanced(A: "StoredOperator", log_norms: Callable[[Tensor], Tensor], logs: 
     ranks, reader = A.ranks, A.reader
     best, velocity, count = logs, torch.zeros_like(logs), logs.new_zeros(logs.shape[1], 1)
     least = torch.full_like(count, torch.inf)
-    most = _SPARE_SWEEPS + max(reader.recall(_SWEEPS), default=0) if reader.is_capturing else _MOST_SWEEPS
+    most = _SPARE_SWEEPS + max(reader.recall(_SWEEPS), default=0) if reader.is_capturing else MOST_SWEEPS
     is_active = is_active[:, None]
     for sweep in itertools.count():
         step = log_norms(logs).mul_(-0.5)
         imbalance = 2 * ranks.largest(step).amax(0)[:, None]
-        is_best = is_active & ((imbalance < 0.8 * least) | (imbalance < _TOLERANCE))
+        is_best = is_active & ((imbalance < PROGRESS_OF_A_SWEEP * least) | (imbalance < BALANCE_TOLERANCE))
         best, least = logs.where(is_best, best), imbalance.where(is_best, least)
-        is_active = is_active & (imbalance >= _TOLERANCE)
+        is_active = is_active & (imbalance >= BALANCE_TOLERANCE)
         if sweep == most or not (reader.is_capturing or reader.read(is_active.double())[0].any()):
             break
         count = (count + 1) * (ranks.total((step * velocity).sum((0, 2)))[:, None] >= 0)

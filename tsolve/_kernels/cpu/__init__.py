@@ -13,6 +13,7 @@ from ..indexing import Csr, as_systems, product_shape
 from ..interface import (
     ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
+    Balance,
     Loops,
     Packed,
     Product,
@@ -27,7 +28,7 @@ from ..interface import (
 )
 from ..profile import Profile
 from ..sweeps import Sweep, tabulate
-from . import equilibrated, products, set_up, triangular
+from . import balance, equilibrated, products, set_up, triangular
 from . import matrix as matrix_kernels
 from . import sweeps as sweep_kernels
 from .layout import OffsetCsr, as_tasks
@@ -187,6 +188,16 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
     equilibrated.equilibrated_residual(len(rhs), layout.work, layout.rows, *entries, shape[1], *arrays)
     vectors = torch.from_numpy(moved.reshape(shape)), torch.from_numpy(r.reshape(shape))
     return Residual(*vectors, torch.from_numpy(norms.reshape(ALL_NORMS, shape[0], shape[1])))
+
+
+def _balance(layouts: Sequence[OffsetCsr], moduli: Sequence[Tensor], logs: Tensor, is_active: Tensor) -> Tensor:
+    best = logs.numpy().transpose(1, 0, 2).copy()
+    arrays = *(layout.rows for layout in layouts), *(side.numpy() for side in moduli), is_active.numpy()
+    balance.balance(len(best), len(logs) * layouts[0].work, *arrays, best, np.zeros((4, *best.shape)))
+    return torch.from_numpy(best).transpose(0, 1)
+
+
+BALANCE: Balance | None = _balance
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:

@@ -88,4 +88,5 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
+BALANCE = None
 IS_ASYNCHRONOUS = True

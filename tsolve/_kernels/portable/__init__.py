@@ -26,6 +26,7 @@ __all__ = [
 ]
 
 LOOPS: Loops | None = None
+BALANCE = None
 IS_ASYNCHRONOUS = True
 
 
