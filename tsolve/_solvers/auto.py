@@ -160,6 +160,8 @@ class Auto(LinearSolver):
         result, last = self._follow(plan, problem)
         if learns and plan.start is not None and (plan.ran_out or problem.b.numel() >= _WORTH_REMEMBERING):
             reader.remember(route_key, plan.route())
+        elif learns and isinstance(plan.first.inner, Factorisation) and problem.b.numel() >= _WORTH_REMEMBERING:
+            reader.remember(route_key, Route(np.zeros((len(problem.b), 1), np.int64), False, factors_all=True))
         return plan, result, last
 
     def _may_change_to_factors(self, A: SquareOperator) -> bool:

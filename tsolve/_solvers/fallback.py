@@ -49,7 +49,7 @@ class Plan:
 
 
 class Route(NamedTuple):
-    """What a pattern remembers of a plan whose first attempt failed."""
+    """What a pattern remembers of a plan whose first attempt failed, or was the factorisation."""
 
     start: Counts
     ran_out: bool
