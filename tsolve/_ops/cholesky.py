@@ -23,7 +23,7 @@ from .logdet import with_entries
 
 
 def cholesky(A: Any) -> tuple[SparseMatrix, Tensor]:
-    """A lower-triangular L and an order of the unknowns that keeps it sparse, with A[order][:, order] == L @ L.mH.
+    """A lower-triangular L and an order of the unknowns that keeps it sparse: `A[order][:, order] == L @ L.mH`.
 
     `order` and the pattern of L depend on A's pattern alone, which keeps them. L has first derivatives in every mode,
     and as in torch, the gradient for A is Hermitian. To solve with A, a `Solver` is faster than L.

@@ -108,10 +108,8 @@ class Auto(LinearSolver):
             state.append(plan)
         if isinstance(last, Krylov) and self._may_change_to_factors(A):
             steps = float(result.status[..., ITERATIONS].max())
-            plan.solves, plan.time_spent = (
-                plan.solves + 1,
-                plan.time_spent + steps * last.step_time(_workload_of(problem)),
-            )
+            plan.solves += 1
+            plan.time_spent += steps * last.step_time(_workload_of(problem))
         if plan.step_time and plan.start is None:
             time = plan.step_time * float(result.status[..., ITERATIONS].max())
             A.reader.remember((_SPENT, key), time + sum(A.reader.recall((_SPENT, key))[-1:]))
@@ -248,10 +246,8 @@ class Auto(LinearSolver):
         patient, advice = _patience(A.n), self._advice(A, workload, method) if is_free else None
         step_time, is_cost_known = 0.0, options.backend == NATIVE and not options.asks_to_iterate
         few_steps = _FEW_STEPS * method.step_time(workload)
-        may_be_cheaper = few_steps > max(
-            _MOMENT, factorisation.time_to_analyse(workload), factorisation.least_time(workload)
-        )
-        if is_cost_known and may_be_cheaper and factorisation.time(A, workload, symmetry) < few_steps:
+        least = max(_MOMENT, factorisation.time_to_analyse(workload), factorisation.least_time(workload))
+        if is_cost_known and least < few_steps and factorisation.time(A, workload, symmetry) < few_steps:
             return self._factoring(method, patient)
         if advice is not None:
             may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)

@@ -108,11 +108,8 @@ class Factors:
     def _in_single_precision(self, columns: int) -> Multifrontal | None:
         """The first solve decides, unless there are other factors by then."""
         if self._passes_allowed is None and not self._made:
-            analysis, kind, values = (
-                analysis_for(self._structure, self._values, self._matching),
-                self._kind,
-                self._values,
-            )
+            kind, values = self._kind, self._values
+            analysis = analysis_for(self._structure, values, self._matching)
             if allowed := passes_allowed(analysis, kind, values, columns, for_speed=self._may_trade_digits):
                 self._single = Multifrontal(
                     analysis, kind, self._structure, values, row_norms=self._row_norms, variant=Variant.SINGLE
