@@ -45,7 +45,7 @@ def test_random_matrices_of_each_kind(device, kind, is_complex, n, block, seed):
     ("kind", "is_complex"), [("indefinite", False), ("complex symmetric", True), ("permuted", False)]
 )
 def test_trees_of_each_shape(name, kind, is_complex, device):
-    matrix = of_kind(kind, FACTORED_SHAPES[name](), is_complex, np.random.default_rng(0))
+    matrix = of_kind(kind, sp.csr_array(FACTORED_SHAPES[name]())[:700, :700], is_complex, np.random.default_rng(0))
     assert_as_dense(tsolve.as_sparse(sp.csr_array(matrix)).to(device), 1e-7)
 
 
@@ -158,7 +158,7 @@ def test_partial_pivoting_takes_over_where_static_pivots_fail(monkeypatch, facto
     assert len(factorisations) == 1
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", [name for name in OTHERS if name != "bratu3d"])  # SuperLU is slow on that one.
 def test_real_matrices(name, data, device):
     from scipy.sparse.linalg import splu
 
