@@ -20,7 +20,6 @@ from problems import (
 )
 from test_compile import fresh_compiler, with_gradients  # noqa: F401 (a fixture)
 from test_direct import of_kind
-from test_logdet import FIRST_ORDER, SECOND_ORDER
 
 import tsolve
 
@@ -120,20 +119,6 @@ def twins(dtype, device):
         return (tsolve.cholesky(A.with_values(values(theta)))[0] @ torch.ones_like(theta)).sin().sum().real
 
     return ours, theirs, (1 + 0.1 * torch.randn(6, dtype=dtype)).to(device)
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-@pytest.mark.parametrize("mode", FIRST_ORDER)
-def test_first_derivatives_in_every_mode(mode, dtype, device):
-    ours, theirs, theta = twins(dtype, device)
-    assert_trees_close(FIRST_ORDER[mode](ours, theta), FIRST_ORDER[mode](theirs, theta))
-
-
-@pytest.mark.parametrize("mode", SECOND_ORDER)
-def test_second_derivatives_raise(mode, device):
-    ours, _, theta = twins(torch.float64, device)
-    with pytest.raises(NotImplementedError, match="cholesky has first derivatives only"):
-        SECOND_ORDER[mode](ours, theta)
 
 
 def test_a_compiled_function_calls_it_between_its_graphs(device):

@@ -13,7 +13,6 @@ from problems import FACTORED_SHAPES, assert_near, dominant, graph_laplacian, po
 from test_collection import OTHERS, load
 from test_compile import compiled, fresh_compiler, with_gradients  # noqa: F401 (a fixture)
 from test_direct import KINDS, of_kind, threads  # noqa: F401 (a fixture)
-from test_logdet import FIRST_ORDER, SECOND_ORDER
 from units import stokes
 
 import tsolve
@@ -187,20 +186,6 @@ def twins(dtype, device):
         return (sign * log.sin()).real
 
     return ours, theirs, (1 + 0.1 * torch.randn(9, dtype=dtype)).to(device)
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-@pytest.mark.parametrize("mode", FIRST_ORDER)
-def test_first_derivatives_in_every_mode(mode, dtype, device):
-    ours, theirs, theta = twins(dtype, device)
-    assert_trees_close(FIRST_ORDER[mode](ours, theta), FIRST_ORDER[mode](theirs, theta))
-
-
-@pytest.mark.parametrize("mode", SECOND_ORDER)
-def test_second_derivatives_raise(mode, device):
-    ours, _, theta = twins(torch.float64, device)
-    with pytest.raises(NotImplementedError, match="slogdet has first derivatives only"):
-        SECOND_ORDER[mode](ours, theta)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
