@@ -1,5 +1,7 @@
 """The analysis of a pattern: orders, separators, supernodes and matchings."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -12,6 +14,7 @@ from scipy.sparse.linalg import splu
 import tsolve
 from tsolve._kernels.multifrontal.analysis import GPU, HOST, Analysis, Pivots, analyse
 from tsolve._kernels.multifrontal.symbolic import dissection, matching, ordering, separators, tree
+from tsolve._kernels.multifrontal.symbolic.graphs import graph_of
 
 
 def filled(matrix, order):
@@ -24,7 +27,7 @@ def filled(matrix, order):
 
 @given(definite_matrices(), st.sampled_from([0, 3000]))
 def test_supernodes_hold_the_true_fill(matrix, overhead):
-    graph = ordering.graph_of(matrix.indptr, matrix.indices)
+    graph = graph_of(matrix.indptr, matrix.indices)
     order = ordering.minimum_degree(graph)
     assert sorted(order) == list(range(matrix.shape[0]))
     supernodes = tree.supernodes_of(graph, order, np.zeros(len(order), bool), overhead)
@@ -38,23 +41,23 @@ def test_supernodes_hold_the_true_fill(matrix, overhead):
 def test_the_order_fills_no_more_than_superlus(name):
     matrix = sp.csc_array(FACTORED_SHAPES[name]())
     theirs = splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    order = ordering.minimum_degree(ordering.graph_of(matrix.indptr, matrix.indices))
+    order = ordering.minimum_degree(graph_of(matrix.indptr, matrix.indices))
     ours = splu(matrix[order][:, order], permc_spec="NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
     assert ours.L.nnz <= 1.15 * theirs.L.nnz
 
 
 @given(definite_matrices(), st.integers(0, 1000))
 def test_a_separator_separates(matrix, seed):
-    graph = ordering.graph_of(matrix.indptr, matrix.indices)
-    weighted = separators.Weighted(*graph, np.ones_like(graph.neighbours), np.ones(matrix.shape[0], np.int32))
-    sides = separators.separate(weighted, np.random.default_rng(seed))
+    graph = graph_of(matrix.indptr, matrix.indices)
+    sides = separators.separate(graph, np.ones(graph.n, np.int32), np.random.default_rng(seed))
     assert matrix[sides == separators.LEFT][:, sides == separators.RIGHT].nnz == 0
 
 
 @pytest.mark.parametrize("name", FACTORED_SHAPES)
 def test_dissection_orders_any_graph(name):
     matrix = sp.csr_array(FACTORED_SHAPES[name]())
-    order = dissection.nested_dissection(ordering.graph_of(matrix.indptr, matrix.indices), 64, 2)
+    with ThreadPoolExecutor(2) as pool:
+        order = dissection.nested_dissection(graph_of(matrix.indptr, matrix.indices), 64, pool)
     assert sorted(order) == list(range(matrix.shape[0]))
 
 
@@ -62,11 +65,31 @@ def test_a_large_3d_mesh_is_dissected_however_it_is_numbered():
     shuffle = np.random.default_rng(0).permutation(30**3)
     matrix = tsolve.gallery.poisson((30, 30, 30)).to_scipy()[shuffle][:, shuffle].sorted_indices()
     indices = matrix.indptr, matrix.indices
-    graph = ordering.graph_of(*indices)
+    graph = graph_of(*indices)
     by_degree = Analysis(*indices, Pivots(), graph, ordering.minimum_degree(graph), HOST)
     dissected, by_more_threads = (analyse(*indices, Pivots(), HOST, threads) for threads in (1, 3))
     assert dissected.multiply_adds < 0.5 * by_degree.multiply_adds
     assert np.array_equal(dissected.tree.orders, by_more_threads.tree.orders)
+
+
+def test_the_unknowns_of_a_node_are_dissected_together():
+    nodes = tsolve.gallery.poisson((70, 70)).to_scipy()
+    matrices = nodes, sp.kron(nodes, np.ones((3, 3)), "csr")
+    scalar, vector = (analyse(each.indptr, each.indices, Pivots(), GPU, 1).fronts[-1]["width"] for each in matrices)
+    assert vector % 3 == 0 and vector <= 3 * scalar
+
+
+@given(st.integers(1, 12), st.integers(0, 1000), st.booleans())
+def test_the_graph_is_that_of_the_symmetric_part(n, seed, is_nearly_symmetric):
+    rng = np.random.default_rng(seed)
+    mask = rng.random((n, n)) < 0.3
+    if is_nearly_symmetric:
+        mask |= mask.T
+        mask[tuple(rng.integers(n, size=2))] = False
+    matrix = sp.csr_array(mask)
+    starts, neighbours = graph_of(matrix.indptr, matrix.indices)
+    found = sp.csr_array((np.ones(len(neighbours)), neighbours, starts), (n, n)).toarray()
+    assert np.array_equal(found, (mask | mask.T) & ~np.eye(n, dtype=bool))
 
 
 def test_a_chain_gets_a_shallow_tree_for_a_gpu():

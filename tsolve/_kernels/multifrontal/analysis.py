@@ -1,18 +1,20 @@
 """The part of a factorisation that follows from the pattern and a matching, and is kept with the pattern."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from .layout import PIVOT_BLOCK, Array, Tree
 from .symbolic.dissection import nested_dissection
 from .symbolic.factor import places_of_factor
-from .symbolic.fronts import fronts_of, tree_of
-from .symbolic.ordering import Graph, graph_of, minimum_degree
+from .symbolic.fronts import fronts_of, starts_of, tree_of
+from .symbolic.graphs import Graph, graph_of, quotient
+from .symbolic.ordering import minimum_degree
 from .symbolic.stacks import depths_of
 from .symbolic.tree import inverse_of, supernodes_of
 
@@ -41,12 +43,15 @@ class Machine(NamedTuple):
     dissection_per_edge: float
 
 
-HOST = Machine(3_000, 0, 64, 1e5, 5e3)
+HOST = Machine(3_000, 0, 64, 7e4, 2.5e3)
 GPU = Machine(20_000, 1e8, 256, 0, 0)
 
 # Nested dissection is tried where it takes less time than it should save in three factorisations. It also has kernels
 # of its own to compile.
 _SAVED_BY_DISSECTION, _LEAST_TO_DISSECT = 3 * 0.6, 1e9
+
+# With this many unknowns, minimum degree seldom gives a tree that is shallow enough for a GPU.
+_SELDOM_SHALLOW = 20_000
 
 
 class Analysis:
@@ -83,7 +88,7 @@ class Analysis:
     @cached_property
     def tree(self) -> Tree:
         columns = np.arange(len(self._order), dtype=np.int32) if self.pivots.columns is None else self.pivots.columns
-        return tree_of(*self._indices, graph_of(*self._indices), self.fronts, self._order, columns)
+        return tree_of(*self._indices, self.fronts, self._order, columns)
 
     def coordinates(self) -> Array:
         """The (2, entries) rows and columns of A's entries."""
@@ -106,17 +111,16 @@ class Analysis:
 
 def _on_pairs(graph: Graph, pairs: Array) -> tuple[Graph, Callable[[Array], Array]]:
     """The graph with one node for each pair, and the way from an order of its nodes to one of the unknowns."""
-    is_second = np.zeros(len(graph.starts) - 1, bool)
+    is_second = np.zeros(graph.n, bool)
     is_second[pairs[:, 1]] = True
     nodes, count = (~is_second).cumsum(dtype=np.int32) - 1, len(is_second) - len(pairs)
     nodes[pairs[:, 1]] = nodes[pairs[:, 0]]
-    edges = np.repeat(nodes, np.diff(graph.starts)), nodes[graph.neighbours]
-    merged = coo_array((np.ones(len(graph.neighbours), bool), edges), (count, count)).tocsr()
+    members, bounds = nodes.argsort(kind="stable"), starts_of(np.bincount(nodes, minlength=count))
 
     def expanded(order: Array) -> Array:
         return (2 * inverse_of(order)[nodes].astype(np.int64) + is_second).argsort().astype(np.int32)
 
-    return graph_of(merged.indptr, merged.indices), expanded
+    return quotient(graph, members.astype(np.int32), bounds.astype(np.int32), nodes), expanded
 
 
 def analyse(starts: Array, cols: Array, pivots: Pivots, machine: Machine, threads: int) -> Analysis:
@@ -124,12 +128,22 @@ def analyse(starts: Array, cols: Array, pivots: Pivots, machine: Machine, thread
     cols = cols if pivots.columns is None else inverse_of(pivots.columns)[cols]
     graph = graph_of(starts, cols)
     merged, expanded = (graph, lambda order: order) if pivots.pairs is None else _on_pairs(graph, pivots.pairs)
-    first = Analysis(starts, cols, pivots, graph, expanded(minimum_degree(merged)), machine)
     price = machine.dissection_per_unknown * len(starts) + machine.dissection_per_edge * len(cols)
-    if first.time < max(_LEAST_TO_DISSECT, price / _SAVED_BY_DISSECTION):
-        return first
-    order = expanded(nested_dissection(merged, machine.most_parts, threads))
-    return min(first, Analysis(starts, cols, pivots, graph, order, machine), key=lambda analysis: analysis.time)
+
+    def by_degree() -> Analysis:
+        return Analysis(starts, cols, pivots, graph, expanded(minimum_degree(merged)), machine)
+
+    def is_enough(analysis: Analysis) -> bool:
+        return analysis.time < max(_LEAST_TO_DISSECT, price / _SAVED_BY_DISSECTION)
+
+    # Where dissection counts as free, hardly any large pattern does without it, so it starts at once.
+    with ThreadPoolExecutor(threads) as pool:
+        first = pool.submit(by_degree)
+        if (price or graph.n < _SELDOM_SHALLOW) and is_enough(first.result()):
+            return first.result()
+        order = expanded(nested_dissection(merged, machine.most_parts, pool))
+        second = Analysis(starts, cols, pivots, graph, order, machine)
+    return min(first.result(), second, key=lambda analysis: analysis.time)
 
 
 def analyse_in_order(starts: Array, cols: Array, row_order: Array, column_order: Array) -> Analysis:

@@ -5,41 +5,60 @@ makes the tree of fronts wide and shallow.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 
 import numpy as np
 
 from ..layout import Array
-from .ordering import Graph, minimum_degree
-from .separators import LEFT, RIGHT, SEPARATOR, Weighted, separate, subgraph
+from .graphs import Graph, first_twins, subgraph
+from .ordering import hubs_of, minimum_degree
+from .separators import LEFT, RIGHT, SEPARATOR, breadth_first, separate
 
 _SMALLEST_PART = 400
 
-# The threads of smaller parts would mostly wait for Python's lock.
+# The threads of parts with fewer edges would mostly wait for Python's lock.
 _WORTH_A_THREAD = 5000
 
-_Part = tuple[Weighted, Array]
-"""A graph, and the unknowns that are its nodes."""
+# Below this many levels of separators, each part gets its minimum degree by itself.
+_SHARED_LEVELS = 3
+
+_Part = tuple[Graph, Array]
+"""A graph, and the nodes of the whole that it has."""
 
 
-def _halved(smallest: int, part: _Part) -> tuple[Array, list[_Part]]:
+def _halved(weights: Array, smallest: int, part: _Part) -> tuple[Array, list[_Part]]:
     """Its separator, and those of its halves that are to be cut again."""
-    graph, unknowns = part
-    sides = separate(graph, np.random.default_rng(unknowns[0]))
+    graph, nodes = part
+    sides = separate(graph, own := weights[nodes], np.random.default_rng(nodes[0]))
     halves = (np.flatnonzero(sides == side) for side in (LEFT, RIGHT))
     # A part that has barely shrunk has no good separator.
-    wanted = [nodes for nodes in halves if smallest < len(nodes) < 0.9 * len(unknowns)]
-    return unknowns[sides == SEPARATOR], [(subgraph(graph, nodes), unknowns[nodes]) for nodes in wanted]
+    wanted = [half for half in halves if smallest < own[half].sum() < 0.9 * own.sum()]
+    return nodes[sides == SEPARATOR], [(subgraph(graph, half), nodes[half]) for half in wanted]
 
 
-def nested_dissection(graph: Graph, most_parts: int, threads: int) -> Array:
-    """The unknowns in the order of their elimination, which does not depend on the threads."""
-    n, separators = len(graph.starts) - 1, list[Array]()
-    parts = [(Weighted(*graph, np.ones_like(graph.neighbours), np.ones(n, np.int32)), np.arange(n))]
-    halved = functools.partial(_halved, max(_SMALLEST_PART, n // most_parts))
-    with ThreadPoolExecutor(threads) as pool:
-        while parts:
-            cuts = list(pool.map(halved, parts) if n >= _WORTH_A_THREAD * len(parts) else map(halved, parts))
-            separators += [separator for separator, _ in cuts]
-            parts = [half for _, halves in cuts for half in halves]
-    return minimum_degree(graph, np.concatenate(separators[::-1]))
+def nested_dissection(graph: Graph, most_parts: int, pool: Executor) -> Array:
+    """The unknowns in the order of their elimination, which does not depend on the pool's threads."""
+    twins, is_hub, nearby = first_twins(graph), hubs_of(graph), breadth_first(graph)
+    weights = np.bincount(twins, minlength=graph.n).astype(np.int32)
+    nodes = nearby[((weights > 0) & ~is_hub)[nearby]]
+    parts = [(subgraph(graph, nodes), nodes)] if len(nodes) else []
+    halved = functools.partial(_halved, weights, max(_SMALLEST_PART, graph.n // most_parts))
+    # Hubs have level 0, the separators 1 and more, and all other nodes more than any.
+    level, levels, groups = 0, np.where(is_hub, 0, graph.n + 1), np.zeros(graph.n, np.int8)
+    while parts:
+        for group, (_, nodes) in enumerate(parts if level == _SHARED_LEVELS else (), 1):
+            groups[nodes] = group
+        cuts = list((pool.map if len(parts[0][0].neighbours) >= _WORTH_A_THREAD else map)(halved, parts))
+        level, parts = level + 1, [half for _, halves in cuts for half in halves]
+        levels[np.concatenate([separator for separator, _ in cuts])] = level
+    levels, groups = levels[twins], groups[twins]
+    held = np.flatnonzero(levels <= level)
+
+    def ordered(group: int) -> Array:
+        free = np.flatnonzero((groups == group) & (levels > level))
+        own = np.concatenate((free, held[(levels[held] > 0) & np.isin(groups[held], (0, group))]))
+        order = minimum_degree(subgraph(graph, own), np.arange(len(free), len(own)))
+        return own[order[order < len(free)]]
+
+    separators = held[np.lexsort((twins[held], -levels[held]))]
+    return np.concatenate((*pool.map(ordered, range(groups.max() + 1)), separators), dtype=np.int32)

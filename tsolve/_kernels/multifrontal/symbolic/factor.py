@@ -5,7 +5,7 @@ from scipy.sparse import csr_array
 
 from ..compiling import NONE, kernel
 from ..layout import Array, Tree
-from .ordering import Graph
+from .graphs import Graph
 from .tree import inverse_of
 
 

@@ -1,10 +1,12 @@
 """The rows of each front, and where its children's update matrices and A's entries go in it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from ..compiling import NONE, kernel
 from ..layout import FRONT, Array, Tree
-from .ordering import Graph
+from .graphs import Graph, edges_of, graph_of
 from .tree import Supernodes, inverse_of
 
 
@@ -26,31 +28,38 @@ def fronts_of(supernodes: Supernodes) -> Array:
     return fronts
 
 
-def tree_of(starts: Array, cols: Array, graph: Graph, fronts: Array, order: Array, matched: Array) -> Tree:
-    """`starts`, `cols` and `graph` are those of the matrix whose column j is A's column matched[j]."""
+def tree_of(starts: Array, cols: Array, fronts: Array, order: Array, matched: Array) -> Tree:
+    """`starts` and `cols` are those of the matrix whose column j is A's column matched[j]."""
     n, places = len(order), inverse_of(order)
     owners = np.repeat(np.arange(len(fronts), dtype=np.int32), fronts["width"])
     children = fronts["parent"].argsort(kind="stable").astype(np.int32)
     rows, positions = np.zeros((2, fronts["size"].sum()), np.int32)
     entry_starts, entries = np.zeros(2 * n + 2, np.int64), np.empty((len(cols), 2), np.int32)
     tree = Tree(fronts, children, rows, positions, entry_starts[:-1], entries, np.stack((order, matched[order])))
-    _trace_rows(graph, order, places, owners, np.zeros(len(fronts), np.int64), tree)
-    _sort_entries(starts.astype(np.int64), cols.astype(np.int32, copy=False), places, entry_starts, entries)
+    indices = starts.astype(np.int64), cols.astype(np.int32, copy=False)
+    with ThreadPoolExecutor(1) as pool:
+        sorting = pool.submit(_sort_entries, *indices, places, entry_starts, entries)
+        _trace_rows(graph_of(*indices), order, owners[places], owners, np.zeros(len(fronts), np.int64), tree)
+        sorting.result()
     _place_entries(tree, np.empty(n, np.int32))
     return tree
 
 
 @kernel
-def _trace_rows(graph: Graph, order: Array, places: Array, owners: Array, filled: Array, tree: Tree) -> None:
+def _trace_rows(graph: Graph, order: Array, homes: Array, owners: Array, filled: Array, tree: Tree) -> None:
     """A row is in the fronts on the paths up to its own from those of its entries. So each front gets its rows in
-    ascending order."""
+    ascending order. `homes` and `owners` give the front of each unknown, and of each column of the factor."""
     fronts, rows = tree.fronts, tree.rows
     for row in range(len(order)):
         own = owners[row]
         rows[fronts[own].row_start + filled[own]] = row
         filled[own] += 1
-        for at in range(graph.starts[order[row]], graph.starts[order[row] + 1]):
-            number, below = np.int64(owners[places[graph.neighbours[at]]]), np.int64(NONE)
+        previous = np.int64(NONE)
+        for at in edges_of(graph, order[row]):
+            number, below = np.int64(homes[np.uint32(graph.neighbours[at])]), np.int64(NONE)
+            if number == previous:
+                continue
+            previous = number
             while number <= own:
                 end = fronts[number].row_start + filled[number]
                 is_new = rows[end - 1] != row

@@ -6,30 +6,12 @@ bounded by adding up cliques as if they overlapped only inside the newest.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ..compiling import NONE, inline, kernel
 from ..layout import Array
-
-
-class Graph(NamedTuple):
-    """Undirected and without loops. Unknown i has the neighbours[starts[i]:starts[i + 1]]."""
-
-    starts: Array
-    neighbours: Array
-
-
-def graph_of(starts: Array, cols: Array) -> Graph:
-    """That of A + Aᵀ, from A's CSR indices."""
-    n = len(starts) - 1
-    off_diagonal = cols != np.repeat(np.arange(n, dtype=cols.dtype), np.diff(starts))
-    one_way = csr_array((off_diagonal, cols, starts), (n, n))
-    both_ways = one_way + one_way.T  # A sum keeps no zeros.
-    return Graph(both_ways.indptr.astype(np.int64), both_ways.indices.astype(np.int32, copy=False))
-
+from .graphs import Graph
 
 # Records, since an unknown's fields are read together and unknowns are visited at random.
 _UNKNOWN = np.dtype(
@@ -63,13 +45,16 @@ _CLIQUE = np.dtype(
 )
 
 
+def hubs_of(graph: Graph) -> Array:
+    """A mask of the nodes that are left to the end. Each would be in most cliques and in most separators, and scanning
+    its links each time would take quadratic time."""
+    return np.diff(graph.starts) > max(16, 10 * math.isqrt(graph.n))
+
+
 def minimum_degree(graph: Graph, held_back: Array | None = None) -> Array:
     """The unknowns in the order of their elimination. Those held back come last as they are, but count in degrees."""
-    degrees = np.diff(graph.starts)
-    n, last = len(degrees), np.empty(0, np.int64) if held_back is None else held_back
+    n, is_hub, last = graph.n, hubs_of(graph), np.empty(0, np.int64) if held_back is None else held_back
     unknowns, cliques = np.zeros(n, _UNKNOWN), np.zeros(n, _CLIQUE)
-    # A hub would be in most cliques, and scanning its links each time would take quadratic time. So it is left out.
-    is_hub = degrees > max(16, 10 * math.isqrt(n))
     unknowns["weight"], unknowns["is_held"][last] = ~is_hub, True
     last, order = np.concatenate((last[~is_hub[last]], np.flatnonzero(is_hub))), np.empty(n, np.int32)
     order[n - len(last) :] = last

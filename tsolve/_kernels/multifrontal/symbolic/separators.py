@@ -9,24 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiling import NONE, inline, kernel
+from ..compiling import NONE, inline, jit, kernel
 from ..layout import Array
+from .graphs import Graph, edges_of, quotient
 
 LEFT, RIGHT, SEPARATOR = range(3)
 
-_COARSEST, _TRIES_ON_COARSEST = 100, 4
+_MERGED_AT_ONCE, _COARSEST, _TRIES_ON_COARSEST = 6, 100, 4
 
 # A pass gives up when it has moved a whole separator, or this many nodes, without improving on its best cut.
 _PATIENCE = 300
-
-
-class Weighted(NamedTuple):
-    """A graph whose nodes and edges each stand for several."""
-
-    starts: Array
-    neighbours: Array
-    edge_weights: Array
-    weights: Array
 
 
 class _Cut(NamedTuple):
@@ -34,118 +26,95 @@ class _Cut(NamedTuple):
     sides: Array
 
 
-def separate(graph: Weighted, random: np.random.Generator) -> Array:
-    """LEFT, RIGHT or SEPARATOR for each node."""
-    return _best([_multilevel(graph, random), _grown(graph, random)]).sides
+def separate(graph: Graph, weights: Array, random: np.random.Generator) -> Array:
+    """LEFT, RIGHT or SEPARATOR for each node, which stands for as many unknowns as its weight says."""
+    return _best([_multilevel(graph, weights, random), _grown(graph, weights, random)]).sides
 
 
-def subgraph(graph: Weighted, nodes: Array) -> Weighted:
-    return _merged(graph, np.stack((nodes, nodes), 1, dtype=np.int32))
+def breadth_first(graph: Graph) -> Array:
+    """An order in which neighbours are near each other."""
+    queue = np.empty(graph.n, np.int32)
+    _grow(graph, np.ones(graph.n, np.int32), np.zeros(1, np.int32), 2 * graph.n, queue, np.empty(graph.n, np.int8))
+    return queue
 
 
 def _best(cuts: list[_Cut]) -> _Cut:
     return min(cuts, key=lambda cut: cut.cost)
 
 
-def _multilevel(graph: Weighted, random: np.random.Generator) -> _Cut:
-    n = len(graph.weights)
-    if n > _COARSEST:
-        pairs, merged_into = np.empty((n, 2), np.int32), np.full(n, NONE, np.int32)
-        # Shuffled only locally, which is as good and stays in the cache.
-        visits = (np.arange(n) + random.integers(64, size=n)).argsort(kind="stable")
-        count = _match(graph, visits, 2 * graph.weights.sum() // _COARSEST, pairs, merged_into)
+def _multilevel(graph: Graph, weights: Array, random: np.random.Generator) -> _Cut:
+    if (n := graph.n) > _COARSEST:
+        (members, bounds, sums), merged_into = np.zeros((3, n + 1), np.int32), np.full(n, NONE, np.int32)
+        count = _aggregate(graph, weights, 2 * int(weights.sum()) // _COARSEST, members, bounds, merged_into, sums)
         if count < 0.9 * n:
-            return _refined(graph, _multilevel(_merged(graph, pairs[:count]), random).sides[merged_into])
-    return _best([_grown(graph, random) for _ in range(_TRIES_ON_COARSEST)])
+            coarse = quotient(graph, members, bounds[: count + 1], merged_into)
+            return _refined(graph, weights, _multilevel(coarse, sums[:count], random).sides[merged_into])
+    return _best([_grown(graph, weights, random) for _ in range(_TRIES_ON_COARSEST)])
 
 
-def _merged(graph: Weighted, pairs: Array) -> Weighted:
-    """With a node for each pair, whose two may be the same. Nodes in no pair are dropped."""
-    count, merged_into = len(pairs), np.full(len(graph.weights), NONE, np.int32)
-    merged_into[pairs] = np.arange(count)[:, None]
-    neighbours, edge_weights = np.empty((2, len(graph.neighbours)), np.int32)
-    result = Weighted(np.zeros(count + 1, np.int64), neighbours, edge_weights, np.zeros(count, np.int32))
-    _contract(graph, pairs, merged_into, np.full(count, NONE, np.int64), result)
-    return result._replace(neighbours=neighbours[: result.starts[-1]], edge_weights=edge_weights[: result.starts[-1]])
+def _grown(graph: Graph, weights: Array, random: np.random.Generator) -> _Cut:
+    """From the nodes that are farthest from a random one. On a mesh of bricks they make up a face."""
+    queue, sides, total = np.empty(graph.n, np.int32), np.empty(graph.n, np.int8), int(weights.sum())
+    farthest = _grow(graph, weights, random.integers(graph.n, size=1, dtype=np.int32), 2 * total, queue, sides)
+    _grow(graph, weights, queue[max(farthest, graph.n - 1 - graph.n // 8) :].copy(), total, queue, sides)
+    return _refined(graph, weights, sides)
 
 
-def _grown(graph: Weighted, random: np.random.Generator) -> _Cut:
-    """From the node that is farthest from a random one."""
-    n, total = len(graph.weights), int(graph.weights.sum())
-    queue, sides = np.empty(n, np.int32), np.empty(n, np.int8)
-    _grow(graph, int(random.integers(n)), 2 * total, queue, sides)
-    _grow(graph, int(queue[-1]), total, queue, sides)
-    return _refined(graph, sides)
-
-
-def _refined(graph: Weighted, sides: Array) -> _Cut:
-    n, totals = len(sides), np.bincount(sides, graph.weights, 3)
-    most_pushes = n + len(graph.neighbours)
-    gains, moved = np.empty(n, np.int32), np.empty(2 * n, np.int32)
-    heap, pushed = np.empty(most_pushes, np.int64), np.empty(most_pushes, np.int32)
-    cost, side, failures = np.inf, int(totals[:SEPARATOR].argmin()), 0
-    while failures < 2:
-        reached = _shift(graph, sides, totals, side, np.flatnonzero(sides == SEPARATOR), gains, moved, heap, pushed)
-        cost, side, failures = reached, 1 - side, 0 if reached < 0.999 * cost else failures + 1
-    return _Cut(cost, sides)
+def _refined(graph: Graph, weights: Array, sides: Array) -> _Cut:
+    most_pushes = graph.n + len(graph.neighbours)
+    work = np.empty(4 * graph.n + most_pushes, np.int32), np.empty(most_pushes, np.int64)
+    return _Cut(_refine(graph, weights, sides, np.zeros(3), *work), sides)
 
 
 @kernel
-def _match(graph: Weighted, visits: Array, heaviest: int, pairs: Array, merged_into: Array) -> int:
-    """Pair each node with the free neighbour to which it has the heaviest edge, and count the pairs."""
-    count = 0
-    for visit in range(len(visits)):
-        node = mate = visits[visit]
-        if merged_into[node] != NONE:
+def _aggregate(
+    graph: Graph, weights: Array, heaviest: int, members: Array, bounds: Array, merged_into: Array, sums: Array
+) -> int:
+    """Grow a small ball around each node that is still free, and count the balls. `sums` gets their weights."""
+    count = head = tail = 0
+    for seed in range(len(weights)):
+        if merged_into[seed] != NONE:
             continue
-        best = 0
-        for at in range(graph.starts[node], graph.starts[node + 1]):
-            other = graph.neighbours[at]
-            is_free = merged_into[other] == NONE and graph.weights[node] + graph.weights[other] <= heaviest
-            if is_free and graph.edge_weights[at] > best:
-                mate, best = other, graph.edge_weights[at]
-        merged_into[node] = merged_into[mate] = count
-        pairs[count, 0], pairs[count, 1] = node, mate
+        members[tail], merged_into[seed], sums[count] = seed, count, weights[seed]
+        head, tail, end = tail, tail + 1, tail + _MERGED_AT_ONCE
+        while head < tail < end:
+            for at in edges_of(graph, members[head]):
+                other = np.uint32(graph.neighbours[at])
+                if merged_into[other] == NONE and tail < end and sums[count] + weights[other] <= heaviest:
+                    members[tail], merged_into[other], tail = other, count, tail + 1
+                    sums[count] += weights[other]
+            head += 1
         count += 1
+        bounds[count] = tail
     return count
 
 
 @kernel
-def _contract(graph: Weighted, pairs: Array, merged_into: Array, last_edge_to: Array, result: Weighted) -> None:
-    end = 0
-    for merged in range(len(pairs)):
-        for half in range(1 + (pairs[merged, 0] != pairs[merged, 1])):
-            node = pairs[merged, half]
-            result.weights[merged] += graph.weights[node]
-            for at in range(graph.starts[node], graph.starts[node + 1]):
-                other = merged_into[graph.neighbours[at]]
-                if other != NONE and other != merged:
-                    if last_edge_to[other] < result.starts[merged]:
-                        last_edge_to[other], result.neighbours[end], result.edge_weights[end] = end, other, 0
-                        end += 1
-                    result.edge_weights[last_edge_to[other]] += graph.edge_weights[at]
-        result.starts[merged + 1] = end
-
-
-@kernel
-def _grow(graph: Weighted, seed: int, goal: int, queue: Array, sides: Array) -> None:
-    """Breadth first, until twice the weight of the left side, plus that of its front, reaches the goal."""
+def _grow(graph: Graph, weights: Array, seeds: Array, goal: int, queue: Array, sides: Array) -> int:
+    """Breadth first, until twice the weight of the left side, plus that of its front, reaches the goal. Returns where
+    the last level begins in the queue."""
     for node in range(len(sides)):
         sides[node] = RIGHT
-    head = tail = reached = 0
+    head = reached = unseen = level = 0
+    tail = next_level = len(seeds)
+    for at in range(tail):
+        queue[at], sides[seeds[at]], reached = seeds[at], SEPARATOR, reached + weights[seeds[at]]
     while reached < goal:
-        if head == tail:  # At the start, or at the end of a component.
-            while sides[seed] != RIGHT:
-                seed = (seed + 1) % len(sides)
-            queue[tail], sides[seed] = seed, SEPARATOR
-            tail, reached = tail + 1, reached + graph.weights[seed]
+        if head == tail:  # At the end of a component.
+            while sides[unseen] != RIGHT:
+                unseen += 1
+            queue[tail], sides[unseen] = unseen, SEPARATOR
+            tail, reached = tail + 1, reached + weights[unseen]
+        if head == next_level:
+            level, next_level = head, tail
         node = queue[head]
-        sides[node], head, reached = LEFT, head + 1, reached + graph.weights[node]
-        for at in range(graph.starts[node], graph.starts[node + 1]):
-            other = graph.neighbours[at]
+        sides[node], head, reached = LEFT, head + 1, reached + weights[node]
+        for at in edges_of(graph, node):
+            other = np.uint32(graph.neighbours[at])
             if sides[other] == RIGHT:
                 queue[tail], sides[other] = other, SEPARATOR
-                tail, reached = tail + 1, reached + graph.weights[other]
+                tail, reached = tail + 1, reached + weights[other]
+    return level
 
 
 @inline
@@ -175,15 +144,34 @@ def _pop(heap: Array, size: int) -> int:
 
 
 @inline
-def _put(graph: Weighted, sides: Array, totals: Array, node: int, side: int) -> None:
-    totals[sides[node]] -= graph.weights[node]
-    totals[side] += graph.weights[node]
+def _put(weights: Array, sides: Array, totals: Array, node: int, side: int) -> None:
+    totals[sides[node]] -= weights[node]
+    totals[side] += weights[node]
     sides[node] = side
 
 
 @kernel
+def _refine(graph: Graph, weights: Array, sides: Array, totals: Array, work: Array, heap: Array) -> float:
+    """Shift the separator to each side in turn, until neither helps. Returns its cost."""
+    n, cost, failures = len(sides), np.inf, 0
+    separator, gains, moved, pushed = work[:n], work[n : 2 * n], work[2 * n : 4 * n], work[4 * n :]
+    for node in range(n):
+        totals[sides[node]] += weights[node]
+    side = np.int64(totals[RIGHT] < totals[LEFT])
+    while failures < 2:
+        count = 0
+        for node in range(n):
+            separator[count] = node
+            count += sides[node] == SEPARATOR
+        reached = _shift(graph, weights, sides, totals, side, separator[:count], gains, moved, heap, pushed)
+        cost, side, failures = reached, 1 - side, 0 if reached < 0.999 * cost else failures + 1
+    return cost
+
+
+@jit
 def _shift(
-    graph: Weighted,
+    graph: Graph,
+    weights: Array,
     sides: Array,
     totals: Array,
     side: int,
@@ -204,9 +192,10 @@ def _shift(
     while True:
         for number in range(joining):
             node = np.int64(moved[moves - 1 - number] if moves else separator[number])
-            gains[node] = graph.weights[node]
-            for at in range(graph.starts[node], graph.starts[node + 1]):
-                gains[node] -= graph.weights[graph.neighbours[at]] * (sides[graph.neighbours[at]] == far)
+            gains[node] = weights[node]
+            for at in edges_of(graph, node):
+                other = np.uint32(graph.neighbours[at])
+                gains[node] -= weights[other] * (sides[other] == far)
             _push(heap, size, (np.int64(gains[node]) << 32) + pushes)
             pushed[pushes], size, pushes = node, size + 1, pushes + 1
         joining = 0
@@ -216,26 +205,26 @@ def _shift(
         node = np.int64(pushed[_pop(heap, size) & 0xFFFFFFFF])
         if sides[node] != SEPARATOR:
             continue
-        _put(graph, sides, totals, node, side)
+        _put(weights, sides, totals, node, side)
         moved[moves], moves = node, moves + 1
-        for at in range(graph.starts[node], graph.starts[node + 1]):
-            pulled = np.int64(graph.neighbours[at])
+        for at in edges_of(graph, node):
+            pulled = np.uint32(graph.neighbours[at])
             if sides[pulled] != far:
                 continue
-            for link in range(graph.starts[pulled], graph.starts[pulled + 1]):
-                other = graph.neighbours[link]
+            for link in edges_of(graph, pulled):
+                other = np.uint32(graph.neighbours[link])
                 if sides[other] == SEPARATOR:
-                    gains[other] += graph.weights[pulled]
+                    gains[other] += weights[pulled]
                     _push(heap, size, (np.int64(gains[other]) << 32) + pushes)
                     pushed[pushes], size, pushes = other, size + 1, pushes + 1
             moved[moves], moves, joining = pulled, moves + 1, joining + 1
         for number in range(moves - joining, moves):
-            _put(graph, sides, totals, np.int64(moved[number]), middle)
+            _put(weights, sides, totals, np.int64(moved[number]), middle)
         fruitless += 1
         if _cost(totals) < best:
             best, best_moves, fruitless = _cost(totals), moves, np.int64(0)
 
     for number in range(moves - 1, best_moves - 1, -1):
         node = np.int64(moved[number])
-        _put(graph, sides, totals, node, middle if sides[node] == side else far)
+        _put(weights, sides, totals, node, middle if sides[node] == side else far)
     return best

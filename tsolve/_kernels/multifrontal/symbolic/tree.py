@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compiling import NONE, kernel
 from ..layout import Array
-from .ordering import Graph
+from .graphs import Graph, edges_of
 
 # In multiply-adds: the time to store an entry of the factor and solve with it, and to hand on one of an update matrix.
 _PER_STORED_ENTRY, _PER_UPDATED_ENTRY = 40, 8
@@ -65,8 +65,8 @@ def _find_parents(graph: Graph, order: Array, positions: Array, parents: Array, 
     """Each row adopts the roots of the trees that its entries are in. `shortcuts` lead towards those roots."""
     for row in range(len(order)):
         parents[row], shortcuts[row] = NONE, row
-        for at in range(graph.starts[order[row]], graph.starts[order[row] + 1]):
-            column = positions[graph.neighbours[at]]
+        for at in edges_of(graph, order[row]):
+            column = positions[np.uint32(graph.neighbours[at])]
             while column < row:
                 above, shortcuts[column] = shortcuts[column], row
                 if above == column:
@@ -104,8 +104,8 @@ def _count_columns(
     for column in range(len(order)):
         # On the diagonal, the +1 and the ancestor's −1 cancel, unless the row has nothing else.
         counts[column] += latest[column] == NONE
-        for at in range(graph.starts[order[column]], graph.starts[order[column] + 1]):
-            row = positions[graph.neighbours[at]]
+        for at in edges_of(graph, order[column]):
+            row = positions[np.uint32(graph.neighbours[at])]
             if row > column:
                 ancestor, latest[row] = latest[row], column
                 counts[column] += 1
