@@ -17,6 +17,7 @@ from problems import (
     random_like,
     sparse,
 )
+from replays import assert_like_dense, captured, dense_solve, diffusion, on_own_pattern, replay_of, with_gradients
 from units import held_ramp
 
 import tsolve
@@ -25,49 +26,6 @@ from tsolve._kernels.cuda.runtime import transfers
 pytestmark = pytest.mark.cuda
 
 PRECONDITIONERS = [None, "jacobi", "ic0", "ilu0", "amg", tsolve.BlockJacobi(4)]
-
-
-def captured(step):
-    """A function that replays the step and returns its results."""
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = step()
-    return lambda: (graph.replay(), results)[1]
-
-
-def on_own_pattern(A):
-    """One that no other test has solved with."""
-    pattern = tsolve.Pattern(A.pattern.rows, A.pattern.cols, A.pattern.shape, A.pattern.members)
-    return tsolve.SparseMatrix(pattern, A.values.detach().clone())
-
-
-def diffusion(side, dtype=torch.float64, drift=0.0, batch=()):
-    kappa = torch.randn(*batch, side, side, dtype=torch.float64).mul(0.5).exp()
-    return on_own_pattern(tsolve.gallery.convection_diffusion((side, side), (drift, 0.0), kappa).to("cuda", dtype))
-
-
-def with_gradients(solve, A, b):
-    """x, and the gradients of a loss that is linear in it."""
-    values, b = A.values.detach().requires_grad_(), b.detach().requires_grad_()
-    x = solve(A.with_values(values), b)
-    return x.detach(), *torch.autograd.grad(x, (values, b), torch.ones_like(x))
-
-
-def dense_solve(A, b):
-    wide = torch.promote_types(b.dtype, torch.float64)
-    return torch.linalg.solve(A.to_dense().to(wide), b.to(wide)).to(b.dtype)
-
-
-def assert_like_dense(results, A, b, tolerance, reference=dense_solve):
-    for pair in zip(results, with_gradients(reference, A, b), strict=True):
-        assert_near(*pair, tolerance)
-
-
-def replay_of(A, b, **options):
-    return captured(lambda: with_gradients(lambda A, b: tsolve.solve(A, b, **options), A, b))
 
 
 @pytest.mark.parametrize("preconditioner", PRECONDITIONERS, ids=str)
@@ -337,8 +295,9 @@ def test_a_graph_keeps_what_it_uses_and_lets_it_go_afterwards():
 
 
 REFUSED = {
-    "a factorisation is checked on the host": lambda A, b: tsolve.solve(A, b, method="direct"),
-    "ended the warm-up with 'direct'": lambda A, b: tsolve.solve(A.with_values(A.values - 2.1 * (A.values > 0)), b),
+    "a null space on the host": lambda A, b: tsolve.solve(
+        A - tsolve.diags(A @ torch.ones_like(b)), b, method="direct", nullspace="constant"
+    ),
     "callable method": lambda A, b: tsolve.solve(A, b, method=dense_solve),
     "callable preconditioner": lambda A, b: tsolve.solve(A, b, preconditioner=lambda r: r),
     "a Solver as the preconditioner": lambda A, b: tsolve.solve(A, b, preconditioner=tsolve.Solver(A)),
@@ -382,23 +341,23 @@ def test_capture_without_a_warm_up_is_refused(call):
         (40, 1.0, (), "bicgstab jacobi"),
         (20, 0.0, (50,), "cg jacobi"),
         (300, 0.0, (), "cg amg"),
+        (40, 0.0, (3,), "direct None"),
+        (40, 1.0, (), "direct None"),
     ],
 )
-def test_a_default_solve_and_its_adjoint_wait_once_each(side, drift, batch, route, monkeypatch):
+def test_a_solve_and_its_adjoint_wait_once_each(side, drift, batch, route, monkeypatch):
     A = diffusion(side, drift=drift, batch=batch)
     b, waits, wait = random_like(A, *batch, side**2), [], transfers.wait
-    with_gradients(tsolve.solve, A, b)
+    options = {"method": "direct"} if "direct" in route else {}
+    with_gradients(lambda A, b: tsolve.solve(A, b, **options), A, b)
     values = diffusion(side, drift=drift, batch=batch).values.requires_grad_()
     monkeypatch.setattr(transfers, "wait", lambda device: waits.append(wait(device)))
     torch.cuda.set_sync_debug_mode("error")  # For any wait in one of torch's operations.
     try:
-        x, info = tsolve.solve_ex(A.with_values(values), b)
+        x, info = tsolve.solve_ex(A.with_values(values), b, **options)
         forward = len(waits)
         x.sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (forward, len(waits), f"{info.method} {info.preconditioner}") == (
-        1,
-        2,
-        route,
-    ) and info.adjoint.converged.all()
+    assert (forward, len(waits)) == (1, 2)
+    assert f"{info.method} {info.preconditioner}" == route and info.adjoint.converged.all()

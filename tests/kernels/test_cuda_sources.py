@@ -11,10 +11,12 @@ pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile t
 from tsolve._kernels.cuda.direct import levels
 from tsolve._kernels.cuda.runtime import compiler
 
-FRONTAL = {"frontal_factor": levels.FACTOR_THREADS, "frontal_solve": levels.SOLVE_THREADS}
+FRONTAL = dict.fromkeys(("frontal_factor", "frontal_invert"), levels.FACTOR_THREADS) | {
+    "frontal_solve": levels.SOLVE_THREADS
+}
 SOURCES = sorted(
     {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")}
-    - {"single_block", "merged_rows", *FRONTAL}
+    - {"single_block", "merged_rows", "balance", *FRONTAL}
 )
 WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
@@ -57,7 +59,7 @@ def test_the_loops_compile_as_resident_ones(source, value, held, capability):
 
 @pytest.mark.parametrize("source", FRONTAL)
 @pytest.mark.parametrize(
-    ("value", "capability"), [(torch.float64, (9, 0)), (torch.complex128, (8, 0)), (torch.complex128, (7, 5))]
+    ("value", "capability"), [(torch.float64, (9, 0)), (torch.complex128, (8, 0)), (torch.complex64, (7, 5))]
 )
 def test_the_direct_solver_compiles(source, value, capability):
     program = compiler.Program(source, value, torch.int32, threads=FRONTAL[source])
@@ -86,6 +88,10 @@ def test_it_compiles_for_half_precision(source, value):
     assert compiler.machine_code(compiler.Program(source, value, torch.int32, column_block=8), (7, 5)).startswith(
         b"\x7fELF"
     )
+
+
+def test_the_sweeps_of_equilibration_compile():
+    assert compiler.machine_code(compiler.Program("balance", torch.float64, torch.int64), (7, 5)).startswith(b"\x7fELF")
 
 
 def test_the_mirror_compiles_for_int8():

@@ -57,7 +57,7 @@ def test_a_separator_separates(matrix, seed):
 def test_dissection_orders_any_graph(name):
     matrix = sp.csr_array(FACTORED_SHAPES[name]())
     with ThreadPoolExecutor(2) as pool:
-        order = dissection.nested_dissection(graph_of(matrix.indptr, matrix.indices), 64, pool)
+        order = dissection.nested_dissection(graph_of(matrix.indptr, matrix.indices), 48, pool)
     assert sorted(order) == list(range(matrix.shape[0]))
 
 

@@ -99,8 +99,9 @@ EVEN_SPREAD = 64
 # leaves less than that share of the imbalance.
 BALANCE_TOLERANCE, MOST_SWEEPS, PROGRESS_OF_A_SWEEP = 0.1, 150, 0.8
 
-Balance = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Tensor]
-"""balance(layouts, moduli, logs, is_active) makes all the sweeps of equilibration, given A's rows and its columns."""
+Balance = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Tensor | None]
+"""balance(layouts, moduli, logs, is_active) makes all the sweeps of equilibration, given A's rows and its columns. It
+returns None for a pattern that does not suit it."""
 
 
 class Step(NamedTuple):

@@ -74,12 +74,14 @@ def _balanced(
     A: "StoredOperator", moduli: Tensor, log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor
 ) -> Tensor:
     """If the moduli are symmetric, the columns' sweeps would repeat the rows' bit for bit, so they are left out."""
-    if not A.reader.is_capturing and A.ranks is ALONE and (A.kernels.BALANCE or A.given.is_symmetric):
+    if A.ranks is ALONE:
         orientations = A.given.by_rows, A.given.by_cols
         in_order = [orientation.gather(moduli) for orientation in orientations]
-        logs = logs[:1] if A.given.is_symmetric and torch.equal(*in_order) else logs
-        if A.kernels.BALANCE is not None:
-            return A.kernels.BALANCE([orientation.layout for orientation in orientations], in_order, logs, is_active)
+        if not A.kernels.IS_ASYNCHRONOUS and A.given.is_symmetric and torch.equal(*in_order):
+            logs = logs[:1]
+        layouts, balance = [orientation.layout for orientation in orientations], A.kernels.BALANCE
+        if balance is not None and (best := balance(layouts, in_order, logs, is_active)) is not None:
+            return best
     return _swept(A, log_norms, logs, is_active)
 
 

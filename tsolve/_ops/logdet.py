@@ -118,7 +118,7 @@ def _value(operation: str, request: Any, members: int, values: Tensor) -> tuple[
     if not len(values) * request.form.structure.shape[0]:
         return values.new_zeros(shape), values.new_ones(shape)
     sign, log = _computed(
-        operation, request, functools.partial(signed_logarithms, is_finite=operation == "logdet"), values
+        operation, request, functools.partial(signed_logarithms, needs_logarithm=operation == "logdet"), values
     )
     log = torch.complex(log, sign.angle()) if sign.is_complex() else log
     return tuple(result.to(values.dtype).view(shape).detach() for result in (log, sign))

@@ -34,7 +34,7 @@ from .protocol import (
     Workload,
     default_iteration_limit,
 )
-from .refine import Refined
+from .refine import Begun, Refined
 from .sharing import SHARING
 
 # A first attempt gets at least this many nanoseconds, which nobody notices.
@@ -130,8 +130,8 @@ class Auto(LinearSolver):
         return result if is_settled and is_small else result._replace(repeat=None)
 
     def _follow(self, plan: Plan, problem: Problem) -> tuple[Result, LinearSolver]:
-        result, first_run = plan.first.at_once(problem) if plan.start is None else (None, None)
-        return follow(plan, Goal(problem, self._options), first_run) if result is None else (result, plan.first.inner)
+        begun = plan.first.at_once(problem) if plan.start is None else Begun(Goal(problem, self._options))
+        return follow(plan, *begun) if isinstance(begun, Begun) else (begun, plan.first.inner)
 
     def _learning(self, problem: Problem, symmetry: Symmetry, key: Hashable) -> tuple[Plan, Result, LinearSolver]:
         """Solve by a new plan, which skips the attempts that failed on the pattern's last matrix of this kind."""
@@ -195,10 +195,10 @@ class Auto(LinearSolver):
         if not recent:
             refuse_capture(problem.b.device, NOT_WARMED_UP)
         solver = min(reversed(recent), key=lambda solver: (solver.is_iterative, solver.requires))
-        if not isinstance(solver, Krylov):
+        if solver.capture_obstacle is not None:
             reason = f"'auto' ended the warm-up with {solver.name!r}, and {solver.capture_obstacle}"
             refuse_capture(problem.b.device, reason)
-        elif self._options.has_preconditioner:
+        if isinstance(solver, Krylov) and self._options.has_preconditioner:
             return solver.with_preconditioner(self._options.chosen_preconditioner(has_entries=True))
         return solver
 

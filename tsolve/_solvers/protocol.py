@@ -181,6 +181,9 @@ class LinearSolver(ABC):
     is_shared = False
     """Whether such a state is so costly that calls with equal values share it, as `sharing.py` describes."""
 
+    is_worth_a_wait = False
+    """Whether it is so costly that a call compares the values before it sets up, though that leaves a GPU idle."""
+
     has_orientation = True
     """Whether a state that is made from Aᴴ differs from one that is made from A."""
 
@@ -281,7 +284,7 @@ class Rates(NamedTuple):
 class Factorisation(LinearSolver):
     """A solver that is exact but for rounding, so that it fails only on a singular matrix."""
 
-    needs_entries = needs_whole_matrix = serves_adjoint = is_shared = True
+    needs_entries = needs_whole_matrix = serves_adjoint = is_shared = is_worth_a_wait = True
 
     on_cpu: Rates
     on_gpu: Rates
@@ -315,6 +318,10 @@ class Factorisation(LinearSolver):
     @abstractmethod
     def may_be_fastest(self, A: Any, workload: Workload) -> bool:
         """Whether it has enough of a chance against the best preconditioner to be worth an estimate."""
+
+    def first_pass(self, state: Any, problem: Problem) -> Result | None:
+        """`solve` for every task and without a wait for the device, if that is possible."""
+        return None
 
     def strengthen(self, state: Any, failed: Mask) -> bool:
         """Change to better pivots for these systems, and say whether there were any to change to."""

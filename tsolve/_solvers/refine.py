@@ -5,7 +5,7 @@ All have one remedy, which is to recompute b − Ax, solve for a correction, and
 """
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from .._kernels.interface import (
     R_UNIT,
     RESIDUAL,
     RUNNING,
+    STATUS,
     SUSPECT_GROWTH,
     UNIT,
     Counts,
@@ -56,6 +57,14 @@ class StoppingTest(Protocol):
         """Apply that correction where it helps."""
 
 
+class Begun(NamedTuple):
+    """A solve that has not succeeded at once."""
+
+    goal: Goal
+    run: Result | None = None
+    """Any that `attempt` can carry on from. It has solved for the residual of the goal's start."""
+
+
 def refine(solver: LinearSolver, state: Any, test: StoppingTest) -> None:
     while (problem := test.next_problem()) is not None:
         test.judge(solver.solve(state, problem))
@@ -77,10 +86,9 @@ class Refined(LinearSolver):
         problem.A.prepare(test_symmetry=self.inner.tests_symmetry and problem.role == "forward")
         if problem.A.reader.is_capturing:
             return self.captured(problem)
-        result, first_run = self.at_once(problem)
-        if result is not None:
-            return result
-        goal = Goal(problem, self._options)
+        if isinstance(begun := self.at_once(problem), Result):
+            return begun
+        goal, first_run = begun
         wanted = goal.screened == RUNNING
         best, status, iterations = self.attempt(goal, wanted, 0, first_run)
         outcome = Outcome(best, np.where(wanted, status, goal.screened), iterations)
@@ -95,17 +103,38 @@ class Refined(LinearSolver):
         remaining = min(int(limit), _COUNTABLE) - spent
         return remaining if self.trial is None else np.minimum(remaining, self.trial)
 
-    def at_once(self, problem: Problem) -> tuple[Result | None, Result | None]:
-        """Most solves succeed in one run of a compiled loop, which needs no scaling of b and no screening. So start it
-        on b as it is. Returns the result if that succeeded, and otherwise any run that `attempt` can carry on from."""
-        A: Any = problem.A  # Only a stored one gets past the next tests.
+    def at_once(self, problem: Problem) -> Result | Begun:
+        """Most solves succeed in one run, which needs no screening. So start that without a wait, and return the result
+        if it succeeded."""
+        options, A = self._options, problem.A
+        if problem.x0 is None and options.max_iterations != 0 and not (options.history or options.progress):
+            if isinstance(self.inner, Factorisation) and A.kernels.IS_ASYNCHRONOUS and A.has_sound_rows:
+                return self._in_one_pass(self.inner, Goal(problem, options))
+            if options.nullspace is None and self.inner.is_compiled(A):
+                return self._in_one_loop(problem)
+        return Begun(Goal(problem, options))
+
+    def _in_one_pass(self, inner: Factorisation, goal: Goal) -> Result | Begun:
+        first, state = goal.first_residual(), inner.state_for(goal.scaled)
+        if (run := inner.first_pass(state, goal.correction_problem(first.r))) is None:
+            return Begun(goal)
+        residual = goal.residual(Step(None, run.x, None if goal.scaling is None else first.norms[R_UNIT]))
+        status, before, after = goal.A.reader.read(run.status, first.norms, residual.norms)
+        goal.start, reached = Iterate.of(first, before), Iterate.of(residual, after)
+        if run.conclude is not None and (final := run.conclude(status)) is not None:
+            return Begun(goal, final)
+        if not ((goal.screened == RUNNING) & goal.is_met(reached) & ~reached.weighted.has_grown).all():
+            return Begun(goal, run._replace(conclude=None))
+        report = table_of(status[..., STATUS], status[..., ITERATIONS], reached.plain.relative)
+        return Result(reached.x, report, record=inner.record_for(goal.scaled))
+
+    def _in_one_loop(self, problem: Problem) -> Result | Begun:
+        """A compiled loop needs no scaling of b either."""
+        A: Any = problem.A  # Only a stored one has a compiled loop.
         inner, options = self.inner, self._options
         rtol, atol = options.tolerances(problem.b.dtype, derivative=problem.role != "forward")
-        is_plain = problem.x0 is None and atol == 0 and options.max_iterations != 0 and options.nullspace is None
-        if not (is_plain and not (options.history or options.progress) and inner.is_compiled(A)):
-            return None, None
-        if A.scale is not None or options.working_operator(A) is not problem.A:
-            return None, None
+        if atol != 0 or A.scale is not None or options.working_operator(A) is not problem.A:
+            return Begun(Goal(problem, options))
 
         def is_hopeless_now(x: Tensor) -> Mask:
             reached = (goal := Goal(problem, options)).measure(Step(x))
@@ -128,12 +157,14 @@ class Refined(LinearSolver):
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
             record, small = inner.record_for(A), inner.as_small_solve(state, posed)
             if small is None or A.has_zero_diagonal or steps.max() > small.steps:
-                return Result(residual.x, report, record=record), None
+                return Result(residual.x, report, record=record)
             repeat = Repeat(small._replace(is_uneven=is_uneven), rtol, budget if is_fixed else None, record)
-            return Result(residual.x, report, record=record, repeat=repeat), None
+            return Result(residual.x, report, record=record, repeat=repeat)
+        goal = Goal(problem, options)
         if not _is_moderate(unit).all():
-            return None, None
-        return None, Result(x, torch.from_numpy(table))
+            return Begun(goal)
+        unit = torch.from_numpy(goal.start.norms[R_UNIT][..., None]).to(x)
+        return Begun(goal, Result(x * unit, torch.from_numpy(table)))
 
     def captured(self, problem: Problem) -> Result:
         goal, inner = Goal(problem, self._options), self.inner
@@ -173,8 +204,7 @@ class Refined(LinearSolver):
     def _refined(self, goal: Goal, start: Iterate, budget: Counts, first_run: Result | None) -> ResidualTest:
         test = ResidualTest(goal, start, budget, partial(is_hopeless, goal, self.inner))
         if first_run is not None:
-            unit = torch.from_numpy(start.norms[R_UNIT][..., None]).to(first_run.x)
-            test.judge(first_run._replace(x=first_run.x * unit))
+            test.judge(first_run)
         refine(self.inner, self.inner.state_for(goal.scaled), test)
         goal.A.reader.remember("rounds", test.rounds)
         return test

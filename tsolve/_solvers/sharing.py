@@ -95,7 +95,7 @@ def shared_state(solver: Any, A: StoredOperator) -> Any:
 class _Equilibration:
     """As much of a solver as it takes to share the equilibrated values, which are as large as A's."""
 
-    state_key, has_orientation, capture_obstacle = "equilibration", True, None
+    state_key, has_orientation, is_worth_a_wait, capture_obstacle = "equilibration", True, False, None
     new_state = staticmethod(equilibration)
 
     def bytes_of(self, state: tuple[Tensor, Scaling], structure: Any) -> int:
@@ -108,7 +108,7 @@ def shared_equilibration(A: StoredOperator) -> tuple[Tensor, Scaling]:
 
 def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
     label, tensors = _inputs(solver, A)
-    may_wait = solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
+    may_wait = solver.is_worth_a_wait or solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
     kept = A.given.by_rows.kept
     index = kept[_Peers] if _Peers in kept else kept.setdefault(_Peers, weakref.WeakValueDictionary())
     # In a plain training loop each state is the only one, and goes without a checksum.

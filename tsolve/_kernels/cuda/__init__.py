@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import portable
-from ..interface import ALL_NORMS, ASYMMETRY_IN_EPSILONS, Loops, Packed, Residual, Scaling, Statistics, Step
+from ..interface import ALL_NORMS, ASYMMETRY_IN_EPSILONS, Balance, Loops, Packed, Residual, Scaling, Statistics, Step
 from ..profile import Profile
+from .formats.balance import balance
 from .formats.balanced_csr import BalancedCsr
 from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
@@ -88,5 +89,5 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-BALANCE = None
+BALANCE: Balance | None = balance
 IS_ASYNCHRONOUS = True

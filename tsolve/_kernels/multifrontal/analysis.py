@@ -38,13 +38,14 @@ class Machine(NamedTuple):
     per_step: float
     """Of each block of pivots on the longest path through the tree."""
     most_parts: int
+    smallest_part: int
     """Of a nested dissection."""
     dissection_per_unknown: float
     dissection_per_edge: float
 
 
-HOST = Machine(3_000, 0, 64, 7e4, 2.5e3)
-GPU = Machine(20_000, 1e8, 256, 0, 0)
+HOST = Machine(3_000, 0, 64, 400, 7e4, 2.5e3)
+GPU = Machine(20_000, 1e8, 256, 48, 0, 0)
 
 # Nested dissection is tried where it takes less time than it should save in three factorisations. It also has kernels
 # of its own to compile.
@@ -64,7 +65,7 @@ class Analysis:
         if pivots.pairs is not None:
             is_tied[pivots.pairs[:, 0]] = True
         supernodes = supernodes_of(graph, order, is_tied, machine.per_front)
-        self.pivots, self.fronts = pivots, fronts_of(supernodes)
+        self.n, self.pivots, self.fronts = graph.n, pivots, fronts_of(supernodes)
         self._indices, self._order, self.given_entries = (starts, cols), supernodes.order, len(cols)
         self.kept: dict[Hashable, Any] = {}
         """Each device's schedules."""
@@ -87,19 +88,19 @@ class Analysis:
 
     @cached_property
     def tree(self) -> Tree:
-        columns = np.arange(len(self._order), dtype=np.int32) if self.pivots.columns is None else self.pivots.columns
+        columns = np.arange(self.n, dtype=np.int32) if self.pivots.columns is None else self.pivots.columns
         return tree_of(*self._indices, self.fronts, self._order, columns)
 
     def coordinates(self) -> Array:
         """The (2, entries) rows and columns of A's entries."""
         starts, cols = self._indices
-        rows = np.repeat(np.arange(len(self._order), dtype=np.int32), np.diff(starts))
+        rows = np.repeat(np.arange(self.n, dtype=np.int32), np.diff(starts))
         return np.stack((rows, cols if self.pivots.columns is None else self.pivots.columns[cols]))
 
     def signs_of_matching(self, members: int) -> Array:
         """The parity of the permutation within each member, from the number of its cycles."""
         if "signs" not in self.kept:
-            n = len(self._order)
+            n = self.n
             cycles = connected_components(csr_array((np.ones(n), self.pivots.columns, np.arange(n + 1)), (n, n)))[1]
             counts = np.bincount(np.unique(cycles, return_index=True)[1] // (n // members), minlength=members)
             self.kept["signs"] = 1 - 2 * ((n // members - counts) % 2)
@@ -141,7 +142,7 @@ def analyse(starts: Array, cols: Array, pivots: Pivots, machine: Machine, thread
         first = pool.submit(by_degree)
         if (price or graph.n < _SELDOM_SHALLOW) and is_enough(first.result()):
             return first.result()
-        order = expanded(nested_dissection(merged, machine.most_parts, pool))
+        order = expanded(nested_dissection(merged, max(machine.smallest_part, merged.n // machine.most_parts), pool))
         second = Analysis(starts, cols, pivots, graph, order, machine)
     return min(first.result(), second, key=lambda analysis: analysis.time)
 

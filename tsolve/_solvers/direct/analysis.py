@@ -71,6 +71,10 @@ def analysis_for(
     return analysis
 
 
+def latest_analysis(structure: Structure, matching: Matching) -> "Analysis":
+    return structure.by_rows.kept[Matching, matching]
+
+
 def _moduli(structure: Structure, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Of the entries and of the diagonal. One matching serves all copies, so these are their sums."""
     moduli = structure.by_rows.gather(values).abs().double().nan_to_num_(0, 0).sum(0)

@@ -34,12 +34,13 @@ _DOUBLE_PRECISION_LANES = {(6, 0): 32, (7, 0): 32, (8, 0): 32, (9, 0): 64, (10, 
 
 
 @functools.cache
-def rates_on(device: torch.device) -> Rates:
-    """ON_GPU is fitted to an H100, which spends about half of a multiply-add's time on the arithmetic itself."""
+def rates_on(device: torch.device, *, is_single: bool = False) -> Rates:
+    """ON_GPU is fitted to an H100, which spends about half of a multiply-add's time on the arithmetic itself. In single
+    precision, which does without tensor cores, a multiprocessor of any card is about as fast."""
     if device.type != "cuda":
         return ON_CPU if device == HOST else ON_GPU
     card = torch.cuda.get_device_properties(device)
-    lanes = _DOUBLE_PRECISION_LANES.get((card.major, card.minor), 2)
+    lanes = 64 if is_single else _DOUBLE_PRECISION_LANES.get((card.major, card.minor), 2)
     slowdown = 132 / card.multi_processor_count * (1 + 64 / lanes) / 2
     return ON_GPU._replace(multiply_add=slowdown * ON_GPU.multiply_add)
 

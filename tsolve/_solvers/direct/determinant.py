@@ -35,11 +35,13 @@ def finite_triangles(A: StoredOperator, failure: Failure) -> Triangles:
 
 
 def signed_logarithms(
-    solver: Factorisation, A: StoredOperator, failure: Failure, *, is_finite: bool
+    solver: Factorisation, A: StoredOperator, failure: Failure, *, needs_logarithm: bool
 ) -> tuple[Tensor, Tensor]:
-    """The determinant's sign and the logarithm of its modulus, for each system and in double precision. If it must be
-    finite, a singular system raises, and so does a real one whose determinant is negative."""
-    triangles, parts = _factored(solver, A, failure, must_be_regular=is_finite, refuses_semidefinite=is_finite)
+    """The determinant's sign and the logarithm of its modulus, for each system and in double precision. If the caller
+    needs the determinant's own logarithm, a singular system raises, and so does a real one with a negative sign."""
+    triangles, parts = _factored(
+        solver, A, failure, must_be_regular=needs_logarithm, refuses_semidefinite=needs_logarithm
+    )
     diagonals = triangles.diagonals.where(triangles.is_triangular[:, None], 0)
     signs, logs = diagonals.sgn().prod(1), diagonals.abs().log_().sum(1)
     for part in parts:
@@ -48,7 +50,7 @@ def signed_logarithms(
             own_logs = own_logs - (scaling.rows.log() + scaling.columns.log()).sum(1)
         systems = torch.from_numpy(part.systems).to(logs.device)
         signs, logs = own_signs.where(systems, signs), own_logs.where(systems, logs)
-    if is_finite and not signs.is_complex() and (system := first_in((signs < 0).cpu().numpy())) is not None:
+    if needs_logarithm and not signs.is_complex() and (system := first_in((signs < 0).cpu().numpy())) is not None:
         cause = "A is not positive definite, and has a negative determinant, so no real logdet"
         raise failure(system, f"{cause}. slogdet gives its sign and log |det A|")
     return signs.sgn(), logs
@@ -101,6 +103,7 @@ def _factored(
 
     scaled, wanted = A.equilibrated(), ~is_triangular & ~has_empty_row
     state: Factors = solver.state_for(scaled)
+    A.reader.confirm("a determinant's pivots are checked on the host")
     if state.checked is None:
         may_be_symmetric, is_definite = not (wanted & _has_hidden_asymmetry(A)).any(), np.zeros_like(wanted)
         if may_be_symmetric and (wanted & (state.signs != 0)).any():

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Counts, Mask, Statistics
+from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Counts, Mask, Reals, Statistics
 from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable import widen
+from ..._kernels.readback import Reader
 from ..._operators.stored import StoredOperator
 from ..._sparse.indices.structure import Orientation, Structure
 from ..._sparse.operands import is_single
@@ -21,36 +22,68 @@ from ..protocol import Factorisation
 from ..sharing import SHARING
 from . import cost, superlu
 from .analysis import Matching, analysis_for, first_matching, has_own_kernels
+from .captured import Choice
 from .multifrontal import HOST, Multifrontal, Variant
 from .precision import passes_allowed, remember_loss
 from .separate import SeparateFactors, Solve
 
+# What is known of the values, as the bits of one decision.
+_ASYMMETRIC, _MIXED_SIGNS, _ZERO_DIAGONAL = 1, 2, 4
 
-def statistics_of(structure: Structure, values: Tensor, of_rows: Statistics | None = None) -> Statistics:
+
+def _statistics_table(orientation: Orientation, values: Tensor) -> Tensor:
+    return orientation.kernels.pack(orientation.layout, orientation.gather(values), test_symmetry=True)[1]
+
+
+def statistics_of(structure: Structure, values: Tensor, of_rows: Tensor | None = None) -> Statistics:
     """Here an entry that has no stored mirror image must be negligible in its column, as well as in its row."""
-
-    def of(orientation: Orientation) -> Statistics:
-        _, table = orientation.kernels.pack(orientation.layout, orientation.gather(values), test_symmetry=True)
-        return Statistics(*orientation.kernels.read(table)[0])
-
-    found = of_rows or of(structure.by_rows)
+    read = structure.by_rows.kernels.read
+    found = Statistics(*read(_statistics_table(structure.by_rows, values) if of_rows is None else of_rows)[0])
     if bool(found.asymmetric_rows.all()) or structure.is_symmetric:
         return found
-    return found._replace(asymmetric_rows=found.asymmetric_rows + of(structure.by_cols).asymmetric_rows)
+    of_columns = Statistics(*read(_statistics_table(structure.by_cols, values))[0])
+    return found._replace(asymmetric_rows=found.asymmetric_rows + of_columns.asymmetric_rows)
 
 
-def _kind_of(structure: Structure, values: Tensor, statistics: Statistics) -> Kind:
-    """That which all finite systems of the batch are."""
-    if not statistics.asymmetric_rows[statistics.broken_rows == 0].any():
-        return Kind.HERMITIAN
+def _signs_of(n: int, statistics: Statistics) -> Counts:
+    signs = (statistics.positive_diagonal == n).astype(np.int64) - (statistics.negative_diagonal == n)
+    return signs * ((statistics.asymmetric_rows == 0) & (statistics.broken_rows == 0))
+
+
+def _traits_of(n: int, table: Reals) -> int:
+    """Of the finite systems."""
+    found = Statistics(*table[:, Statistics(*table).broken_rows == 0])
+    traits = _ASYMMETRIC * found.asymmetric_rows.any() | _MIXED_SIGNS * (not _signs_of(n, found).all())
+    return int(traits | _ZERO_DIAGONAL * found.zero_diagonal.any())
+
+
+def _is_complex_symmetric(structure: Structure, values: Tensor, reader: Reader) -> bool:
     if not (values.is_complex() and has_own_kernels(values.device) and structure.is_symmetric):
-        return Kind.GENERAL
+        return False
     own, mirrored = structure.by_rows.gather(values), structure.by_cols.gather(values)
+    if not reader.holds("A differs from its transpose", (own != mirrored).any()):
+        return True
     tolerance = ASYMMETRY_IN_EPSILONS * torch.finfo(values.dtype).eps
-    # A sample shows the asymmetry of most matrices that have any.
-    is_close = (torch.allclose(own[:, ::step], mirrored[:, ::step], tolerance, 0) for step in (61, 1))
-    is_symmetric = torch.equal(own, mirrored) or all(is_close)
-    return Kind.SYMMETRIC if is_symmetric else Kind.GENERAL
+    for step in (61, 1):  # A sample shows the asymmetry of most matrices that have any.
+        is_close = (own[:, ::step] - mirrored[:, ::step]).abs() <= tolerance * mirrored[:, ::step].abs()
+        if reader.holds(("by more than rounding", step), ~is_close.all()):
+            return False
+    return True
+
+
+def _first_choice(A: StoredOperator, table: Tensor) -> tuple[Kind, Matching]:
+    """The most special kind that all finite systems of the batch are, and the matching to start with."""
+    structure, values, rule = A.given, A.given_values, functools.partial(_traits_of, A.n)
+    traits = A.reader.decide((Kind, "rows"), table, rule)
+    if not (traits & _ASYMMETRIC or structure.is_symmetric):
+        traits |= A.reader.decide((Kind, "columns"), _statistics_table(structure.by_cols, values), rule)
+    if not traits:
+        return Kind.DEFINITE, Matching.NONE
+    kind = Kind.HERMITIAN
+    if traits & _ASYMMETRIC:
+        kind = Kind.SYMMETRIC if _is_complex_symmetric(structure, values, A.reader) else Kind.GENERAL
+    is_general, has_zeros = kind is Kind.GENERAL, bool(traits & _ZERO_DIAGONAL)
+    return kind, first_matching(structure, is_general=is_general, has_zero_diagonal=has_zeros)
 
 
 def require_memory_for_superlu(structure: Structure, values: Tensor, remedy: str) -> None:
@@ -73,19 +106,10 @@ class Factors:
     """Those of one set of values. They serve A and Aᴴ alike, and live as long as the set-up of their values."""
 
     def __init__(self, solver: Factorisation, A: StoredOperator) -> None:
-        structure, values, n = A.given, A.given_values, A.n
+        structure, values, self._n = A.given, A.given_values, A.n
         self._solver, self._structure, self._values = solver, structure, values
-        statistics = statistics_of(structure, values, A.statistics if A.has_tested_as_given else None)
-        self._kind = _kind_of(structure, values, statistics)
-        signs = (statistics.positive_diagonal == n).astype(np.int64) - (statistics.negative_diagonal == n)
-        self.signs: Counts = signs * ((statistics.asymmetric_rows == 0) & (statistics.broken_rows == 0))
-        """That of the diagonal, for each Hermitian system on which it has one sign. Zero for the others."""
-        self._matching, self._has_renewed = Matching.NONE, False
-        if self.signs.all():
-            self._kind = Kind.DEFINITE
-        else:
-            is_general, has_zeros = self._kind is Kind.GENERAL, bool(statistics.zero_diagonal.any())
-            self._matching = first_matching(structure, is_general=is_general, has_zero_diagonal=has_zeros)
+        self._table = A.statistics_table if A.has_tested_as_given else _statistics_table(structure.by_rows, values)
+        (self._kind, self._matching), self._has_renewed = _first_choice(A, self._table), False
         self._made: dict[tuple[Kind, Matching], Multifrontal] = {}
         self._row_norms = A.row_norms() if A.has_tested_as_given and self._kind is not Kind.GENERAL else None
         # A Solver's factors serve many solves, and a user who names the method expects all the digits.
@@ -93,9 +117,14 @@ class Factors:
         self._single: Multifrontal | None = None
         self._passes_allowed: float | None = None
         self._has_failed_in_single = False
-        self.uses_superlu = np.full(len(signs), solver.is_last_resort)
+        self.uses_superlu = np.full(len(values) * structure.members, solver.is_last_resort)
         self.checked: list[Any] | None = None
         """The parts from which a determinant was taken."""
+
+    @functools.cached_property
+    def signs(self) -> Counts:
+        """That of the diagonal, for each Hermitian system on which it has one sign. Zero for the others."""
+        return _signs_of(self._n, statistics_of(self._structure, self._values, self._table))
 
     def _multifrontal(self, kind: Kind, matching: Matching) -> Multifrontal:
         if (kind, matching) not in self._made:
@@ -116,6 +145,19 @@ class Factors:
                 )
             self._passes_allowed = allowed
         return self._single
+
+    def in_double_precision(self, columns: int) -> Multifrontal | None:
+        """The factors that a solve would use, if they are such and serve every system."""
+        if self.uses_superlu.any() or self._in_single_precision(columns) is not None:
+            return None
+        return self._multifrontal(self._kind, self._matching)
+
+    def choice(self) -> Choice | None:
+        """What has served so far, unless that needs the host."""
+        own = self._single or self._made.get((self._kind, self._matching))
+        if own is None or own.device == HOST or self.uses_superlu.any():
+            return None
+        return Choice(self._kind, self._matching, own.variant, own.most_passes)
 
     def _refined_solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
         if (single := self._in_single_precision(b.shape[1])) is not None:

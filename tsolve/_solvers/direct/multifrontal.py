@@ -15,6 +15,7 @@ from ..._kernels.interface import Counts, Mask, Reals
 from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable.residuals import unit_of, widen
 from ..._kernels.probes import probe
+from ..._kernels.readback import Reader
 from ..._sparse.indices.members import stacked, unstacked
 from ..._sparse.indices.structure import Structure
 from .. import memory
@@ -33,7 +34,7 @@ _QUICK = 2e9
 
 # If factors are in single precision or have replaced pivots, passes through them go on until the error that this causes
 # is below the first figure. Factors that leave more than the second of it in each pass are of no use.
-_LARGEST_ERROR, _SLOWEST_CONTRACTION = 1e-8, 0.03
+LARGEST_ERROR, _SLOWEST_CONTRACTION = 1e-8, 0.03
 
 _NAMES = {Kind.GENERAL: "LU", Kind.SYMMETRIC: "LDLᵀ", Kind.HERMITIAN: "LDLᴴ", Kind.DEFINITE: "Cholesky"}
 
@@ -52,12 +53,12 @@ def _where(systems: Mask, x: Tensor, other: Tensor | int) -> Tensor:
 
 
 class Variant(Enum):
-    """All but the first are made on the host."""
+    """The first two are made on the matrix's device if they fit there, and the others on the host."""
 
     USUAL = auto()
-    ON_HOST = auto()
     SINGLE = auto()
     """In single precision. Vectors are in double precision in any case."""
+    ON_HOST = auto()
     UNPERTURBED = auto()
     """With no pivot replaced."""
 
@@ -69,9 +70,9 @@ def _kernels_on(device: torch.device, variant: Variant = Variant.USUAL) -> Any:
 
         return PortableFactors
     if device != HOST:
-        from ..._kernels.cuda.direct.factors import DeviceFactors
+        from ..._kernels.cuda.direct import factors as cuda
 
-        return DeviceFactors
+        return cuda.SingleDeviceFactors if variant is Variant.SINGLE else cuda.DeviceFactors
     from ..._kernels.multifrontal.host import factors as host
 
     return {Variant.SINGLE: host.SingleHostFactors, Variant.UNPERTURBED: host.UnperturbedHostFactors}.get(
@@ -110,7 +111,7 @@ class Multifrontal:
         self.structure, self.given, is_single = structure, values, variant is Variant.SINGLE
         self.variant, self._itemsize = variant, values.itemsize // (1 + is_single)
         sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
-        self.device = place_to_factor(*sizes, values.device) if variant is Variant.USUAL else HOST
+        self.device = place_to_factor(*sizes, values.device) if is_single or variant is Variant.USUAL else HOST
         if self.device == HOST:
             purpose = f"the {_NAMES[kind]} factors of {'A' if systems == 1 else f'these {systems} systems'}"
             purpose = f"even in single precision, {purpose}" if is_single else purpose
@@ -156,16 +157,28 @@ class Multifrontal:
     def _copies_of(self, systems: Mask) -> Mask:
         return np.asarray(systems.reshape(-1, self._members).any(1))
 
-    def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> Tensor:
-        """For (systems, columns, n) vectors in double precision. `wanted` marks the systems whose x matters."""
+    def solve(self, b: Tensor, wanted: Mask, *, adjoint: bool, **options: Any) -> Tensor:
+        """For (systems, columns, n) vectors in double precision. `wanted` marks the systems whose x matters. Any
+        options go to the device's kernels."""
         copies, members = self._copies_of(wanted), self._members
         is_conjugated = adjoint and not self.kind.is_hermitian
-        whole = b.to(self.device).unflatten(0, (-1, members)).transpose(1, 2).flatten(2)
+        whole = b.to(self.device)
+        if members > 1:
+            whole = whole.unflatten(0, (-1, members)).transpose(1, 2).flatten(2)
         side, transposed = resolved(whole.conj() if is_conjugated else whole), adjoint and self.kind is Kind.GENERAL
         self.passes_made += 1
-        x = self._factored(copies).solve(np.flatnonzero(copies), side, transposed=transposed)
-        x = (x.conj() if is_conjugated else x).unflatten(2, (members, -1)).transpose(1, 2)
-        return resolved(x).view(b.shape).to(b.device)
+        solve = functools.partial(
+            self._factored(copies).solve, np.flatnonzero(copies), transposed=transposed, **options
+        )
+        if self.variant is Variant.SINGLE:  # The scaled b must be within its range.
+            unit = unit_of((side.abs() * self.scales[:, int(transposed), None]).amax(-1, keepdim=True))
+            x = solve(side * unit).div_(unit)
+        else:
+            x = solve(side)
+        x = x.conj() if is_conjugated else x
+        if members > 1:
+            x = x.unflatten(2, (members, -1)).transpose(1, 2).reshape(b.shape)
+        return resolved(x).to(b.device)
 
     def refined_solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
         """x, and the systems whose factors are of use. For the others x is zero.
@@ -175,36 +188,56 @@ class Multifrontal:
         """
         x, passes = self.solve(b, wanted, adjoint=adjoint), self._passes_for(wanted)
         for done in range(1, passes.max()):
-            again, r = passes > done, b - self._product(x, adjoint=adjoint)
+            again, r = passes > done, b - self.product(x, adjoint=adjoint)
             x = _where(again, x + self.solve(r, again, adjoint=adjoint), x)
         return _where(~wanted | (passes > 0), x, 0), passes > 0
 
-    def _product(self, x: Tensor, *, adjoint: bool) -> Tensor:
+    def product(self, x: Tensor, *, adjoint: bool) -> Tensor:
         A, values = (self.structure.transposed(), self.given.conj()) if adjoint else (self.structure, self.given)
         whole = stacked(x.mT, len(values), self._members)
         return unstacked(A.product(values, whole), len(x), x.shape[2]).mT
 
     def has_replaced_pivots(self, wanted: Mask) -> Mask:
         """For each system, whether its copy of the values has."""
-        least = self._factored(self._copies_of(wanted)).pivots.abs().amin(1).cpu().numpy()
+        least = self.least_pivots(wanted).cpu().numpy()
         return wanted & (least < self.kind.zero_pivot).repeat(self._members)
+
+    def least_pivots(self, wanted: Mask) -> Tensor:
+        """The modulus, for each copy of the values. It means something for the copies of the wanted systems."""
+        return self._factored(self._copies_of(wanted)).pivots.abs().amin(1)
+
+    @property
+    def most_passes(self) -> int:
+        """That any system is known to need. It is zero if only factors that are of no use have been checked."""
+        return int(self._passes.max()) if self._passes.max() >= 0 else 1
+
+    def check_later(self, reader: Reader) -> Callable[[], bool]:
+        """A function that tells, after the reader's next read, whether one pass solves every system."""
+
+        def note(least: Reals) -> None:
+            if not (least < self.kind.zero_pivot).any():
+                self._passes = np.ones_like(self._passes)
+
+        if (self._passes < 0).any():
+            reader.on_next_read(self.least_pivots(np.ones(len(self._passes), bool)), note)
+        return lambda: bool((self._passes == 1).all())
 
     def forward_errors(self, wanted: Mask) -> Reals:
         """Of one pass, in a solve with a known answer and in the scaled units."""
-        return self._size_of(self._left_by_a_pass(self._known_answer(), wanted))
+        return self._size_of(self._left_by_a_pass(self._known_answer(), wanted)).cpu().numpy()
 
     def backward_errors(self, wanted: Mask) -> Reals:
         """The same with a random b, since wrong factors may be exact on the range of a singular A."""
         rows = self._scales_of(0)
         x = self.solve(b := (probe(rows, 0) / rows).to(self.given.dtype), wanted, adjoint=False)
-        return ((b - self._product(x, adjoint=False)).abs() * rows).amax((1, 2)).cpu().numpy() / self._size_of(x)
+        return ((b - self.product(x, adjoint=False)).abs() * rows).amax((1, 2)).div_(self._size_of(x)).cpu().numpy()
 
-    def _contraction(self, wanted: Mask) -> Reals:
+    def contraction(self, wanted: Mask) -> Tensor:
         """The share of the error that a pass leaves. The known answer has only 1 / √n of its size along an eigenvector
         that the factors miss, but the error of the first pass is mostly that one. So it takes two."""
         first = self._left_by_a_pass(self._known_answer(), wanted)
         before, after = self._size_of(first), self._size_of(self._left_by_a_pass(first, wanted))
-        return np.maximum(before, after / (before + (before == 0)))
+        return torch.maximum(before, after / (before + (before == 0)))
 
     def _scales_of(self, side: int) -> Tensor:
         return self.scales[:, side].reshape(len(self._passes), 1, -1).to(self.given.device)
@@ -213,19 +246,19 @@ class Multifrontal:
         return ((units := self._scales_of(1)) * probe(units, 0)).to(self.given.dtype)
 
     def _left_by_a_pass(self, x: Tensor, wanted: Mask) -> Tensor:
-        return x - self.solve(self._product(x, adjoint=False), wanted, adjoint=False)
+        return x - self.solve(self.product(x, adjoint=False), wanted, adjoint=False)
 
-    def _size_of(self, x: Tensor) -> Reals:
-        return (x.abs() / self._scales_of(1)).amax((1, 2)).cpu().numpy()
+    def _size_of(self, x: Tensor) -> Tensor:
+        return (x.abs() / self._scales_of(1)).amax((1, 2))
 
     def _passes_for(self, wanted: Mask) -> Counts:
         """One if the factors are exact. Otherwise it depends on the error that each pass leaves."""
         if (is_new := wanted & (self._passes < 0)).any():
             passes = np.ones_like(self._passes)
             if (is_inexact := is_new if self.variant is Variant.SINGLE else self.has_replaced_pivots(is_new)).any():
-                left = self._contraction(is_inexact)
-                is_slow = is_inexact & (left > _LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
-                passes[is_slow] = np.ceil(np.log(_LARGEST_ERROR) / np.log(left[is_slow]))
+                left = self.contraction(is_inexact).cpu().numpy()
+                is_slow = is_inexact & (left > LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
+                passes[is_slow] = np.ceil(np.log(LARGEST_ERROR) / np.log(left[is_slow]))
                 passes[is_inexact & ~(left <= _SLOWEST_CONTRACTION)] = 0
             self._passes = np.where(is_new, passes, self._passes)
         return self._passes * wanted

@@ -25,7 +25,7 @@ def pinned(A: StoredOperator) -> StoredOperator:
 
 
 def _pinned_entries(A: StoredOperator) -> tuple[Structure, Tensor]:
-    A.reader.confirm("a factorisation is checked on the host")
+    A.reader.confirm("a factorisation handles a null space on the host. Name a Krylov method")
     structure, values, sides = A.given, A.given_values, (A.nullspace.scaled_left, A.nullspace.scaled_right)
     pivots = [np.stack([side.pivots(system) for side in sides]) for system in range(len(A.like))]
     systems = np.repeat(np.arange(len(pivots)), [found.shape[1] for found in pivots])

@@ -3,12 +3,15 @@
 import math
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from ..._kernels.multifrontal.layout import Kind
-from ..._kernels.portable import widen
 from ..._torch.shortcuts import is_deterministic
 from .. import memory
+from ..protocol import Workload
+from . import cost
+from .analysis import has_own_kernels
 from .multifrontal import HOST, bytes_to_factor, place_to_factor
 
 if TYPE_CHECKING:
@@ -29,18 +32,33 @@ _HAS_LOST = "single precision has lost"
 def passes_allowed(analysis: "Analysis", kind: Kind, values: Tensor, columns: int, *, for_speed: bool) -> float:
     """The passes through factors in single precision that take as long as those save. Zero if they should not be made,
     and infinite if no others fit."""
-    sizes = analysis, kind, len(values), widen(values[:0]).itemsize
-    if place_to_factor(*sizes, values.device) != HOST:
+    sizes, itemsize, device = (analysis, kind, len(values)), 16 if values.is_complex() else 8, values.device
+    if not has_own_kernels(device):
         return 0
-    if not (memory.is_negligible(needed := bytes_to_factor(*sizes, HOST)) or memory.fits(needed, HOST)):
+    place, may_try = place_to_factor(*sizes, itemsize, device), _HAS_LOST not in analysis.kept or is_deterministic()
+    if place != device and may_try and place_to_factor(*sizes, itemsize // 2, device) == device:
+        return math.inf
+    needed = bytes_to_factor(*sizes, itemsize, HOST) if place == HOST else 0
+    if not (memory.is_negligible(needed) or memory.fits(needed, HOST)):
         return math.inf
     # Complex numbers take twice the arithmetic for each byte.
     work = analysis.multiply_adds * (1 + values.is_complex())
-    if not for_speed or len(values) * work < _LEAST_WORK or (_HAS_LOST in analysis.kept and not is_deterministic()):
+    if not (for_speed and may_try) or len(values) * work < _LEAST_WORK:
         return 0
-    # A pass takes as long as 12 multiply-adds to read an entry, and 2 more for each column.
-    passes = _SAVED_SHARE * work / ((12 + 2 * columns) * analysis.entries)
+    if place == HOST:  # A pass takes as long as 12 multiply-adds to read an entry, and 2 more for each column.
+        passes = _SAVED_SHARE * work / ((12 + 2 * columns) * analysis.entries)
+    else:
+        workload = Workload(analysis.n, analysis.given_entries, len(values), columns, values.is_complex(), on_cpu=False)
+        passes = _passes_saved_on(device, analysis, kind, workload)
     return passes if passes >= _WORTH_TRYING else 0
+
+
+def _passes_saved_on(gpu: torch.device, analysis: "Analysis", kind: Kind, workload: Workload) -> float:
+    """There are none on a card that is made for double precision."""
+    sizes = kind.sides * analysis.entries, kind.sides * analysis.multiply_adds, analysis.steps
+    double, single = cost.rates_on(gpu), cost.rates_on(gpu, is_single=True)
+    once, twice = (single.time(workload._replace(solves=solves), *sizes) for solves in (1, 2))
+    return (double.time(workload, *sizes) - once) / (twice - once)
 
 
 def remember_loss(analysis: "Analysis") -> None:

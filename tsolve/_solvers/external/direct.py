@@ -13,10 +13,12 @@ from ..direct.cost import superlu_time
 from ..direct.separate import SeparateFactors
 from ..direct.solver import Direct
 from ..info import Record
-from ..protocol import Workload
+from ..protocol import Problem, Workload
 
 
 class LibraryDirect(Direct):
+    capture_obstacle = "another library's factorisation waits for the device"
+
     def __init__(self, library: Library) -> None:
         self._library = library
 
@@ -35,6 +37,9 @@ class LibraryDirect(Direct):
         matrices = symbolic.with_values(widen(A.given.by_rows.gather(A.given_values)))
         device = self._library.workplace(A.values.device)
         return SeparateFactors(self, matrices, self._library.backend.factor, device, A.values.dtype)
+
+    def first_pass(self, state: SeparateFactors, problem: Problem) -> None:
+        return None
 
     def strengthen(self, state: SeparateFactors, failed: Mask) -> bool:
         return False

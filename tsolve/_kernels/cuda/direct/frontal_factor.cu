@@ -4,24 +4,17 @@
 #include "tile.cuh"
 
 struct Work {
-  const Value* values;
+  const Wide* values;
   Value *pivots, *updates;
   const int64* places;  // Of each front's update matrix.
   int64 entries, room;
 };
 
-// This block's front, with its side in the copy of the pattern.
-struct Place {
-  Task task;
-  Front front;
-  int64 copy;
-  int side;
+struct Place : FrontTask {
   Value* updates;
 
-  Place(const Tree& tree, const Numbers& numbers, const Work& work, const Phase& phase, int sides) {
-    const int64 layer = blockIdx.x / unsigned(phase.count);
-    task = phase.tasks[blockIdx.x % unsigned(phase.count)], front = tree.fronts[task.front];
-    copy = numbers.copies[layer / sides], side = layer % sides, updates = work.updates + layer * work.room;
+  Place(const Tree& tree, const Numbers& numbers, const Work& work, const Phase& phase, int sides)
+      : FrontTask(tree, numbers, phase, sides), updates(work.updates + layer(phase) * work.room) {
     wait_for_earlier_launch();
   }
 };
@@ -29,7 +22,7 @@ struct Place {
 struct FrontTile : Tile {
   // Add −Z D⁻¹ Z'ᵀ over `count` pivots, where Z' is the other side, for the columns before `end`.
   void eliminate(const Tree& tree, const Numbers& numbers, const Place& place, int64 pivot, int count, int64 end) {
-    const auto& [task, front, copy, side, _] = place;
+    const auto& [task, front, copy, side] = static_cast<const FrontTask&>(place);
     const int64 size = front.size;
     const Value* own = numbers.panel(copy, side, front) + pivot * size + task.row;
     const Value* other = numbers.panel(copy, 1 - side, front) + pivot * size + task.column;
@@ -75,26 +68,18 @@ struct FrontTile : Tile {
 
 FRONT_KERNEL assemble(Tree tree, Numbers numbers, Work work, Phase phase) {
   const Place place(tree, numbers, work, phase, numbers.sides);
-  const auto& [task, front, copy, side, _] = place;
+  const auto& [task, front, copy, side] = static_cast<const FrontTask&>(place);
   Value* panel = numbers.panel(copy, side, front);
   const int64 size = front.size;
   FrontTile tile;
   tile.add_children(tree, work, place);
   tile.for_lower(place, front.width, [=](int64 i, int64 j, Value entry) { panel[j * size + i] = entry; });
   __syncthreads();
-
-  constexpr int SHARING = THREADS / TILE;
-  const int64 j = task.column + threadIdx.x / SHARING, bucket = side * tree.n + front.first + j;
-  if (j >= front.width) return;
-  const double *scales = numbers.scales + 2 * copy * tree.n, of_column = scales[(1 - side) * tree.n + front.first + j];
-  const int64* starts = tree.entry_starts + bucket;
-  for (int64 at = starts[0] + threadIdx.x % SHARING; at < starts[1]; at += SHARING) {
-    const int i = tree.entries[2 * at + 1];
-    if (unsigned(i - task.row) >= TILE) continue;
-    const Real of_row = scales[side * tree.n + tree.rows[front.row_start + i]];
-    const Value entry = work.values[copy * work.entries + tree.entries[2 * at]];
-    panel[j * size + i] = panel[j * size + i] + of_row * (Real(of_column) * entry);
-  }
+  place.for_each_entry(tree, numbers, [&](int i, int64 j, int64 entry, double of_row, double of_column) {
+    if (unsigned(i - place.task.row) >= TILE) return;
+    const Wide scaled = of_row * (of_column * work.values[place.copy * work.entries + entry]);
+    panel[j * size + i] = panel[j * size + i] + Value(scaled);
+  });
 }
 
 // Within √2 of the modulus, and much quicker.
@@ -194,7 +179,7 @@ FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
 // Multiply a tile under the block of pivots by the other side's H.
 FRONT_KERNEL finish_block(Tree tree, Numbers numbers, Work work, Phase phase) {
   const Place place(tree, numbers, work, phase, numbers.sides);
-  const auto& [task, front, copy, side, _] = place;
+  const auto& [task, front, copy, side] = static_cast<const FrontTask&>(place);
   const int64 size = front.size, rows = size - task.row;
   const int n = min(int64(PIVOT_BLOCK), front.width - phase.pivot);
   Value* own = numbers.panel(copy, side, front) + phase.pivot * size + task.row;

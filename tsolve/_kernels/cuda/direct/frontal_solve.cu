@@ -6,8 +6,10 @@
 constexpr int WARPS = THREADS / WARP, EACH = PIVOT_BLOCK / WARPS;
 
 struct Vectors {
-  const Value* b;
-  Value *x, *work;
+  const Wide* b;
+  Wide* x;
+  Value* work;
+  const double* states;  // Null, or in a captured graph a row for each vector, which is left alone unless it is RUNNING.
   const int64* places;  // Of each front's update of the right-hand side.
   int64 columns, room, side;
 };
@@ -20,16 +22,18 @@ struct Place {
   Value *y, *found, *updates;  // In the order of elimination: the results of the way up and of the way down.
   const Value* inverses;
   int end, reach;  // Of the run of pivots, and of the rows that go with it.
+  bool is_idle;
 
   Place(const Tree& tree, const Numbers& numbers, const Vectors& vectors, const Phase& phase) {
     const unsigned column = blockIdx.x % unsigned(vectors.columns), rest = blockIdx.x / unsigned(vectors.columns);
     const int64 layer = rest / unsigned(phase.count);
-    task = phase.tasks[rest % unsigned(phase.count)], front = tree.fronts[task.front], copy = numbers.copies[layer];
+    task = phase.tasks[rest % unsigned(phase.count)], front = tree.fronts[task.front], copy = numbers.copy(layer);
     vector = (copy * vectors.columns + column) * tree.n;
     y = vectors.work + (layer * vectors.columns + column) * (2 * tree.n + vectors.room);
     found = y + tree.n, updates = found + tree.n, inverses = numbers.inverse_pivots + copy * tree.n + front.first;
     end = min(front.width, phase.pivot + SOLVED_TOGETHER), reach = front.size - end > TALL_FRONT ? end : front.size;
     wait_for_earlier_launch();
+    is_idle = vectors.states && vectors.states[(copy * vectors.columns + column) * STATE_WIDTH + STATUS] != RUNNING;
   }
 
   // The front's right-hand side.
@@ -55,6 +59,7 @@ inline Value row_times(const Value* row, int64 stride, const Value* vector, int 
 FRONT_KERNEL forward(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
   __shared__ Value solved[PIVOT_BLOCK];
   const Place place(tree, numbers, vectors, phase);
+  if (place.is_idle) return;
   const Front& front = place.front;
   if (phase.pivot == 0) {
     const int64 first = vectors.side * tree.n + front.first;
@@ -62,7 +67,7 @@ FRONT_KERNEL forward(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
     for (int i = threadIdx.x; i < front.size; i += THREADS) {
       const bool is_pivot = i < front.width;
       place.side_at(vectors, i) =
-          is_pivot ? Real(scales[i]) * vectors.b[place.vector + tree.orders[first + i]] : Value(0);
+          is_pivot ? Value(scales[i] * vectors.b[place.vector + tree.orders[first + i]]) : Value(0);
     }
     for (int64 link = front.child_start; link < front.child_end; ++link) {
       const Front& child = tree.fronts[tree.children[link]];
@@ -102,6 +107,7 @@ FRONT_KERNEL forward(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
 FRONT_KERNEL forward_below(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
   __shared__ Value sums[WARPS][WARP];
   const Place place(tree, numbers, vectors, phase);
+  if (place.is_idle) return;
   const Front& front = place.front;
   const int i = place.task.row + lane();
   const Value* row = numbers.panel(place.copy, vectors.side, front) + i;
@@ -120,6 +126,7 @@ FRONT_KERNEL forward_below(Tree tree, Numbers numbers, Vectors vectors, Phase ph
 FRONT_KERNEL backward_below(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
   __shared__ Value sums[WARPS];
   const Place place(tree, numbers, vectors, phase);
+  if (place.is_idle) return;
   const Front& front = place.front;
   const Value* column = numbers.panel(place.copy, 1 - vectors.side, front) + place.task.column * front.size;
   const int* rows = tree.rows + front.row_start;
@@ -138,6 +145,7 @@ FRONT_KERNEL backward_below(Tree tree, Numbers numbers, Vectors vectors, Phase p
 FRONT_KERNEL backward(Tree tree, Numbers numbers, Vectors vectors, Phase phase) {
   __shared__ Value reduced[PIVOT_BLOCK];
   const Place place(tree, numbers, vectors, phase);
+  if (place.is_idle) return;
   const Front& front = place.front;
   const Value* panel = numbers.panel(place.copy, 1 - vectors.side, front);
   for (int k = (place.end - 1) / PIVOT_BLOCK * PIVOT_BLOCK; k >= phase.pivot; k -= PIVOT_BLOCK) {
@@ -162,8 +170,8 @@ FRONT_KERNEL backward(Tree tree, Numbers numbers, Vectors vectors, Phase phase) 
       const Value x = row_times(panel + k * front.size + i, front.size, reduced, n);
       const int64 at = (1 - vectors.side) * tree.n + front.first + i;
       place.found[front.first + i] = x;
-      const Real scale = numbers.scales[2 * place.copy * tree.n + at];
-      vectors.x[place.vector + tree.orders[at]] = scale * numbers.mirrored(x);
+      const double scale = numbers.scales[2 * place.copy * tree.n + at];
+      vectors.x[place.vector + tree.orders[at]] = scale * widen(numbers.mirrored(x));
     }
     __syncthreads();
   }

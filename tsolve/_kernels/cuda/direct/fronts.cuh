@@ -27,9 +27,10 @@ struct Tree {
 struct Numbers {
   Value *panels, *inverse_pivots;
   const double* scales;
-  const int64* copies;  // Those to work on.
+  const int64* copies;  // Those to work on, or null for all.
   int64 side_size, sides, is_hermitian, may_be_definite;
 
+  int64 copy(int64 number) const { return copies ? copies[number] : number; }
   Value* panel(int64 copy, int side, const Front& front) const {
     return panels + (copy * sides + min(side, int(sides) - 1)) * side_size + front.value_start;
   }
@@ -46,4 +47,33 @@ struct Task {
 struct Phase {
   const Task* tasks;
   int64 count, pivot;
+};
+
+// This block's task, in one side of one copy of the pattern.
+struct FrontTask {
+  Task task;
+  Front front;
+  int64 copy;
+  int side;
+
+  FrontTask(const Tree& tree, const Numbers& numbers, const Phase& phase, int sides) {
+    task = phase.tasks[blockIdx.x % unsigned(phase.count)], front = tree.fronts[task.front];
+    copy = numbers.copy(layer(phase) / sides), side = layer(phase) % sides;
+  }
+
+  static unsigned layer(const Phase& phase) { return blockIdx.x / unsigned(phase.count); }
+
+  // Call visit(row, column, entry, the row's scale, the column's) for A's entries in the task's columns of this side.
+  template <class Visit>
+  void for_each_entry(const Tree& tree, const Numbers& numbers, Visit visit) const {
+    constexpr int SHARING = THREADS / TILE;
+    const int64 j = task.column + threadIdx.x / SHARING;
+    if (j >= front.width) return;
+    const double *scales = numbers.scales + 2 * copy * tree.n, of_column = scales[(1 - side) * tree.n + front.first + j];
+    const int64* starts = tree.entry_starts + side * tree.n + front.first + j;
+    for (int64 at = starts[0] + threadIdx.x % SHARING; at < starts[1]; at += SHARING) {
+      const int i = tree.entries[2 * at + 1];
+      visit(i, j, tree.entries[2 * at], scales[side * tree.n + tree.rows[front.row_start + i]], of_column);
+    }
+  }
 };

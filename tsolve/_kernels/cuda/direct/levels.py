@@ -15,6 +15,7 @@ FACTOR_THREADS, SOLVE_THREADS = 256, 128
 # In a level, these come in this order for each block or run of pivots. The last is for the level as a whole.
 FACTOR_KERNELS = "assemble", "diagonalise", "finish_block", "update_pivot_columns", "form_update_matrix"
 FORWARD_KERNELS, BACKWARD_KERNELS = ("forward", "forward_below"), ("backward", "backward_below")
+INVERSE_KERNELS = "pick_entries", "invert_block", "invert_below", "gather_from_parent"
 
 
 class Tasks(NamedTuple):
@@ -90,8 +91,25 @@ def solve_launches(fronts: Array) -> tuple[Launches, Launches]:
     return _in_order(depths, runs, below(end, size, WARP)), down._replace(phases=down.phases[::-1])
 
 
+def inverse_launches(fronts: Array) -> Launches:
+    """Those of a factorisation, backwards."""
+    every, widths, sizes = np.arange(len(fronts)), fronts["width"], fronts["size"]
+    (picking, column), (front, pivot) = (_steps(0 * every, widths, step) for step in (TILE, PIVOT_BLOCK))
+    block, row = _steps(np.minimum(pivot + PIVOT_BLOCK, widths[front]), sizes[front], TILE)
+    of_columns, columns = _steps(widths, sizes, TILE)
+    of_tiles, rows = _steps(widths[of_columns], sizes[of_columns], TILE)
+    up = _in_order(
+        depths_of(fronts),
+        Tasks(picking, 0 * column, column, column),
+        Tasks(front, pivot, pivot, pivot),
+        Tasks(front[block], pivot[block], row, pivot[block]),
+        Tasks(of_columns[of_tiles], np.full_like(rows, widths.max()), rows, columns[of_tiles]),
+    )
+    return up._replace(phases=up.phases[::-1])
+
+
 def places_by_level(fronts: Array, sizes: Array) -> tuple[Array, int]:
-    """Where each front leaves its update, and the room for all. The levels take turns in two buffers."""
+    """Where each front keeps that many numbers, and the room for all. The levels take turns in two buffers."""
     depths = depths_of(fronts)
     order, totals = depths.argsort(kind="stable"), np.bincount(depths, sizes, 2).astype(np.int64)
     places, even, odd = np.empty_like(sizes), totals[::2].max(), totals[1::2].max()

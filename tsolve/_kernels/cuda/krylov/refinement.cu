@@ -101,7 +101,9 @@ FLAT_KERNEL judge(Flat flat, int64 n, int64 tasks, int64 columns, const double* 
       if (row < n) round.x[task * n + row] = round.trial_x[task * n + row];
       if (row < n) round.r[task * n + row] = round.trial_r[task * n + row];
     }
-    p.status = is_met ? CONVERGED : verdict(goal, p, run[STATUS]);
+    // A small residual may be luck if x is huge, and only the host could find out.
+    const bool has_grown = !goal.is_fixed_budget && EPSILON * trial.weighted.product > SUSPECT_GROWTH * trial.weighted.b;
+    p.status = is_met ? has_grown ? SINGULAR : CONVERGED : verdict(goal, p, run[STATUS]);
     // A fixed budget may end early only because nothing is left to reduce.
     const bool is_early = !is_finite || p.iterations < goal.budget;
     if (p.status == BUDGET_SPENT && is_early && !p.best.plain.is_at_floor()) p.status = BREAKDOWN;

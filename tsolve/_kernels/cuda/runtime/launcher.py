@@ -66,6 +66,8 @@ def _marshal(arguments: tuple[Argument, ...]) -> tuple["array[int]", list[int]]:
 class Kernel:
     """A compiled function that is loaded on one device. `kernel` caches it for the life of the process."""
 
+    _has_all_shared_memory = False
+
     def __init__(self, program: Program, name: str, device: int) -> None:
         self._device, self._context, self._function = device, context_of(device), c_void_p()
         self._launch, self._launch_cooperatively = library().cuLaunchKernel, library().cuLaunchCooperativeKernel
@@ -81,10 +83,13 @@ class Kernel:
 
     def allow_all_shared_memory(self) -> None:
         """A launch gets no more than 48 KB without asking."""
+        if self._has_all_shared_memory:
+            return
         with self._context as driver:
             check(driver.cuFuncGetAttribute(byref(own := c_int()), _STATIC_SHARED_BYTES, self._function))
             rest = shared_bytes(torch.device("cuda", self._device)) - own.value
             check(driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, rest))
+        self._has_all_shared_memory = True
 
     def start(self, blocks: int, threads: int, addresses: int, cooperative: bool = False, shared: int = 0) -> int:
         """Launch on an array of the arguments' addresses, and return the stream. ctypes converts fastest when it is

@@ -77,6 +77,7 @@ class Storage:
         """A pass over the rows of the whole batch has `units` jobs for a warp, and reads `slots` values."""
         self.csr, self.members, self.n = profile.csr, profile.members, profile.height // profile.members
         self.arrays, self.program, self.slots, self.pieces = arrays, program, slots, 0
+        self.longest_row = profile.longest_row
         self.work = slots // self.members + 4 * self.n
         """The cost of one pass over a system's rows, with a row's vector updates counted as four entries."""
         self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ...cpu.openmp import available_threads
-from ...portable.residuals import unit_of
 from ..analysis import Analysis
 from ..layout import PIVOT_BLOCK, Array, Kind
 from . import factor, invert, solve
@@ -127,14 +126,6 @@ class SingleHostFactors(HostFactors):
     precision, and are scaled before they are rounded."""
 
     _DTYPES = np.dtype(np.float32), np.dtype(np.complex64)
-
-    def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
-        super().__init__(analysis, kind, values, scales)
-        self._scales = scales
-
-    def solve(self, copies: Array, b: Tensor, *, transposed: bool) -> Tensor:
-        unit = unit_of((b.abs() * self._scales[:, int(transposed), None]).amax(-1, keepdim=True))
-        return super().solve(copies, b * unit, transposed=transposed).div_(unit)
 
 
 class UnperturbedHostFactors(HostFactors):

@@ -10,7 +10,7 @@ from torch.linalg import solve_triangular
 from ..analysis import Analysis
 from ..layout import PERTURBED_PIVOT, Array, Kind
 from .batches import levels_of, walk_up, working_entries
-from .invert import FactorsOnDevice, at_pivots, both_sides, scaled_values
+from .invert import at_pivots, both_sides, scaled_values, transposed_inverse
 
 
 def _inverse_of(triangle: Tensor, *, upper: bool) -> Tensor:
@@ -46,11 +46,11 @@ def _by_congruence(F: Tensor, padding: Tensor, zero_pivot: float) -> tuple[Tenso
     return H.conj(), H, pivots
 
 
-class PortableFactors(FactorsOnDevice):
+class PortableFactors:
     """As `HostFactors`, but a complex symmetric matrix must be given as a general one."""
 
     def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
-        super().__init__(analysis, kind, scales)
+        self._analysis, self._kind, self._given_scales = analysis, kind, scales
         self._values, (copies, _, n) = scaled_values(analysis, values, scales), scales.shape
         self._orders = torch.from_numpy(analysis.tree.orders).to(values.device, torch.int64)
         self._scales = scales.gather(2, self._orders.expand_as(scales))
@@ -108,3 +108,13 @@ class PortableFactors(FactorsOnDevice):
         return torch.empty_like(b).index_copy_(
             2, self._orders[1 - side], y[:, :-1].mT * self._scales[:, 1 - side, None]
         )
+
+    @staticmethod
+    def entries_to_invert(analysis: Analysis, copies: int) -> int:
+        for_each_copy = working_entries(analysis) + 3 * analysis.given_entries
+        return copies * for_each_copy + 2 * analysis.given_entries + 6 * analysis.rows
+
+    def transposed_inverse(self, is_cancelled: Array) -> Tensor:
+        """It is R Y C, where Y is that of the scaled matrix."""
+        Y = transposed_inverse(self._analysis, self._kind, self.panels, self.inverse_pivots)
+        return scaled_values(self._analysis, Y, self._given_scales)

@@ -6,8 +6,8 @@ from torch import Tensor
 from ...._torch.untracked import untracked
 from ... import kernels_for
 from ..analysis import Analysis
-from ..layout import Array, Kind
-from .batches import Batch, walk_down, working_entries
+from ..layout import Kind
+from .batches import Batch, walk_down
 
 
 def both_sides(batch: Batch, panels: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
@@ -30,39 +30,18 @@ def scaled_values(analysis: Analysis, values: Tensor, scales: Tensor) -> Tensor:
     return (values * scales[:, 0, coordinates[0]]).mul_(scales[:, 1, coordinates[1]])
 
 
-class FactorsOnDevice:
-    """Factors in torch tensors, and the selected inverse from them. The methods are as those of `HostFactors`."""
+def transposed_inverse(analysis: Analysis, kind: Kind, panels: Tensor, inverse_pivots: Tensor) -> Tensor:
+    """Y = A⁻ᵀ at the entries of the matrix that was factored. With Wₛ = Zₛ D⁻¹ Hₛᵀ for each block of pivots,
 
-    panels: Tensor
-    inverse_pivots: Tensor
-
-    def __init__(self, analysis: Analysis, kind: Kind, scales: Tensor) -> None:
-        self._analysis, self._kind, self._given_scales = analysis, kind, scales
-
-    @staticmethod
-    def entries_to_invert(analysis: Analysis, copies: int) -> int:
-        return (
-            copies * (working_entries(analysis) + 3 * analysis.given_entries)
-            + 2 * analysis.given_entries
-            + 6 * analysis.rows
-        )
-
-    def transposed_inverse(self, is_cancelled: Array) -> Tensor:
-        """It is R Y C, where Y is that of the scaled matrix. With Wₛ = Zₛ D⁻¹ Hₛᵀ for each block of pivots,
-
-        Y₂₁ = −Y₂₂ W₁,    Y₁₂ = −W₀ᵀ Y₂₂    and    Y₁₁ = H₀ D⁻¹ H₁ᵀ − Y₁₂ W₁.
-        """
-        kernels_for(self.panels.device).in_use(self.panels, self.inverse_pivots, self._given_scales)
-        result = self.panels.new_empty(len(self.panels), self._analysis.given_entries)
-        for batch, Y in walk_down(self._analysis, result):
-            (lower, upper), negated = (
-                both_sides(batch, self.panels, self._kind),
-                at_pivots(batch, self.inverse_pivots).neg_(),
-            )
-            for block, rest in reversed(batch.blocks):
-                first, second = (side[..., block, block] * negated[..., None, block] for side in (lower, upper))
-                minus_W1 = upper[..., rest, block] @ second.mT
-                Y[..., rest, block] = Y[..., rest, rest] @ minus_W1
-                Y[..., block, rest] = first @ lower[..., rest, block].mT @ Y[..., rest, rest]
-                Y[..., block, block] = Y[..., block, rest] @ minus_W1 - first @ upper[..., block, block].mT
-        return scaled_values(self._analysis, result, self._given_scales)
+    Y₂₁ = −Y₂₂ W₁,    Y₁₂ = −W₀ᵀ Y₂₂    and    Y₁₁ = H₀ D⁻¹ H₁ᵀ − Y₁₂ W₁.
+    """
+    result = panels.new_empty(len(panels), analysis.given_entries)
+    for batch, Y in walk_down(analysis, result):
+        (lower, upper), negated = both_sides(batch, panels, kind), at_pivots(batch, inverse_pivots).neg_()
+        for block, rest in reversed(batch.blocks):
+            first, second = (side[..., block, block] * negated[..., None, block] for side in (lower, upper))
+            minus_W1 = upper[..., rest, block] @ second.mT
+            Y[..., rest, block] = Y[..., rest, rest] @ minus_W1
+            Y[..., block, rest] = first @ lower[..., rest, block].mT @ Y[..., rest, rest]
+            Y[..., block, block] = Y[..., block, rest] @ minus_W1 - first @ upper[..., block, block].mT
+    return result

@@ -14,8 +14,6 @@ from .graphs import Graph, first_twins, subgraph
 from .ordering import hubs_of, minimum_degree
 from .separators import LEFT, RIGHT, SEPARATOR, breadth_first, separate
 
-_SMALLEST_PART = 400
-
 # The threads of parts with fewer edges would mostly wait for Python's lock.
 _WORTH_A_THREAD = 5000
 
@@ -36,13 +34,14 @@ def _halved(weights: Array, smallest: int, part: _Part) -> tuple[Array, list[_Pa
     return nodes[sides == SEPARATOR], [(subgraph(graph, half), nodes[half]) for half in wanted]
 
 
-def nested_dissection(graph: Graph, most_parts: int, pool: Executor) -> Array:
-    """The unknowns in the order of their elimination, which does not depend on the pool's threads."""
+def nested_dissection(graph: Graph, smallest: int, pool: Executor) -> Array:
+    """The unknowns in the order of their elimination, which does not depend on the pool's threads. A part is cut if it
+    has more than the `smallest` number of them."""
     twins, is_hub, nearby = first_twins(graph), hubs_of(graph), breadth_first(graph)
     weights = np.bincount(twins, minlength=graph.n).astype(np.int32)
     nodes = nearby[((weights > 0) & ~is_hub)[nearby]]
     parts = [(subgraph(graph, nodes), nodes)] if len(nodes) else []
-    halved = functools.partial(_halved, weights, max(_SMALLEST_PART, graph.n // most_parts))
+    halved = functools.partial(_halved, weights, smallest)
     # Hubs have level 0, the separators 1 and more, and all other nodes more than any.
     level, levels, groups = 0, np.where(is_hub, 0, graph.n + 1), np.zeros(graph.n, np.int8)
     while parts:

@@ -1,0 +1,66 @@
+"""Factors in a CUDA graph. It cannot look at them, so it repeats what served the pattern in its warm-up."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..._kernels.multifrontal.layout import Kind
+from ..._kernels.readback import Reader
+from ..._operators.stored import StoredOperator
+from ..._torch.capture import NOT_WARMED_UP, refuse_capture
+from .analysis import Matching, latest_analysis
+from .multifrontal import HOST, LARGEST_ERROR, Multifrontal, Variant
+
+_ON_HOST = "the host has factored"
+
+
+class Choice(NamedTuple):
+    kind: Kind
+    matching: Matching
+    variant: Variant
+    passes: int
+
+
+def remember(reader: Reader, choice: Choice | None) -> None:
+    """A step may solve with several matrices on one pattern, so the most general choice is kept."""
+    reader.remember(_ON_HOST, choice is None)
+    if choice is not None:
+        (known,) = reader.recall(Choice)[-1:] or (choice,)
+        widest = choice if choice.kind <= known.kind else known
+        reader.remember(Choice, widest._replace(passes=max(choice.passes, known.passes)))
+
+
+class CapturedFactors:
+    """They live while one call and its derivatives are captured."""
+
+    fallbacks = ()
+
+    def __init__(self, A: StoredOperator) -> None:
+        structure, values, reader = A.given, A.given_values, A.reader
+        if any(reader.recall(_ON_HOST)[-1:]):
+            refuse_capture(values.device, "the host made the factors in the warm-up. Name a Krylov method")
+        if not reader.recall(Choice):
+            refuse_capture(values.device, NOT_WARMED_UP)
+        kind, matching, variant, self._passes = reader.recall(Choice)[-1]
+        row_norms = None if kind is Kind.GENERAL or A.is_adjoint else A.row_norms()
+        factors = Multifrontal(
+            latest_analysis(structure, matching), kind, structure, values, row_norms=row_norms, variant=variant
+        )
+        if factors.device == HOST:
+            refuse_capture(values.device, "the factors do not fit in the GPU's free memory")
+        self._factors, self._every = factors, np.ones(len(values) * structure.members, bool)
+        is_useful = (factors.least_pivots(self._every) >= kind.zero_pivot).repeat_interleave(structure.members)
+        if self._passes > 1:
+            self._passes += 1  # A replay's values may need one more.
+            is_accurate = factors.contraction(self._every) ** self._passes <= LARGEST_ERROR
+            is_useful = is_accurate if variant is Variant.SINGLE else is_useful | is_accurate
+        self._is_useless = ~is_useful[:, None, None]
+
+    def solve(self, b: Tensor, states: Tensor, *, adjoint: bool) -> Tensor:
+        """As `Multifrontal.refined_solve`, for the tasks that are still running."""
+        factors, options = self._factors, {"states": states} if self._factors.structure.members == 1 else {}
+        x = factors.solve(b, self._every, adjoint=adjoint, **options)
+        for _ in range(1, self._passes):
+            x += factors.solve(b - factors.product(x, adjoint=adjoint), self._every, adjoint=adjoint, **options)
+        return x.masked_fill_(self._is_useless, 0)
