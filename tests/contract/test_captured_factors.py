@@ -96,13 +96,29 @@ def test_two_kinds_of_matrix_on_one_pattern():
     assert_near(replay(), dense_solve(A, dense_solve(B, b)), 1e-10)
 
 
-def test_pivots_that_were_replaced_in_the_warm_up_are_made_up_for():
-    """The diagonal has no zero that would call for a matching."""
+def test_a_replay_has_the_matching_that_its_warm_up_found_to_be_needed():
     ring = sp.diags_array([1.0, 1.0], offsets=[1, -199], shape=(200, 200))
     A = on_own_pattern(sparse(sp.csr_array(ring + 1e-12 * sp.eye_array(200) + 2 * ring.T), device="cuda"))
     replay = replay_of(A, b := random_like(A, 200), method="direct")
     A.values.mul_(1 + 0.01 * torch.rand_like(A.values))
     assert_like_dense(replay(), A, b, 1e-7)
+
+
+@pytest.mark.parametrize("is_warmed_up_with_it", [False, True])
+def test_a_replaced_pivot_is_made_up_for_or_gives_nan(is_warmed_up_with_it):
+    """The pivots of the unknowns that hang from the grid are tiny, and most are not in their neighbour's block."""
+
+    def hanging(diagonal):
+        links = sp.eye_array(100)
+        return sparse(sp.block_array([[poisson(10), links], [links, diagonal * links]], format="csr"), device="cuda")
+
+    A = on_own_pattern(hanging(-1e-11 if is_warmed_up_with_it else -1))
+    replay = replay_of(A, b := random_like(A, 200), method="direct")
+    A.values.copy_(hanging(-2e-11).values)
+    if is_warmed_up_with_it:
+        assert_like_dense(replay(), A, b, 1e-7)
+    else:
+        assert all(result.isnan().all() for result in replay())
 
 
 def test_a_solver_follows_the_values():

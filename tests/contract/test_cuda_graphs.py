@@ -343,12 +343,13 @@ def test_capture_without_a_warm_up_is_refused(call):
         (300, 0.0, (), "cg amg"),
         (40, 0.0, (3,), "direct None"),
         (40, 1.0, (), "direct None"),
+        (200, 0.0, (), "cg None"),  # This takes over 512 steps.
     ],
 )
 def test_a_solve_and_its_adjoint_wait_once_each(side, drift, batch, route, monkeypatch):
     A = diffusion(side, drift=drift, batch=batch)
     b, waits, wait = random_like(A, *batch, side**2), [], transfers.wait
-    options = {"method": "direct"} if "direct" in route else {}
+    options = {"direct None": {"method": "direct"}, "cg None": {"method": "cg", "preconditioner": None}}.get(route, {})
     with_gradients(lambda A, b: tsolve.solve(A, b, **options), A, b)
     values = diffusion(side, drift=drift, batch=batch).values.requires_grad_()
     monkeypatch.setattr(transfers, "wait", lambda device: waits.append(wait(device)))

@@ -49,8 +49,6 @@ _FEW_STEPS = 20
 
 _SPENT = "the time spent iterating"
 
-_MAY_SUCCEED_OTHERWISE = [status for status in Status if FIRST_FAILURE <= status <= Status.SINGULAR]
-
 
 @functools.cache
 def _suited(native: Sequence[LinearSolver], symmetry: Symmetry, flexible: bool) -> tuple[Krylov, ...]:
@@ -150,7 +148,8 @@ class Auto(LinearSolver):
         if route is not None and (route.factors_all or plan.start is not None):
             with contextlib.suppress(MemoryError):  # A new plan allows for the memory that there is now.
                 result, last = self._follow(plan, problem)
-                if not np.isin(result.status[..., STATUS], _MAY_SUCCEED_OTHERWISE).any():
+                codes = result.status.numpy()[..., STATUS]
+                if not ((codes >= FIRST_FAILURE) & (codes <= Status.SINGULAR)).any():  # Others fail on any route.
                     reader.remember(route_key, route if route.factors_all else plan.route())
                     return plan, result, last
             reader.remember(route_key, None)

@@ -13,9 +13,12 @@ from torch import Tensor
 
 from .._kernels import plain
 from .._kernels.interface import (
+    B_NORM,
     FIRST_FAILURE,
     ITERATIONS,
     MODERATE_EXPONENT,
+    PRODUCT_NORM,
+    R_NORM,
     R_UNIT,
     RESIDUAL,
     RUNNING,
@@ -75,6 +78,16 @@ def _is_moderate(unit: Reals) -> Mask:
     return np.abs(np.log2(unit)) <= 2 * MODERATE_EXPONENT
 
 
+def _has_passed(norms: Reals, rtol: float, leeway: float, eps: float) -> Mask:
+    """The usual case of `Goal.is_met`, with an x that is not suspiciously large."""
+    _, b, r, product, *weighted = norms
+    met = r <= rtol * b
+    if weighted:
+        b, r, product = weighted[:3]
+        met &= r <= leeway * rtol * b
+    return met & (eps * product <= SUSPECT_GROWTH * b)
+
+
 class Refined(LinearSolver):
     """Holds another solver to the contract: its result has the true residual and, for a failure, the cause."""
 
@@ -120,13 +133,13 @@ class Refined(LinearSolver):
             return Begun(goal)
         residual = goal.residual(Step(None, run.x, None if goal.scaling is None else first.norms[R_UNIT]))
         status, before, after = goal.A.reader.read(run.status, first.norms, residual.norms)
-        goal.start, reached = Iterate.of(first, before), Iterate.of(residual, after)
-        if run.conclude is not None and (final := run.conclude(status)) is not None:
-            return Begun(goal, final)
-        if not ((goal.screened == RUNNING) & goal.is_met(reached) & ~reached.weighted.has_grown).all():
-            return Begun(goal, run._replace(conclude=None))
-        report = table_of(status[..., STATUS], status[..., ITERATIONS], reached.plain.relative)
-        return Result(reached.x, report, record=inner.record_for(goal.scaled))
+        if (final := run.conclude and run.conclude(status)) is None and goal.atol == 0:
+            eps, leeway = torch.finfo(goal.b.dtype).eps, goal.leeway
+            if (_has_passed(after, goal.rtol, leeway, eps) & (after[R_NORM] < after[B_NORM])).all() and goal.rtol < 1:
+                report = table_of(status[..., STATUS], status[..., ITERATIONS], after[R_NORM] / after[B_NORM])
+                return Result(residual.x, report, record=inner.record_for(goal.scaled))
+        goal.start = Iterate.of(first, before)
+        return Begun(goal, final or run._replace(conclude=None))
 
     def _in_one_loop(self, problem: Problem) -> Result | Begun:
         """A compiled loop needs no scaling of b either."""
@@ -146,12 +159,9 @@ class Refined(LinearSolver):
         state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
         run = inner.solve(state, posed)
         check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
-        x, table, residual, (unit, b_norm, r_norm, product, *weighted) = read_result(run, A, check)
-        met, steps = r_norm <= rtol * b_norm, table[..., ITERATIONS]
-        if is_uneven:
-            met &= (weighted[1] <= LEEWAY * rtol * weighted[0]) & (eps * weighted[2] <= SUSPECT_GROWTH * weighted[0])
-        elif not is_fixed:
-            met &= eps * product <= SUSPECT_GROWTH * b_norm
+        x, table, residual, norms = read_result(run, A, check)
+        (unit, b_norm, r_norm), steps = norms[:PRODUCT_NORM], table[..., ITERATIONS]
+        met = r_norm <= rtol * b_norm if is_fixed else _has_passed(norms, rtol, LEEWAY, eps)
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))

@@ -20,6 +20,7 @@ class Choice(NamedTuple):
     matching: Matching
     variant: Variant
     passes: int
+    """Inexact factors have one to spare, for the values of a replay."""
 
 
 def remember(reader: Reader, choice: Choice | None) -> None:
@@ -52,7 +53,6 @@ class CapturedFactors:
         self._factors, self._every = factors, np.ones(len(values) * structure.members, bool)
         is_useful = (factors.least_pivots(self._every) >= kind.zero_pivot).repeat_interleave(structure.members)
         if self._passes > 1:
-            self._passes += 1  # A replay's values may need one more.
             is_accurate = factors.contraction(self._every) ** self._passes <= LARGEST_ERROR
             is_useful = is_accurate if variant is Variant.SINGLE else is_useful | is_accurate
         self._is_useless = ~is_useful[:, None, None]

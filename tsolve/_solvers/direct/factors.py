@@ -157,7 +157,7 @@ class Factors:
         own = self._single or self._made.get((self._kind, self._matching))
         if own is None or own.device == HOST or self.uses_superlu.any():
             return None
-        return Choice(self._kind, self._matching, own.variant, own.most_passes)
+        return Choice(self._kind, self._matching, own.variant, own.most_passes + own.are_inexact)
 
     def _refined_solve(self, b: Tensor, wanted: Mask, *, adjoint: bool) -> tuple[Tensor, Mask]:
         if (single := self._in_single_precision(b.shape[1])) is not None:

@@ -123,7 +123,7 @@ class Multifrontal:
         self._is_factored, self._lock = np.zeros(len(values), bool), threading.Lock()
         self._passes = np.full(systems, -1)
         """What each system needs, once that is known."""
-        self.passes_made = 0
+        self.passes_made, self.are_inexact = 0, False
 
     @property
     def nbytes(self) -> int:
@@ -256,7 +256,7 @@ class Multifrontal:
         if (is_new := wanted & (self._passes < 0)).any():
             passes = np.ones_like(self._passes)
             if (is_inexact := is_new if self.variant is Variant.SINGLE else self.has_replaced_pivots(is_new)).any():
-                left = self.contraction(is_inexact).cpu().numpy()
+                left, self.are_inexact = self.contraction(is_inexact).cpu().numpy(), True
                 is_slow = is_inexact & (left > LARGEST_ERROR) & (left <= _SLOWEST_CONTRACTION)
                 passes[is_slow] = np.ceil(np.log(LARGEST_ERROR) / np.log(left[is_slow]))
                 passes[is_inexact & ~(left <= _SLOWEST_CONTRACTION)] = 0

@@ -26,6 +26,7 @@ from ..._kernels.probes import probe
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
 from ..._operators.ranks import ALONE
+from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
 from ..repeat import MOST_TASKS, MOST_WORK
@@ -35,7 +36,7 @@ from .stalls import FIRST_CHECK, StallWatch
 # The kernels count the steps of a launch in 32 bits.
 _MOST_STEPS = 2**31 - 1
 
-_WENT_ON = "whether a run took several launches"
+_STEPS = "the steps of a long run, negated if it did not converge"
 
 
 class Krylov(LinearSolver):
@@ -138,10 +139,14 @@ class Krylov(LinearSolver):
                 return recurrence.restart or 1
             return max(1, loops.steps_per_launch(A.packed, min(running, loop.at_once or running)) // passes)
 
-        loop.advance(steps := min(steps_for(running), FIRST_CHECK), None)
-        conclude = partial(_carry_on, problem, loop, table, steps_for, steps, state)
+        # A check for stalls leaves a GPU idle, so there is none within the steps that the last run needed.
+        (expected,), first_check = A.reader.recall(_STEPS)[-1:] or (0,), FIRST_CHECK
+        while first_check < 1.1 * expected and A.kernels.IS_ASYNCHRONOUS and not is_deterministic():
+            first_check *= 2
+        loop.advance(steps := min(steps_for(running), first_check), None)
+        conclude = partial(_carry_on, problem, loop, table, steps_for, steps, first_check, state)
         # If that launch is likely to be the last, the caller need not wait for it.
-        if steps >= most or (steps == FIRST_CHECK and A.reader.recall(_WENT_ON)[-1:] != (True,)):
+        if steps >= most or abs(expected) <= steps == first_check:
             return Result(loop.x, table, conclude)
         (state,) = A.reader.read(table)
         return conclude(state) or Result(loop.x, torch.from_numpy(state))
@@ -159,6 +164,7 @@ def _carry_on(
     table: Tensor,
     steps_for: Callable[[int], int],
     taken: int,
+    first_check: int,
     before: Reals,
     state: Reals,
 ) -> Result | None:
@@ -168,10 +174,12 @@ def _carry_on(
         if problem.listener is not None:
             _tell(problem.listener, before, state, loop.projections)
             before = state.copy()
-        if not np.count_nonzero(running := state[..., STATUS] == RUNNING):
-            problem.A.reader.remember(_WENT_ON, watch is not None)
+        has_converged = not np.count_nonzero(state[..., STATUS])
+        if has_converged or not np.count_nonzero(running := state[..., STATUS] == RUNNING):
+            steps = int(state[..., ITERATIONS].max()) if taken > FIRST_CHECK else 0
+            problem.A.reader.remember(_STEPS, steps if has_converged else -steps)
             return None if watch is None else Result(loop.x, torch.from_numpy(state))
-        watch = watch or StallWatch(problem.is_hopeless)
+        watch = watch or StallWatch(problem.is_hopeless, first_check)
         if taken >= watch.next_check:
             abandoned = watch.abandoned(running, np.sqrt(state[..., ESTIMATE]), loop.x)
             table[..., STATUS].masked_fill_(torch.from_numpy(abandoned).to(table.device), Status.STAGNATED)

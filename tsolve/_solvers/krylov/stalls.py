@@ -17,8 +17,8 @@ class StallWatch:
     question whether the task is hopeless, so a run that converges steadily never pays for asking.
     """
 
-    def __init__(self, is_hopeless: Callable[[Tensor], Mask] | None) -> None:
-        self.next_check, self._is_hopeless = FIRST_CHECK, is_hopeless
+    def __init__(self, is_hopeless: Callable[[Tensor], Mask] | None, first_check: int = FIRST_CHECK) -> None:
+        self.next_check, self._is_hopeless = first_check, is_hopeless
         self._last_estimate: Reals | float = 1.0
 
     def abandoned(self, running: Mask, estimate: Reals, correction: Tensor) -> Mask:
