@@ -1,6 +1,9 @@
 """Direct solves: each kind of factorisation, static pivots, and when those give way to SuperLU."""
 
+import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -96,7 +99,7 @@ def test_trees_of_each_shape(name, kind, is_complex, device):
     assert not info.adjoint.fallbacks and (kind != "negative" or (info.iterations == 1).all())
 
 
-@pytest.fixture(params=[2, 5])
+@pytest.fixture(params=[2, 5, 16])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
@@ -111,6 +114,18 @@ def test_threads_share_a_tree_a_batch_or_the_columns(threads, kind, copies, colu
     x, again = (tsolve.solve(batch, b, method="direct") for _ in range(2))
     assert torch.equal(x, again)
     assert all(relative_residual(A, 2**copy * x[copy], b).max() <= 1e-8 for copy in range(copies))
+
+
+def test_fewer_threads_than_were_asked_for_do_all_the_work():
+    code = """
+import torch, tsolve
+torch.set_num_threads(8)
+A = tsolve.gallery.poisson((16, 16, 16))
+A, x = A.with_values(A.values.requires_grad_()), torch.rand(4096, dtype=A.dtype)
+assert torch.allclose(tsolve.solve(A, A @ x, method="direct"), x, rtol=0, atol=1e-12)
+assert abs(torch.autograd.grad(tsolve.logdet(A), A.values)[0] @ A.values - 4096) < 1e-8
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"OMP_THREAD_LIMIT": "3"})
 
 
 def test_threads_share_a_selected_inverse(threads):

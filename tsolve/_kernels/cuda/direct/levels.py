@@ -106,12 +106,3 @@ def inverse_launches(fronts: Array) -> Launches:
         Tasks(of_columns[of_tiles], np.full_like(rows, widths.max()), rows, columns[of_tiles]),
     )
     return up._replace(phases=up.phases[::-1])
-
-
-def places_by_level(fronts: Array, sizes: Array) -> tuple[Array, int]:
-    """Where each front keeps that many numbers, and the room for all. The levels take turns in two buffers."""
-    depths = depths_of(fronts)
-    order, totals = depths.argsort(kind="stable"), np.bincount(depths, sizes, 2).astype(np.int64)
-    places, even, odd = np.empty_like(sizes), totals[::2].max(), totals[1::2].max()
-    places[order] = starts_of(sizes[order])[:-1]
-    return places - starts_of(totals)[depths] + depths % 2 * even, int(even + odd)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...._torch.untracked import untracked
 from ...multifrontal.analysis import Analysis
 from ...multifrontal.layout import Array
+from ...multifrontal.symbolic.stacks import places_by_level
 from ..runtime.launcher import Kernel, in_use
 from . import levels
 
@@ -36,7 +37,7 @@ def squares(fronts: Array) -> Array:
 
 def places_for(analysis: Analysis, sizes: Sizes) -> tuple[Array, int]:
     if sizes not in analysis.kept:
-        analysis.kept[sizes] = levels.places_by_level(analysis.fronts, sizes(analysis.fronts))
+        analysis.kept[sizes] = places_by_level(analysis.fronts, sizes(analysis.fronts))
     return analysis.kept[sizes]
 
 
@@ -97,5 +98,5 @@ class Plan:
 
     @cached_property
     def inverse(self) -> Pass:
-        places = levels.places_by_level(self._fronts, squares(self._fronts))
+        places = places_by_level(self._fronts, squares(self._fronts))
         return Pass(levels.inverse_launches(self._fronts), places, self._device)

@@ -8,14 +8,12 @@ from ..compiling import inline, jit, variable
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
 from .pivots import SQUARE, STRIDE, diagonalise
+from .schedule import Schedule
 from .subnormals import flush_subnormals, restore_mode
-from .threads import Schedule, Team, alone, join, parallel_kernel, share, wait
+from .threads import Team, assignment, join, keep_in_step, parallel_kernel, share, turns_in, wait
 
 # Columns that are updated together, which is enough for BLAS to reach its speed.
 WIDE_BLOCK = 4 * PIVOT_BLOCK
-
-# Multiply-adds below which a front is not worth the barriers of a team.
-_WORTH_SHARING = 500_000
 
 
 class Numbers(NamedTuple):
@@ -173,6 +171,7 @@ def _factor_front(
         for side in range(len(panels)):
             _finish_block(numbers, front, side, k, n, share(team, k + n, size), scratch)
         wait(team)
+    keep_in_step(team, width, variable(3))
 
     below = size - width
     block = min(max(below // (32 * team.size) * 8, 24), WIDE_BLOCK)
@@ -184,7 +183,6 @@ def _factor_front(
                 target = update[j * below + j :]
                 _subtract_product(numbers, front, side, own, columns, (zero, width), 0.0, target, below, scratch)
         _add_children(team, tree, front, stacks[side], places, width, size, block, update)
-    wait(team)
 
 
 @parallel_kernel
@@ -204,25 +202,18 @@ def factor(
     """`stacks` has a part for each team, and `scratch` for each thread. Once another thread sets `is_cancelled`, the
     arithmetic is skipped, but all threads still meet at their barriers."""
     thread, team_number, team, tasks = join(threads, schedule, len(copies))
-    last, mode = len(schedule.group_starts) - 2, flush_subnormals(stacks)
+    mode = flush_subnormals(stacks)
     for task in tasks:
         copy, stack, places, work = copies[task], stacks[team_number], schedule.matrix_places, scratch[thread]
         given, own, found = values[copy], one_copy(numbers, copy), pivots[copy]
-        for group in range(last + 1):
-            if group == last:
-                wait(team)
-            elif group % team.size != team.rank:
-                continue
-            for step in range(schedule.group_starts[group], schedule.group_starts[group + 1]):
-                number = schedule.sequence[step]
-                front = tree.fronts[number]
-                is_shared = group == last and front.size * front.size * front.width > _WORTH_SHARING
-                if is_shared:
-                    wait(team)
-                if is_shared or ((group < last or team.rank == 0) and not is_cancelled[0]):
-                    sharers = team if is_shared else alone()
+        for stage in range(len(schedule.widths)):
+            for group in turns_in(schedule, stage, team):
+                fronts, sharers = assignment(schedule, stage, group, team)
+                for step in range(len(fronts)):
+                    if is_cancelled[0] and not sharers.width:
+                        break
                     _factor_front(
-                        sharers, tree, number, given, own, found, zero_pivot, stack, places, work, is_cancelled
+                        sharers, tree, fronts[step], given, own, found, zero_pivot, stack, places, work, is_cancelled
                     )
-        wait(team)
+            wait(team)
     restore_mode(stacks, mode)

@@ -15,7 +15,7 @@ from . import factor, invert, solve
 from .blas import gemm_for
 from .blas_threads import one_blas_thread
 from .factor import Numbers
-from .threads import Schedule, schedule_for
+from .schedule import Schedule, schedule_for
 
 # Multiply-adds below which a further thread costs more than it saves, and those that an entry of a panel counts as.
 _WORK_PER_THREAD, _WORK_PER_ENTRY = 1e6, 20

@@ -7,15 +7,13 @@ matrix is symmetric, and is otherwise −V X₂₂, with V = F₁₁⁻¹ F₁�
 
 import numpy as np
 
-from ..compiling import jit
+from ..compiling import jit, variable
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
 from .factor import Numbers, one_copy
 from .pivots import SQUARE
-from .threads import Schedule, Team, alone, join, parallel_kernel, share, wait
-
-# Entries below which a front is not worth the barriers of a team.
-_WORTH_SHARING = 20_000
+from .schedule import Schedule
+from .threads import Team, assignment, join, keep_in_step, parallel_kernel, share, turns_in, wait
 
 
 def scratch_size(fronts: Array) -> int:
@@ -76,6 +74,7 @@ def _invert_front(
                         mean,
                         mean.conjugate() if is_hermitian else mean,
                     )
+    keep_in_step(team, width, variable(3))
     wait(team)
 
     scales, rows = numbers.scales, tree.rows[front.row_start :]
@@ -110,21 +109,14 @@ def invert(
 ) -> None:
     """`result` gets A⁻ᵀ at A's entries. The other arguments are as for `factor`."""
     thread, team_number, team, tasks = join(threads, schedule, len(result))
-    last, places = len(schedule.group_starts) - 2, schedule.matrix_places
     for copy in tasks:
-        own = one_copy(numbers, copy)
-        for group in range(last, -1, -1):
-            if group < last and group % team.size != team.rank:
-                continue
-            for step in range(schedule.group_starts[group + 1] - 1, schedule.group_starts[group] - 1, -1):
-                number = schedule.sequence[step]
-                front = tree.fronts[number]
-                is_shared = group == last and front.size * front.size > _WORTH_SHARING
-                if is_shared:
-                    wait(team)
-                if is_shared or ((group < last or team.rank == 0) and not is_cancelled[0]):
-                    sharers, X = team if is_shared else alone(), scratch[team_number if is_shared else thread]
-                    _invert_front(sharers, tree, number, own, stacks[team_number], places, X, result[copy])
-            if group == last:
-                wait(team)
-        wait(team)
+        own, stack, places = one_copy(numbers, copy), stacks[team_number], schedule.matrix_places
+        for stage in range(len(schedule.widths) - 1, -1, -1):
+            for group in turns_in(schedule, stage, team):
+                fronts, sharers = assignment(schedule, stage, group, team)
+                for step in range(len(fronts) - 1, -1, -1):
+                    if is_cancelled[0] and not sharers.width:
+                        break
+                    X = scratch[thread - sharers.rank]
+                    _invert_front(sharers, tree, fronts[step], own, stack, places, X, result[copy])
+            wait(team)

@@ -5,26 +5,28 @@ transpose swaps the sides. A Hermitian matrix has conjugates on side 1, so the w
 Several right-hand sides lie side by side in each row, so that every step is a product.
 """
 
+from typing import Any
+
 import numpy as np
 
-from ..compiling import jit
+from ..compiling import inline, jit, variable
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
 from .factor import Numbers, one_copy
+from .schedule import Schedule
 from .subnormals import flush_subnormals, restore_mode
-from .threads import Schedule, join, parallel_kernel, wait
+from .threads import Team, assignment, join, keep_in_step, parallel_kernel, share, turns_in, wait
 
 MOST_COLUMNS = 32
 """That go through the tree together."""
 
 
-@jit
-def _forward(
-    tree: Tree, number: int, numbers: Numbers, side: int, b: Array, y: Array, stack: Array, places: Array, work: Array
+@inline
+def _gather(
+    tree: Tree, front: Any, numbers: Numbers, side: int, b: Array, stack: Array, places: Array, work: Array
 ) -> None:
-    front, count, gemm = tree.fronts[number], len(b), numbers.gemm
-    first, width, size = front.first, front.width, front.size
-    panel, solved = numbers.panels[min(side, len(numbers.panels) - 1)][front.value_start :], work[size * count :]
+    """The front's right-hand side: b at its pivots, and its children's updates."""
+    first, width, size, count = front.first, front.width, front.size, len(b)
     for i in range(width):
         row, scale = tree.orders[side, at(first + i)], numbers.scales[side, at(first + i)]
         for c in range(count):
@@ -38,40 +40,75 @@ def _forward(
             for c in range(count):
                 work[at(origin + c)] += update[at(i * count + c)]
 
+
+@jit
+def _forward(
+    team: Team,
+    tree: Tree,
+    number: int,
+    numbers: Numbers,
+    side: int,
+    b: Array,
+    y: Array,
+    stack: Array,
+    places: Array,
+    work: Array,
+    own: Array,
+) -> None:
+    """`work` is the team's. Every thread solves for a block in its `own`, and then updates some rows."""
+    front, count, gemm = tree.fronts[number], len(b), numbers.gemm
+    first, width, size = front.first, front.width, front.size
+    panel, solved = numbers.panels[min(side, len(numbers.panels) - 1)][front.value_start :], own[size * count :]
+    if team.rank == 0:
+        _gather(tree, front, numbers, side, b, stack, places, work)
+    wait(team)
     for k in range(0, width, PIVOT_BLOCK):
         n, strides = min(PIVOT_BLOCK, width - k), (count, size, count)
-        H, Z, rest = panel[k * size + k :], panel[k * size + k + n :], work[(k + n) * count :]
+        low, high = share(team, k + n, size)
+        H, Z, rest = panel[k * size + k :], panel[k * size + low :], work[low * count :]
         multiply(gemm, (count, n, n), 1.0, work[k * count :], H, np.bool_(False), 0.0, solved, strides)
         for i in range(n):
             inverse = numbers.inverse_pivots[at(first + k + i)]
             for c in range(count):
                 entry = solved[at(i * count + c)] = solved[at(i * count + c)] * inverse
-                y[at((first + k + i) * count + c)] = entry.conjugate() if numbers.is_hermitian else entry
-        multiply(gemm, (count, size - k - n, n), -1.0, solved, Z, np.bool_(True), 1.0, rest, strides)
-    for i in range((size - width) * count):
+                if team.rank == 0:
+                    y[at((first + k + i) * count + c)] = entry.conjugate() if numbers.is_hermitian else entry
+        multiply(gemm, (count, high - low, n), -1.0, solved, Z, np.bool_(True), 1.0, rest, strides)
+        wait(team)
+    keep_in_step(team, width, variable(1))
+    for i in range(0 if team.rank else (size - width) * count):
         stack[at(places[number] * count + i)] = work[at(width * count + i)]
 
 
 @jit
-def _backward(tree: Tree, number: int, numbers: Numbers, side: int, y: Array, x: Array, work: Array) -> None:
+def _backward(
+    team: Team, tree: Tree, number: int, numbers: Numbers, side: int, y: Array, x: Array, work: Array
+) -> None:
+    """The threads share the pivots of each block."""
     front, count, gemm = tree.fronts[number], len(x), numbers.gemm
     first, width, size = front.first, front.width, front.size
     panel, reduced = numbers.panels[min(side, len(numbers.panels) - 1)][front.value_start :], work[size * count :]
-    for i in range(width, size):
+    for i in range(width, width if team.rank else size):
         origin = tree.rows[at(front.row_start + i)] * count
         for c in range(count):
             work[at(i * count + c)] = y[at(origin + c)]
 
     for k in range((width - 1) // PIVOT_BLOCK * PIVOT_BLOCK, -1, -PIVOT_BLOCK):
         n, strides = min(PIVOT_BLOCK, width - k), (count, size, count)
-        H, Z, rest = panel[k * size + k :], panel[k * size + k + n :], work[(k + n) * count :]
-        multiply(gemm, (count, n, size - k - n), -1.0, rest, Z, np.bool_(False), 0.0, reduced, strides)
-        for i in range(n):
+        low, high = share(team, variable(0), n)
+        H, Z, rest = panel[k * size + k :], panel[(k + low) * size + k + n :], work[(k + n) * count :]
+        wait(team)
+        shape = count, high - low, size - k - n
+        multiply(gemm, shape, -1.0, rest, Z, np.bool_(False), 0.0, reduced[low * count :], strides)
+        for i in range(low, high):
             inverse = numbers.inverse_pivots[at(first + k + i)]
             for c in range(count):
                 reduced[at(i * count + c)] = y[at((first + k + i) * count + c)] + inverse * reduced[at(i * count + c)]
-        multiply(gemm, (count, n, n), 1.0, reduced, H, np.bool_(True), 0.0, work[k * count :], strides)
-    for i in range(width):
+        wait(team)
+        if team.rank == 0:
+            multiply(gemm, (count, n, n), 1.0, reduced, H, np.bool_(True), 0.0, work[k * count :], strides)
+    keep_in_step(team, width, variable(2))
+    for i in range(0 if team.rank else width):
         row, scale = tree.orders[side, at(first + i)], numbers.scales[side, at(first + i)]
         for c in range(count):
             entry = y[at((first + i) * count + c)] = work[at(i * count + c)]
@@ -92,25 +129,25 @@ def solve(
     scratch: Array,
 ) -> None:
     """b and x are (copies, columns, n), and `side` is 1 for the transpose. `vectors` has room for each team's y and its
-    stack, and `scratch` for each thread's front. One thread takes all the fronts above the subtrees."""
-    runs, last = -(-b.shape[1] // MOST_COLUMNS), len(schedule.group_starts) - 2
+    stack, and `scratch` for each thread's front."""
+    runs = -(-b.shape[1] // MOST_COLUMNS)
     thread, team_number, team, tasks = join(threads, schedule, len(copies) * runs)
     mode = flush_subnormals(scratch)
     for task in tasks:
-        copy, first, y, work = copies[task // runs], task % runs * MOST_COLUMNS, vectors[team_number], scratch[thread]
+        copy, first, y = copies[task // runs], task % runs * MOST_COLUMNS, vectors[team_number]
         given, found = b[copy, first : first + MOST_COLUMNS], x[copy, first : first + MOST_COLUMNS]
         own, stack, places = one_copy(numbers, copy), y[given.size :], schedule.vector_places
-        for group in range(last + 1):
-            if group == last:
-                wait(team)
-            if (group % team.size if group < last else 0) == team.rank:
-                for step in range(schedule.group_starts[group], schedule.group_starts[group + 1]):
-                    _forward(tree, schedule.sequence[step], own, side, given, y, stack, places, work)
-        for group in range(last, -1, -1):
-            if (group % team.size if group < last else 0) == team.rank:
-                for step in range(schedule.group_starts[group + 1] - 1, schedule.group_starts[group] - 1, -1):
-                    _backward(tree, schedule.sequence[step], own, 1 - side, y, found, work)
-            if group == last:
-                wait(team)
-        wait(team)
+        for stage in range(len(schedule.widths)):
+            for group in turns_in(schedule, stage, team):
+                fronts, sharers = assignment(schedule, stage, group, team)
+                work = scratch[thread - sharers.rank]
+                for step in range(len(fronts)):
+                    _forward(sharers, tree, fronts[step], own, side, given, y, stack, places, work, scratch[thread])
+            wait(team)
+        for stage in range(len(schedule.widths) - 1, -1, -1):
+            for group in turns_in(schedule, stage, team):
+                fronts, sharers = assignment(schedule, stage, group, team)
+                for step in range(len(fronts) - 1, -1, -1):
+                    _backward(sharers, tree, fronts[step], own, 1 - side, y, found, scratch[thread - sharers.rank])
+            wait(team)
     restore_mode(scratch, mode)

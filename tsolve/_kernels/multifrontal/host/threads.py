@@ -1,71 +1,25 @@
-"""Which thread works on which fronts."""
+"""One thread's part in a schedule."""
 
-import heapq
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 
 from ...cpu.openmp import MEMBERS, barrier, fork, thread_count, thread_number
 from ...numba_cache import cached
-from ..compiling import NONE, digest_for, inline, jit, variable
-from ..layout import Array
-from ..symbolic.fronts import starts_of
-from ..symbolic.stacks import stacked_places, subtree_sums
-
-# With this many subtrees for each thread, their work evens out.
-_SUBTREES_PER_THREAD = 4
-
-# The time of an entry of a front, and of a front of any size, in multiply-adds.
-_WORK_PER_ENTRY, _WORK_PER_FRONT = 10, 10_000
-
-
-class Schedule(NamedTuple):
-    """The fronts in groups, each in postorder. Any thread can take a group of whole subtrees. The last is the rest."""
-
-    sequence: Array
-    group_starts: Array
-    matrix_places: Array
-    vector_places: Array
-    """Where each front leaves its update of the matrix, and of a right-hand side, for one side and column."""
-    matrix_room: int
-    vector_room: int
-
-
-def work_of(fronts: Array) -> Array:
-    """In multiply-adds, for one side."""
-    widths, sizes = fronts["width"].astype(float), fronts["size"].astype(float)
-    return (sizes**3 - (sizes - widths) ** 3) / 6 + _WORK_PER_ENTRY * sizes**2 + _WORK_PER_FRONT
-
-
-def _groups(fronts: Array, threads: int) -> Array:
-    """The largest subtree goes first, each to the group with the least work so far."""
-    work, parents = subtree_sums(fronts, work_of(fronts)), fronts["parent"]
-    is_above = work > work[parents == NONE].sum() / (_SUBTREES_PER_THREAD * threads)
-    roots = np.flatnonzero(~is_above & (is_above[parents] | (parents == NONE)))
-    groups, loads = np.full(len(fronts), threads), [(0.0, group) for group in range(threads)]
-    for root in roots[np.argsort(-work[roots], kind="stable")].tolist():
-        load, groups[root] = loads[0]
-        heapq.heapreplace(loads, (load + work[root], loads[0][1]))
-    # In postorder, the first root at or after a front is that of its subtree.
-    below = np.flatnonzero(~is_above)
-    groups[below] = groups[roots[roots.searchsorted(below)]]
-    return groups
-
-
-def schedule_for(fronts: Array, threads: int) -> Schedule:
-    groups = _groups(fronts, threads) if threads > 1 else np.zeros(len(fronts), np.int64)
-    below, group_starts = fronts["size"] - fronts["width"], starts_of(np.bincount(groups, minlength=threads + 1))
-    (matrices, matrix_room), (vectors, vector_room) = (stacked_places(fronts, groups, n) for n in (below**2, below))
-    return Schedule(groups.argsort(kind="stable"), group_starts, matrices, vectors, matrix_room, vector_room)
+from ..compiling import digest_for, inline, jit, variable
+from ..layout import PIVOT_BLOCK, Array
+from .schedule import Schedule
 
 
 class Team(NamedTuple):
-    """One thread's view of the threads with which it shares a system."""
+    """One thread's view of the threads with which it shares a system or a front."""
 
     rank: int
     size: int
+    width: int
+    """Zero if it meets no barrier. OpenMP's barrier is for all threads, so the teams of a stage keep in step: each goes
+    through this many pivots, even if its own front has fewer."""
 
 
 def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -87,19 +41,47 @@ def join(threads: int, schedule: Schedule, tasks: int) -> tuple[int, int, Team, 
     rank, size, zero, one = variable(0), variable(1), variable(0), variable(1)
     if threads > 1:
         rank, size = variable(thread_number()), variable(thread_count())
-    if len(schedule.group_starts) > 3:
-        return rank, zero, Team(rank, size), range(zero, tasks, one)
-    return rank, rank, Team(zero, one), range(rank, tasks, size)
+    if schedule.threads > 1:
+        return rank, zero, Team(rank, size, variable(size > 1)), range(zero, tasks, one)
+    return rank, rank, Team(zero, one, zero), range(rank, tasks, size)
 
 
 @inline
-def alone() -> Team:
-    return Team(variable(0), variable(1))
+def turns_in(schedule: Schedule, stage: int, whole: Team) -> range:
+    """If threads are missing, all that there are share each large front in turn."""
+    first, end, one = schedule.stage_starts[stage], schedule.stage_starts[stage + 1], variable(1)
+    if not schedule.widths[stage]:
+        return range(first + whole.rank, end, whole.size)
+    if whole.size < schedule.threads:
+        return range(first, end, one)
+    group = first
+    while schedule.team_starts[group + 1] <= schedule.team_starts[first] + whole.rank:
+        group += 1
+    return range(group, group + 1, one)
+
+
+@inline
+def assignment(schedule: Schedule, stage: int, group: int, whole: Team) -> tuple[Array, Team]:
+    """The group's fronts, and the team for them."""
+    rank, size, width = variable(0), variable(1), schedule.widths[stage] * whole.width
+    if width and whole.size < schedule.threads:
+        rank, size = whole.rank, whole.size
+    elif width:
+        rank = whole.rank + schedule.team_starts[schedule.stage_starts[stage]] - schedule.team_starts[group]
+        size = schedule.team_starts[group + 1] - schedule.team_starts[group]
+    return schedule.sequence[schedule.group_starts[group] : schedule.group_starts[group + 1]], Team(rank, size, width)
 
 
 @inline
 def wait(team: Team) -> None:
-    if team.size > 1:
+    if team.width:
+        barrier()
+
+
+@inline
+def keep_in_step(team: Team, width: int, barriers: int) -> None:
+    """Meet that many barriers for each block of pivots that the stage's widest front has beyond this width."""
+    for _ in range(barriers * ((team.width - 1) // PIVOT_BLOCK - (width - 1) // PIVOT_BLOCK)):
         barrier()
 
 

@@ -1,7 +1,7 @@
 """Where each front's update matrix waits for its parent.
 
 In postorder they come and go as on a stack. With one stack for the fronts of even depth and one for the others, a front
-never lies on top of its children, so nothing is ever moved.
+never lies on top of its children, so nothing is ever moved. Fronts that are taken a level at a time use two buffers.
 """
 
 import numpy as np
@@ -30,6 +30,15 @@ def stacked_places(fronts: Array, groups: Array, sizes: Array) -> tuple[Array, i
     _push_and_pop(fronts, stacks, sizes, np.zeros_like(places), tops, peaks, places)
     bases = starts_of(peaks)
     return places + bases[stacks], int(bases[-1])
+
+
+def places_by_level(fronts: Array, sizes: Array) -> tuple[Array, int]:
+    """Where each front keeps that many numbers, and the room for all. The levels take turns in two buffers."""
+    depths = depths_of(fronts)
+    order, totals = depths.argsort(kind="stable"), np.bincount(depths, sizes, 2).astype(np.int64)
+    places, even, odd = np.empty_like(sizes), totals[::2].max(), totals[1::2].max()
+    places[order] = starts_of(sizes[order])[:-1]
+    return places - starts_of(totals)[depths] + depths % 2 * even, int(even + odd)
 
 
 @kernel
