@@ -1,4 +1,4 @@
-"""A factorisation and one solve beside SuperLU and CHOLMOD, and the cost of logdet and cholesky.
+"""A factorisation and one solve beside SuperLU and CHOLMOD, logdet and cholesky, and the gain from threads.
 
 CHOLMOD needs scikit-sparse 0.5 or later. tsolve's times include its checks of the matrix and of the residual.
 """
@@ -6,6 +6,7 @@ CHOLMOD needs scikit-sparse 0.5 or later. tsolve's times include its checks of t
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.sparse.linalg import splu
 from torch import Tensor
@@ -13,9 +14,11 @@ from torch import Tensor
 import tsolve
 from tsolve import SparseMatrix
 
+from .. import field
 from ..harness import Bench, Pass, Work
 from ..problems import from_files
 from ..solvers import SYMMETRIC_SUPERLU
+from .field import ours
 
 GRIDS = {"a 512² grid": (512, 512), "a 40³ grid": (40, 40, 40)}
 
@@ -78,6 +81,15 @@ def many_columns(bench: Bench) -> None:
     bench.race("1,000 columns on a 70² grid", entrants)
 
 
+def thread_scaling(bench: Bench, name: str) -> None:
+    if not bench.wants(case := f"threads on {name}"):
+        return
+    system, most = field.SYSTEMS[name](np.random.default_rng(0), 0.25), torch.get_num_threads()
+    for threads in sorted({1, most}):
+        torch.set_num_threads(threads)
+        bench.race(f"{threads} {case}", {"tsolve": partial(ours, system, "cpu", method="direct")})
+
+
 def is_positive_definite(A: SparseMatrix) -> bool:
     try:
         tsolve.cholesky(A)
@@ -92,6 +104,11 @@ def run(bench: Bench) -> None:
         log_determinants(bench, name, A)
         cholesky_factors(bench, name, A)
     many_columns(bench)
+    if bench.wants("logdet of plate"):
+        plate = field.plate(np.random.default_rng(0), 1).member(0)
+        log_determinants(bench, "plate", tsolve.as_sparse(plate).to(bench.device))
+    for name in ("plate", "simp3d") if bench.device == "cpu" else ():
+        thread_scaling(bench, name)
     for name, A in from_files(bench.folder, bench.device):
         if is_positive_definite(A):
             solves(bench, name, A)

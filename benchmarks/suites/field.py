@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import tsolve
+from tsolve._kernels.multifrontal.analysis import Analysis
 
 from .. import rivals
 from ..field import SYSTEMS, System
@@ -19,6 +20,14 @@ from ..harness import Bench, Pass
 from ..solvers import account
 
 OURS = {"tsolve": {}, 'tsolve, "direct"': {"method": "direct"}}
+
+
+def size_of_factors(A: tsolve.SparseMatrix, system: System) -> str:
+    """No public name tells this, so it comes from the analysis that the pattern keeps."""
+    *_, analysis = (each for each in A.pattern._structure.by_rows.kept.values() if isinstance(each, Analysis))
+    count, itemsize = len(system.values) * (1 + (system.kind == "general")), system.values.itemsize
+    operations = 2 * count * analysis.multiply_adds * (itemsize // 8) ** 2
+    return f", factors of {count * itemsize * analysis.entries / 1e6:.0f} MB and {operations / 1e9:.3g} GFLOP"
 
 
 def ours(system: System, device: str, **options: Any) -> Pass:
@@ -32,7 +41,10 @@ def ours(system: System, device: str, **options: Any) -> Pass:
         infos[:] = [info]
         return x
 
-    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), lambda: account(infos[0]), calls_to_settle=4)
+    def remark() -> str:
+        return account(infos[0]) + (size_of_factors(A, system) if infos[0].method == "direct" else "")
+
+    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), remark, calls_to_settle=4)
 
 
 def run(bench: Bench) -> None:

@@ -1,7 +1,7 @@
 """Small solves, whose time is the host's: beside a dense solve, and replayed as a CUDA graph.
 
-The graph holds a whole training step of docs/examples/darcy_inversion.py. Its kernels' own time comes from torch's
-profiler.
+One graph holds a direct solve, beside cuDSS where that is installed. The other holds a whole training step of
+docs/examples/darcy_inversion.py, and its kernels' own time comes from torch's profiler.
 """
 
 import statistics
@@ -15,6 +15,8 @@ from torch import Tensor
 
 import tsolve
 
+from .. import rivals
+from ..field import System
 from ..harness import Bench, differentiated
 from ..timing import now
 
@@ -67,6 +69,33 @@ def replay_darcy(bench: Bench) -> None:
     bench.record(case, "its kernels alone", forward_ms=sum(kernels) / 1e3 / _REPLAYS, calls=len(kernels) / _REPLAYS)
 
 
+def replay_direct(bench: Bench) -> None:
+    A = tsolve.gallery.poisson((64, 64), torch.randn(64, 64, dtype=torch.float64).exp().to(bench.device))
+    values, b = A.values.requires_grad_(), torch.randn(4096, dtype=A.dtype).to(bench.device)
+    system = System.of("definite", [A.to_scipy()], [b.cpu().numpy()])
+
+    def step() -> Tensor:
+        x = tsolve.solve(A.with_values(values), b, method="direct")
+        torch.autograd.grad(x, values, b)
+        return x.detach()
+
+    def replayed() -> Callable[[], Tensor]:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x = step()
+        return lambda: (graph.replay(), x)[1]
+
+    def by_cudss() -> Callable[[], Tensor]:
+        work = rivals.cudss(system)
+        return lambda: work.backward(work.forward())
+
+    entrants = {"replayed": replayed, "eager": lambda: step, "cuDSS": by_cudss}
+    bench.race(
+        "a direct solve and its gradient on 64²", entrants, error=lambda x: system.worst_residual(x.cpu().numpy())
+    )
+
+
 def run(bench: Bench) -> None:
     A = tsolve.gallery.poisson((8, 8), torch.randn(8, 8, dtype=torch.float64).exp().to(bench.device))
     b, weights = torch.randn(2, 64, dtype=A.dtype).to(bench.device)
@@ -77,5 +106,7 @@ def run(bench: Bench) -> None:
         ),
     }
     bench.race("64 unknowns", entrants)
+    if bench.device == "cuda":
+        replay_direct(bench)
     if bench.device == "cuda" and bench.wants("Darcy"):
         replay_darcy(bench)

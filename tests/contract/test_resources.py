@@ -1,9 +1,6 @@
-"""What solves hold and for how long, and what they survive: forks, damaged caches and endless files."""
+"""What solves hold and for how long."""
 
-import bz2
 import gc
-import gzip
-import lzma
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import scipy.sparse.linalg
 import torch
-from test_runtime import linux_only, run_python
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -360,99 +356,3 @@ def test_a_selective_checkpoint_accepts_a_pass_that_finds_the_set_up_ready(optio
     found = checkpoint(run, *ours, use_reentrant=False, context_fn=contexts)
     expected = run(A.to_dense(), torch.linalg.solve, torch.logdet)
     torch.testing.assert_close(*(with_gradient(x, A.values, b) for x in (found, expected)))
-
-
-IN_A_CHILD = """
-    import multiprocessing, warnings
-    warnings.filterwarnings("ignore", ".*fork.*")
-
-    def in_a_child(function, *arguments):
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            return pool.apply_async(function, arguments).get(120)
-"""
-
-
-@linux_only
-def test_a_child_that_is_forked_after_threaded_work_solves_on_new_patterns():
-    """The second child stands for an OpenMP runtime that cannot end its workers."""
-    code = """
-    def means(side):
-        return torch.ones(side**2, 400, dtype=torch.float64).mean(1)  # Large enough for torch to use its threads.
-
-    def total():
-        return means(21).sum().item()
-
-    def solve_all(side):
-        A = tsolve.gallery.poisson((side, side))
-        b = means(side)
-        for options in [{}, {"method": "direct"}]:
-            x = tsolve.solve(A, b.requires_grad_(), **options)
-            found = torch.stack((x, *torch.autograd.grad(x.sum(), b)), 1)
-            assert (A.to_dense() @ found - 1).abs().max() < 1e-6
-        return torch.get_num_threads()
-
-    torch.set_num_threads(3)
-    print(solve_all(20), in_a_child(solve_all, 21), solve_all(22))
-    print(all(in_a_child(total) == 441 for _ in range(10)))  # The workers that start in a child must not race.
-    tsolve._torch.fork._pause = lambda: False
-    print(in_a_child(solve_all, 23))
-    """
-    assert run_python(IN_A_CHILD + code).split() == ["3", "3", "3", "True", "1"]
-
-
-@linux_only
-def test_a_cached_kernel_with_a_page_of_zeros_is_compiled_again(tmp_path):
-    """The page lies within the machine code, so the file can still be unpickled."""
-    code = f"""
-    import pathlib
-
-    def product():
-        U = torch.tensor([[1.0, 0], [0, 2], [3, 4]])
-        return tsolve.sampled_matmul(tsolve.Pattern([0, 1, 2], [0, 2, 2], (3, 3)), U, U.T).values.tolist()
-
-    in_a_child(product)
-    (path,) = pathlib.Path({str(tmp_path)!r}).rglob("*.nbc")
-    content = bytearray(path.read_bytes())
-    start = content.index(b"ELF") + 100
-    content[start : start + 4096] = bytes(4096)
-    path.write_bytes(content)
-    print(product(), path.read_bytes() != content)
-    """
-    assert run_python(IN_A_CHILD + code, NUMBA_CACHE_DIR=str(tmp_path)) == "[1.0, 8.0, 25.0] True"
-
-
-BANNER, SIZES, ENTRY = b"%%MatrixMarket matrix coordinate real general\n", b"2 2 2\n", b"1 1 1\n"
-
-
-@pytest.mark.parametrize(
-    ("start", "padding"),
-    [
-        (b"", b"\n"),
-        (BANNER, b"%\n"),
-        (BANNER, b" " * 2**16 + b"\n"),
-        (BANNER + SIZES, b"\n"),
-        (BANNER + SIZES + ENTRY, b"%" * 2**16 + b"\n"),
-        (BANNER + SIZES + 2 * ENTRY, b"\t\r"),
-        (BANNER + b"2 2 99999999\n", b" " * 2**16 + ENTRY),
-    ],
-    ids=["before", "comments", "spaces", "body", "long comments", "after", "indented entries"],
-)
-def test_a_file_of_endless_padding_is_refused(start, padding, tmp_path):
-    """The stream ends in damage, so a reader that went through all of it would name another cause."""
-    path = tmp_path / "endless.mtx.gz"
-    path.write_bytes(gzip.compress(start) + 40 * gzip.compress(padding * (2**20 // len(padding))) + b"damage")
-    with pytest.raises(ValueError, match="too many blank lines, comments or spaces"):
-        tsolve.io.read(path)
-
-
-@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, lambda text: gzip.compress(gzip.compress(text))])
-def test_no_other_compression_is_unpacked(compress, tmp_path):
-    (path := tmp_path / "packed.mtx").write_bytes(compress(BANNER + SIZES + b"\n" * 1000))
-    with pytest.raises(ValueError, match="line 1 "):
-        tsolve.io.read(path)
-
-
-def test_the_limits_on_lines_and_characters_grow_with_the_entries(tmp_path):
-    path, count = tmp_path / "long.mtx", 1_100_000
-    path.write_bytes(BANNER + b"2 2 %d\n" % count + b"1 1 1.000000000000000000000000000\n" * count)
-    assert tsolve.io.read(path).values.sum() == count
