@@ -34,15 +34,15 @@ def ours(system: System, device: str, **options: Any) -> Pass:
     """On a pattern of its own, so that its first call includes all analysis."""
     rows, cols = (torch.from_numpy(indices).to(device) for indices in system.pattern.tocoo().coords)
     values, b = (torch.from_numpy(array).to(device) for array in (system.values, system.b))
-    A, infos = tsolve.SparseMatrix(tsolve.Pattern(rows, cols, system.pattern.shape), values.requires_grad_()), []
-
-    def forward() -> Tensor:
-        x, info = tsolve.solve_ex(A.with_values(1 * values), b, **options)
-        infos[:] = [info]
-        return x
+    A = tsolve.SparseMatrix(tsolve.Pattern(rows, cols, system.pattern.shape), values.requires_grad_())
 
     def remark() -> str:
-        return account(infos[0]) + (size_of_factors(A, system) if infos[0].method == "direct" else "")
+        x, info = tsolve.solve_ex(A, b, **options)
+        torch.autograd.grad(x, values, b)
+        return account(info) + (size_of_factors(A, system) if info.method == "direct" else "")
+
+    def forward() -> Tensor:
+        return tsolve.solve(A.with_values(1 * values), b, **options)
 
     return Pass(forward, lambda x: torch.autograd.grad(x, values, b), remark, calls_to_settle=4)
 

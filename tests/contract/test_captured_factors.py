@@ -5,9 +5,10 @@ import pytest
 import scipy.sparse as sp
 import torch
 from problems import DTYPES, assert_near, default_rtol, dominant, graph_laplacian, poisson, random_like, sparse
-from replays import assert_like_dense, captured, dense_solve, diffusion, on_own_pattern, replay_of
+from replays import assert_like_dense, captured, dense_solve, diffusion, on_own_pattern, replay_of, with_gradients
 
 import tsolve
+from tsolve._kernels.cuda.runtime import chains
 from tsolve._solvers.direct import multifrontal
 
 pytestmark = pytest.mark.cuda
@@ -141,3 +142,15 @@ def test_factors_on_the_host_are_refused(monkeypatch):
     A = diffusion(12)
     with pytest.raises(RuntimeError, match=r"cannot record this in a CUDA graph: the host made the factors"):
         replay_of(A, random_like(A, 144), method="direct")
+
+
+@pytest.mark.parametrize("kind", ["definite", "general saddle point"])
+def test_a_loop_outside_any_graph_repeats_its_launches_on_new_values(kind, monkeypatch):
+    made, make = [], chains._Graph.__init__
+    monkeypatch.setattr(chains._Graph, "__init__", lambda *arguments: made.append(make(*arguments)))
+    A = matrix(kind, 0)
+    b = random_like(A, A.shape[0])
+    for seed in range(16):
+        A.values.copy_(matrix(kind, seed).values), b.normal_()
+        assert_like_dense(with_gradients(lambda A, b: tsolve.solve(A, b, method="direct"), A, b), A, b, 1e-9)
+    assert made

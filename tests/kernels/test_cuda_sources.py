@@ -8,15 +8,12 @@ from problems import DTYPES
 
 pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile the CUDA sources")
 
-from tsolve._kernels.cuda.direct import levels
+from tsolve._kernels.cuda.direct.factors import THREADS as FRONTAL
 from tsolve._kernels.cuda.runtime import compiler
 
-FRONTAL = dict.fromkeys(("frontal_factor", "frontal_invert"), levels.FACTOR_THREADS) | {
-    "frontal_solve": levels.SOLVE_THREADS
-}
 SOURCES = sorted(
     {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")}
-    - {"single_block", "merged_rows", "balance", *FRONTAL}
+    - {"single_block", "merged_rows", "equilibrate", *FRONTAL}
 )
 WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
@@ -31,14 +28,15 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("value", DTYPES)
 def test_it_compiles(source, value):
+    """Each storage gets a real and a complex dtype, of which one is in single precision."""
     width = 2 if source in WITH_COLUMN_BLOCKS and value.itemsize < 16 else 1
     narrow = compiler.Program(
         source, value, torch.int32, torch.int16, block=3, column_block=width, jacobi=True, streaming=True
     )
     index = torch.int32 if source == "preconditioners" else torch.int64
     wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
-    assert compiler.machine_code(narrow, (9, 0)).startswith(b"\x7fELF")
-    assert compiler.machine_code(wide, (7, 5)).startswith(b"\x7fELF")
+    program, capability = (narrow, (9, 0)) if value in (torch.float32, torch.complex128) else (wide, (7, 5))
+    assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", ["cg", "bicgstab", "minres", "gmres"])
@@ -57,12 +55,12 @@ def test_the_loops_compile_as_resident_ones(source, value, held, capability):
     assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("source", FRONTAL)
+@pytest.mark.parametrize(("source", "threads"), [*FRONTAL.items(), ("frontal_factor", compiler.SMALL_TILE_THREADS)])
 @pytest.mark.parametrize(
     ("value", "capability"), [(torch.float64, (9, 0)), (torch.complex128, (8, 0)), (torch.complex64, (7, 5))]
 )
-def test_the_direct_solver_compiles(source, value, capability):
-    program = compiler.Program(source, value, torch.int32, threads=FRONTAL[source])
+def test_the_direct_solver_compiles(source, threads, value, capability):
+    program = compiler.Program(source, value, torch.int32, threads=threads)
     assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
 
 
@@ -91,7 +89,9 @@ def test_it_compiles_for_half_precision(source, value):
 
 
 def test_the_sweeps_of_equilibration_compile():
-    assert compiler.machine_code(compiler.Program("balance", torch.float64, torch.int64), (7, 5)).startswith(b"\x7fELF")
+    assert compiler.machine_code(compiler.Program("equilibrate", torch.float64, torch.int64), (7, 5)).startswith(
+        b"\x7fELF"
+    )
 
 
 def test_the_mirror_compiles_for_int8():

@@ -13,7 +13,8 @@ from scipy.sparse.linalg import splu
 
 import tsolve
 from tsolve._kernels.multifrontal.analysis import GPU, HOST, Analysis, Pivots, analyse
-from tsolve._kernels.multifrontal.symbolic import dissection, matching, ordering, separators, tree
+from tsolve._kernels.multifrontal.symbolic import dissection, matching, ordering, tree
+from tsolve._kernels.multifrontal.symbolic.bisection import Part, bisect
 from tsolve._kernels.multifrontal.symbolic.graphs import graph_of
 
 
@@ -46,11 +47,17 @@ def test_the_order_fills_no_more_than_superlus(name):
     assert ours.L.nnz <= 1.15 * theirs.L.nnz
 
 
-@given(definite_matrices(), st.integers(0, 1000))
-def test_a_separator_separates(matrix, seed):
+@given(definite_matrices())
+def test_a_separator_leaves_two_halves_with_their_own_edges(matrix):
     graph = graph_of(matrix.indptr, matrix.indices)
-    sides = separators.separate(graph, np.ones(graph.n, np.int32), np.random.default_rng(seed))
-    assert matrix[sides == separators.LEFT][:, sides == separators.RIGHT].nnz == 0
+    separator, (left, right) = bisect(Part(graph, np.ones(graph.n, np.int32), np.arange(graph.n, dtype=np.int32)))
+    assert sorted([*separator, *left.nodes, *right.nodes]) == list(range(graph.n))
+    assert matrix[left.nodes][:, right.nodes].nnz == 0
+    for (starts, neighbours), _, nodes in (left, right):
+        expected = (matrix.toarray() != 0)[nodes][:, nodes] & ~np.eye(len(nodes), dtype=bool)
+        assert all(
+            sorted(neighbours[starts[i] : starts[i + 1]]) == [*row.nonzero()[0]] for i, row in enumerate(expected)
+        )
 
 
 @pytest.mark.parametrize("name", FACTORED_SHAPES)

@@ -95,13 +95,23 @@ class Scaling(NamedTuple):
 EVEN_SPREAD = 64
 
 
+# A unit diagonal is enough if it leaves no norm over 2⁵, and each row's within a factor of 2 of its column's. That is
+# so for the usual definite matrix, which thus needs no iteration.
+LARGEST_NORM, LARGEST_SKEW = 5, 1
+
 # Equilibration ends when the base-2 logarithm of every norm is within the tolerance. A sweep counts as progress if it
 # leaves less than that share of the imbalance.
 BALANCE_TOLERANCE, MOST_SWEEPS, PROGRESS_OF_A_SWEEP = 0.1, 150, 0.8
 
-Balance = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Tensor | None]
-"""balance(layouts, moduli, logs, is_active) makes all the sweeps of equilibration, given A's rows and its columns. It
-returns None for a pattern that does not suit it."""
+Balance = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Tensor]
+"""balance(layouts, moduli, logs, is_active) makes all the sweeps of equilibration, given A's rows and its columns."""
+
+Equilibrate = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Tensor], Scaling | None]
+"""equilibrate(layouts, moduli, diagonal, zeros_on_diagonal) takes the steps before and after those too. It returns None
+for a pattern that does not suit it."""
+
+ScaleRows = Callable[[Profile, Tensor, Tensor | None, int | None, Tensor], None]
+"""scale_rows(profile, values, order, side, scales) fills one side of the scales for a factorisation, or else both."""
 
 
 class Step(NamedTuple):
@@ -279,6 +289,11 @@ class Kernels(Protocol):
 
     LOOPS: Loops | None
     BALANCE: Balance | None
+    EQUILIBRATE: Equilibrate | None
+    SCALE_ROWS: ScaleRows | None
+    """Torch operations take the place of any that is None."""
+    FINDS_OVERFLOW: bool
+    """Whether a residual's norm is NaN for any x that is not finite, even where A has an empty column."""
     IS_ASYNCHRONOUS: bool
     """Whether `read` has to wait."""
 

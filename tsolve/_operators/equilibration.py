@@ -9,23 +9,27 @@ Everything here is a base-2 logarithm, in a (2, systems, n) tensor for the rows 
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .._kernels import moduli_of
-from .._kernels.interface import BALANCE_TOLERANCE, MAX_EXPONENT, MOST_SWEEPS, PROGRESS_OF_A_SWEEP, Scaling
+from .._kernels.interface import (
+    BALANCE_TOLERANCE,
+    LARGEST_NORM,
+    LARGEST_SKEW,
+    MAX_EXPONENT,
+    MOST_SWEEPS,
+    PROGRESS_OF_A_SWEEP,
+    Scaling,
+)
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
 from .ranks import ALONE
 
 if TYPE_CHECKING:
     from .stored import StoredOperator
-
-# A unit diagonal is enough if it leaves no norm over 2⁵, and each row's within a factor of 2 of its column's. That is
-# so for the usual definite matrix, which thus needs no iteration.
-_LARGEST_NORM, _LARGEST_SKEW = 5, 1
 
 # A replay cannot add sweeps, so it has this many more than the warm-up needed.
 _SPARE_SWEEPS = 8
@@ -40,7 +44,28 @@ def can_equilibrate(reader: Reader) -> bool:
 
 def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     """The values of R A C and their scaling, for A as it was given."""
-    moduli, ranks = moduli_of(widen(A.given_values)).nan_to_num_(0, 0), A.ranks
+    moduli, scaling = moduli_of(widen(A.given_values)).nan_to_num_(0, 0), None
+    if A.ranks is ALONE and (in_one_launch := A.kernels.EQUILIBRATE) is not None:
+        *_, zeros_on_diagonal, _ = A.statistics_table
+        if (
+            scaling := in_one_launch(*_by_rows_and_columns(A, moduli), A.unscaled.diagonal, zeros_on_diagonal)
+        ) is not None:
+            A.reader.remember(_ITERATES, True)
+    scaling = scaling or _scaling_of(A, moduli)
+    at_entries = A.whole.sampled_product(
+        *(side.view(len(moduli), side.numel() // len(moduli), 1) for side in scaling[:2])
+    )
+    scaled = at_entries * A.given_values if A.given_values.is_complex() else at_entries.mul_(A.given_values)
+    return scaled.to(A.given_values.dtype), scaling
+
+
+def _by_rows_and_columns(A: "StoredOperator", moduli: Tensor) -> tuple[list[Any], list[Tensor]]:
+    orientations = A.given.by_rows, A.given.by_cols
+    return [each.layout for each in orientations], [each.gather(moduli) for each in orientations]
+
+
+def _scaling_of(A: "StoredOperator", moduli: Tensor) -> Scaling:
+    ranks = A.ranks
 
     def product(side: int, x: Tensor) -> Tensor:
         return A.product_with(moduli, x, adjoint=bool(side))
@@ -54,7 +79,7 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
 
     logs = (-0.5 * widen(A.unscaled.diagonal).abs().log2()).nan_to_num_(0, 0, 0).expand(2, -1, -1)
     norms = log_norms(logs)
-    excess = torch.maximum(norms.amax(0).clip(min=0) / _LARGEST_NORM, (norms[0] - norms[1]).abs() / _LARGEST_SKEW)
+    excess = torch.maximum(norms.amax(0).clip(min=0) / LARGEST_NORM, (norms[0] - norms[1]).abs() / LARGEST_SKEW)
     *_, zeros_on_diagonal, _ = A.statistics_table
     is_active = (ranks.largest(excess) > 1) | (zeros_on_diagonal > 0)
     if A.reader.holds(_ITERATES, is_active.any()):
@@ -65,23 +90,17 @@ def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     factors = torch.stack((common + opposite, common - opposite)).clip_(-MAX_EXPONENT / 2, MAX_EXPONENT / 2)
     rows, columns = factors = torch.ldexp(torch.ones_like(factors), factors)
     spread = (ranks.largest(factors).sqrt() * ranks.largest(1 / factors).sqrt()).prod(0)
-    at_entries = A.whole.sampled_product(*factors.view(2, len(moduli), factors[0].numel() // len(moduli), 1))
-    scaled = at_entries * A.given_values if A.given_values.is_complex() else at_entries.mul_(A.given_values)
-    return scaled.to(A.given_values.dtype), Scaling(rows, columns, spread)
+    return Scaling(rows, columns, spread)
 
 
 def _balanced(
     A: "StoredOperator", moduli: Tensor, log_norms: Callable[[Tensor], Tensor], logs: Tensor, is_active: Tensor
 ) -> Tensor:
     """If the moduli are symmetric, the columns' sweeps would repeat the rows' bit for bit, so they are left out."""
-    if A.ranks is ALONE:
-        orientations = A.given.by_rows, A.given.by_cols
-        in_order = [orientation.gather(moduli) for orientation in orientations]
-        if not A.kernels.IS_ASYNCHRONOUS and A.given.is_symmetric and torch.equal(*in_order):
-            logs = logs[:1]
-        layouts, balance = [orientation.layout for orientation in orientations], A.kernels.BALANCE
-        if balance is not None and (best := balance(layouts, in_order, logs, is_active)) is not None:
-            return best
+    if A.ranks is ALONE and A.kernels.BALANCE is not None:
+        layouts, in_order = _by_rows_and_columns(A, moduli)
+        logs = logs[:1] if A.given.is_symmetric and torch.equal(*in_order) else logs
+        return A.kernels.BALANCE(layouts, in_order, logs, is_active)
     return _swept(A, log_norms, logs, is_active)
 
 

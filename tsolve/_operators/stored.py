@@ -288,7 +288,8 @@ class StoredOperator(SquareOperator):
         return precise_residual(self, b, x)
 
     def _minding_overflow(self, result: Residual) -> Residual:
-        if self.has_zero_diagonal:  # An empty column would hide an overflow in x from the product.
+        """An empty column would hide an overflow in x from the product."""
+        if self.has_zero_diagonal and not (self.kernels.FINDS_OVERFLOW and self.ranks is ALONE):
             result.norms[R_NORM].masked_fill_(self.ranks.total((~result.x.isfinite()).sum(-1)) > 0, torch.nan)
         return result
 

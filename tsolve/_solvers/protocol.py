@@ -8,7 +8,6 @@ libraries, and the solvers that wrap those.
 A solver that does need the host says so in `capture_obstacle`.
 """
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -235,8 +234,8 @@ class LinearSolver(ABC):
         return A.structure
 
     def configured(self, **attributes: Any) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **attributes)
         return twin
 
     def check_fit(self, options: Any, A: Any, rows: int) -> None:  # noqa: B027 (most options fit any matrix)

@@ -17,7 +17,6 @@ from .._kernels.interface import (
     FIRST_FAILURE,
     ITERATIONS,
     MODERATE_EXPONENT,
-    PRODUCT_NORM,
     R_NORM,
     R_UNIT,
     RESIDUAL,
@@ -78,6 +77,13 @@ def _is_moderate(unit: Reals) -> Mask:
     return np.abs(np.log2(unit)) <= 2 * MODERATE_EXPONENT
 
 
+def _begun_on_plain_side(goal: Goal, run: Result) -> Begun:
+    """From a run on b as it was given."""
+    if not _is_moderate(goal.start.norms[UNIT]).all():
+        return Begun(goal)
+    return Begun(goal, run._replace(x=run.x * torch.from_numpy(goal.start.norms[R_UNIT][..., None]).to(run.x)))
+
+
 def _has_passed(norms: Reals, rtol: float, leeway: float, eps: float) -> Mask:
     """The usual case of `Goal.is_met`, with an x that is not suspiciously large."""
     _, b, r, product, *weighted = norms
@@ -122,24 +128,32 @@ class Refined(LinearSolver):
         options, A = self._options, problem.A
         if problem.x0 is None and options.max_iterations != 0 and not (options.history or options.progress):
             if isinstance(self.inner, Factorisation) and A.kernels.IS_ASYNCHRONOUS and A.has_sound_rows:
-                return self._in_one_pass(self.inner, Goal(problem, options))
+                return self._in_one_pass(self.inner, problem)
             if options.nullspace is None and self.inner.is_compiled(A):
                 return self._in_one_loop(problem)
         return Begun(Goal(problem, options))
 
-    def _in_one_pass(self, inner: Factorisation, goal: Goal) -> Result | Begun:
-        first, state = goal.first_residual(), inner.state_for(goal.scaled)
-        if (run := inner.first_pass(state, goal.correction_problem(first.r))) is None:
+    def _in_one_pass(self, inner: Factorisation, problem: Problem) -> Result | Begun:
+        """The device gets its work first, so that the host does the rest meanwhile."""
+        A, options = problem.A, self._options
+        state, first = inner.state_for(scaled := options.working_operator(A)), None
+        if scaled is A and A.scale is None and options.nullspace is None:
+            run, goal = inner.first_pass(state, problem._replace(b=plain(problem.b))), Goal(problem, options)
+        else:
+            first = (goal := Goal(problem, options)).first_residual()
+            run = inner.first_pass(state, goal.correction_problem(first.r))
+        if run is None:
             return Begun(goal)
-        residual = goal.residual(Step(None, run.x, None if goal.scaling is None else first.norms[R_UNIT]))
-        status, before, after = goal.A.reader.read(run.status, first.norms, residual.norms)
-        if (final := run.conclude and run.conclude(status)) is None and goal.atol == 0:
-            eps, leeway = torch.finfo(goal.b.dtype).eps, goal.leeway
-            if (_has_passed(after, goal.rtol, leeway, eps) & (after[R_NORM] < after[B_NORM])).all() and goal.rtol < 1:
-                report = table_of(status[..., STATUS], status[..., ITERATIONS], after[R_NORM] / after[B_NORM])
-                return Result(residual.x, report, record=inner.record_for(goal.scaled))
-        goal.start = Iterate.of(first, before)
-        return Begun(goal, final or run._replace(conclude=None))
+        unit = None if first is None or goal.scaling is None else first.norms[R_UNIT]
+        residual = goal.residual(Step(run.x) if first is None else Step(None, run.x, unit))
+        status, norms = A.reader.read(run.status, residual.norms)
+        if (final := run.conclude and run.conclude(status)) is None and goal.atol == 0 and goal.rtol < 1:
+            met = _has_passed(norms, goal.rtol, goal.leeway, torch.finfo(goal.b.dtype).eps)
+            if (met & (norms[R_NORM] < norms[B_NORM])).all():
+                report = table_of(status[..., STATUS], status[..., ITERATIONS], norms[R_NORM] / norms[B_NORM])
+                return Result(residual.x, report, record=inner.record_for(scaled))
+        run = final or run._replace(conclude=None)
+        return _begun_on_plain_side(goal, run) if first is None else Begun(goal, run)
 
     def _in_one_loop(self, problem: Problem) -> Result | Begun:
         """A compiled loop needs no scaling of b either."""
@@ -160,7 +174,7 @@ class Refined(LinearSolver):
         run = inner.solve(state, posed)
         check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
         x, table, residual, norms = read_result(run, A, check)
-        (unit, b_norm, r_norm), steps = norms[:PRODUCT_NORM], table[..., ITERATIONS]
+        b_norm, r_norm, steps = norms[B_NORM], norms[R_NORM], table[..., ITERATIONS]
         met = r_norm <= rtol * b_norm if is_fixed else _has_passed(norms, rtol, LEEWAY, eps)
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
@@ -170,15 +184,11 @@ class Refined(LinearSolver):
                 return Result(residual.x, report, record=record)
             repeat = Repeat(small._replace(is_uneven=is_uneven), rtol, budget if is_fixed else None, record)
             return Result(residual.x, report, record=record, repeat=repeat)
-        goal = Goal(problem, options)
-        if not _is_moderate(unit).all():
-            return Begun(goal)
-        unit = torch.from_numpy(goal.start.norms[R_UNIT][..., None]).to(x)
-        return Begun(goal, Result(x * unit, torch.from_numpy(table)))
+        return _begun_on_plain_side(Goal(problem, options), Result(x, torch.from_numpy(table)))
 
     def captured(self, problem: Problem) -> Result:
         goal, inner = Goal(problem, self._options), self.inner
-        state, test = inner.state_for(goal.scaled), CapturedTest(goal, self._budget(goal.A.n, 0))
+        state, test = inner.state_for(goal.scaled), CapturedTest(goal, self._budget(goal.A.n, 0), inner.is_iterative)
         refine(inner, state, test)
         return Result(test.best.x, test.progress[..., : RESIDUAL + 1], record=inner.record_for(goal.scaled))
 

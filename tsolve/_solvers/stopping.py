@@ -24,7 +24,7 @@ from .goal import Goal, Iterate, Outcome, highest_floor
 from .protocol import Problem, Result, read_result
 
 # A replay cannot add rounds, so it has this many more than the warm-up needed. A spare one takes no step.
-_SPARE_ROUNDS = 2
+_SPARE_ROUNDS, _SPARE_PASSES_THROUGH_FACTORS = 2, 1
 
 
 def _measures(reached: Iterate) -> Reals:
@@ -138,9 +138,10 @@ class CapturedTest:
 
     _unit: Tensor
 
-    def __init__(self, goal: Goal, budget: int) -> None:
+    def __init__(self, goal: Goal, budget: int, is_iterative: bool) -> None:
         self._goal, self._budget, self._round = goal, budget, 0
-        self._rounds = _SPARE_ROUNDS + max(goal.A.reader.recall("rounds"), default=1)
+        spare = _SPARE_ROUNDS if is_iterative else _SPARE_PASSES_THROUGH_FACTORS
+        self._rounds = spare + max(goal.A.reader.recall("rounds"), default=1)
         self.best = goal.first_residual()
         self._judge(None, None, self.best)
 

@@ -198,6 +198,8 @@ def _balance(layouts: Sequence[OffsetCsr], moduli: Sequence[Tensor], logs: Tenso
 
 
 BALANCE: Balance | None = _balance
+EQUILIBRATE = SCALE_ROWS = None
+FINDS_OVERFLOW = False
 
 
 def schedule(triangle: Triangle) -> tuple[Any, ...]:

@@ -4,10 +4,22 @@ import torch
 from torch import Tensor
 
 from .. import portable
-from ..interface import ALL_NORMS, ASYMMETRY_IN_EPSILONS, Balance, Loops, Packed, Residual, Scaling, Statistics, Step
+from ..interface import (
+    ALL_NORMS,
+    ASYMMETRY_IN_EPSILONS,
+    Equilibrate,
+    Loops,
+    Packed,
+    Residual,
+    ScaleRows,
+    Scaling,
+    Statistics,
+    Step,
+)
 from ..profile import Profile
-from .formats.balance import balance
+from .direct.scales import scale_rows
 from .formats.balanced_csr import BalancedCsr
+from .formats.equilibrate import equilibrate
 from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
 from .krylov.small import plan
@@ -89,5 +101,8 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-BALANCE: Balance | None = balance
+BALANCE = None
+EQUILIBRATE: Equilibrate | None = equilibrate
+SCALE_ROWS: ScaleRows | None = scale_rows
+FINDS_OVERFLOW = True
 IS_ASYNCHRONOUS = True

@@ -134,17 +134,15 @@ def analyse(starts: Array, cols: Array, pivots: Pivots, machine: Machine, thread
     def by_degree() -> Analysis:
         return Analysis(starts, cols, pivots, graph, expanded(minimum_degree(merged)), machine)
 
-    def is_enough(analysis: Analysis) -> bool:
-        return analysis.time < max(_LEAST_TO_DISSECT, price / _SAVED_BY_DISSECTION)
-
-    # Where dissection counts as free, hardly any large pattern does without it, so it starts at once.
+    # Where dissection counts as free, hardly any large pattern does without it, so the two run side by side.
+    first = by_degree() if price or graph.n < _SELDOM_SHALLOW else None
+    if first is not None and first.time < max(_LEAST_TO_DISSECT, price / _SAVED_BY_DISSECTION):
+        return first
     with ThreadPoolExecutor(threads) as pool:
-        first = pool.submit(by_degree)
-        if (price or graph.n < _SELDOM_SHALLOW) and is_enough(first.result()):
-            return first.result()
-        order = expanded(nested_dissection(merged, max(machine.smallest_part, merged.n // machine.most_parts), pool))
-        second = Analysis(starts, cols, pivots, graph, order, machine)
-    return min(first.result(), second, key=lambda analysis: analysis.time)
+        other = pool.submit(lambda: first or by_degree())
+        order = nested_dissection(merged, max(machine.smallest_part, merged.n // machine.most_parts), pool)
+        second = Analysis(starts, cols, pivots, graph, expanded(order), machine)
+    return min(other.result(), second, key=lambda analysis: analysis.time)
 
 
 def analyse_in_order(starts: Array, cols: Array, row_order: Array, column_order: Array) -> Analysis:

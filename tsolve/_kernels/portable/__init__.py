@@ -26,7 +26,8 @@ __all__ = [
 ]
 
 LOOPS: Loops | None = None
-BALANCE = None
+BALANCE = EQUILIBRATE = SCALE_ROWS = None
+FINDS_OVERFLOW = False
 IS_ASYNCHRONOUS = True
 
 

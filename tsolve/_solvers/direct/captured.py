@@ -44,18 +44,17 @@ class CapturedFactors:
         if not reader.recall(Choice):
             refuse_capture(values.device, NOT_WARMED_UP)
         kind, matching, variant, self._passes = reader.recall(Choice)[-1]
-        row_norms = None if kind is Kind.GENERAL or A.is_adjoint else A.row_norms()
-        factors = Multifrontal(
-            latest_analysis(structure, matching), kind, structure, values, row_norms=row_norms, variant=variant
-        )
+        factors = Multifrontal(latest_analysis(structure, matching), kind, structure, values, variant=variant)
         if factors.device == HOST:
             refuse_capture(values.device, "the factors do not fit in the GPU's free memory")
         self._factors, self._every = factors, np.ones(len(values) * structure.members, bool)
-        is_useful = (factors.least_pivots(self._every) >= kind.zero_pivot).repeat_interleave(structure.members)
+        is_useless = (
+            factors.least_pivots(self._every)[:, None].expand(-1, structure.members).flatten() < kind.zero_pivot
+        )
         if self._passes > 1:
-            is_accurate = factors.contraction(self._every) ** self._passes <= LARGEST_ERROR
-            is_useful = is_accurate if variant is Variant.SINGLE else is_useful | is_accurate
-        self._is_useless = ~is_useful[:, None, None]
+            is_slow = ~(factors.contraction(self._every) ** self._passes <= LARGEST_ERROR)
+            is_useless = is_slow if variant is Variant.SINGLE else is_useless & is_slow
+        self._is_useless = is_useless[:, None, None]
 
     def solve(self, b: Tensor, states: Tensor, *, adjoint: bool) -> Tensor:
         """As `Multifrontal.refined_solve`, for the tasks that are still running."""

@@ -111,7 +111,8 @@ class Factors:
         self._table = A.statistics_table if A.has_tested_as_given else _statistics_table(structure.by_rows, values)
         (self._kind, self._matching), self._has_renewed = _first_choice(A, self._table), False
         self._made: dict[tuple[Kind, Matching], Multifrontal] = {}
-        self._row_norms = A.row_norms() if A.has_tested_as_given and self._kind is not Kind.GENERAL else None
+        is_quicker = self._kind is not Kind.GENERAL and A.kernels.SCALE_ROWS is None
+        self._row_norms = A.row_norms() if is_quicker and A.has_tested_as_given else None
         # A Solver's factors serve many solves, and a user who names the method expects all the digits.
         self._may_trade_digits = solver.admits_singular and SHARING in A.shared_states
         self._single: Multifrontal | None = None

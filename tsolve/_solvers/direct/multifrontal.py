@@ -41,6 +41,11 @@ _NAMES = {Kind.GENERAL: "LU", Kind.SYMMETRIC: "LDLᵀ", Kind.HERMITIAN: "LDLᴴ"
 
 def scales_for(structure: Structure, values: Tensor, kind: Kind, norms: Tensor | None = None) -> Tensor:
     """(copies, 2, n) powers of two that give the rows and columns norms near 1, so that pivots can be compared."""
+    if (in_one_pass := structure.by_rows.kernels.SCALE_ROWS) is not None:
+        scales = values.new_empty(len(values), 2, structure.shape[0], dtype=torch.float64)
+        for side, orientation in enumerate((structure.by_rows, structure.by_cols)[: kind.sides]):
+            in_one_pass(orientation.profile, *orientation.distinct(values), side if kind.sides == 2 else None, scales)
+        return scales
     moduli, shape = functools.cache(lambda: moduli_of(values)), (len(values), structure.shape[0], 1)
     norms = structure.product(moduli(), moduli().new_ones(shape)) if norms is None else norms.reshape(shape)
     rows = unit_of(norms if kind is Kind.GENERAL else norms.sqrt())
@@ -270,7 +275,7 @@ class Multifrontal:
 
     def pivots(self) -> Tensor:
         """D for each system, by the rows of the scaled matrix."""
-        pivots, rows = self.numbers.pivots, torch.from_numpy(self.analysis.tree.orders[0]).to(self.device, torch.int64)
+        pivots, rows = self.numbers.pivots, self.numbers.orders[0]
         return torch.empty_like(pivots).index_copy_(1, rows, pivots).view(len(pivots) * self._members, -1)
 
     def transposed_inverse(self) -> Tensor:

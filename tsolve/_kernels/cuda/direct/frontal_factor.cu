@@ -82,13 +82,14 @@ FRONT_KERNEL assemble(Tree tree, Numbers numbers, Work work, Phase phase) {
   });
 }
 
+#if THREADS != SMALL_TILE_THREADS
 // Within √2 of the modulus, and much quicker.
 inline Real rough_size(Value x) { return fabs(real_part(x)) + fabs(imaginary_part(x)); }
 
 inline Real reciprocal(Real x) { return 1 / x; }
 inline Complex<Real> reciprocal(Complex<Real> z) { return 1 / (z.re * z.re + z.im * z.im) * conjugate(z); }
 
-// One block of pivots in shared memory, with a lane for each row. host/pivots.py takes the same steps.
+// One block of pivots, with a lane for each row. host/pivots.py takes the same steps.
 struct PivotBlock {
   using Square = Value[PIVOT_BLOCK][PIVOT_BLOCK + 1];  // By columns.
   Square &F, *H;
@@ -138,43 +139,58 @@ FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
     for (int side = 0; side < numbers.sides; ++side) H[side][j][i] = Value(i == j);
   }
   __syncthreads();
+
+  // A warp keeps its columns in registers, and stores each when it becomes the pivot's. The first is column `next`.
+  struct Column {
+    Value F, H0, H1;
+  } own[EACH] = {};
+  const bool is_general = numbers.sides == 2;
+  int next = warp;
+  const auto load = [&](int j, Column& column) {
+    if (j < block.n && i < block.n) column = {block.F[j][i], block.H[0][j][i], block.H[is_general][j][i]};
+  };
+  const auto store = [&](int j, const Column& column) {
+    if (j >= block.n) return;
+    block.F[j][i] = column.F, block.H[0][j][i] = column.H0;
+    if (is_general) block.H[1][j][i] = column.H1;
+  };
+  const auto for_own_columns = [&](auto visit) {
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) visit(next + turn * WARPS, own[turn]);
+  };
+  for_own_columns(load);
   for (int k = 0; k < n; ++k) {
-    const bool dwarfs = k < i && i < n && rough_size(F[k][k]) < PIVOT_THRESHOLD * rough_size(F[k][i]);
-    if (__any_sync(ALL_LANES, dwarfs)) {
-      block.enlarge_pivot(numbers, k);
-      __syncthreads();
-    }
-    const Value found = numbers.is_hermitian ? Value(real_part(F[k][k])) : F[k][k];
-    const Value pivot = rough_size(found) < numbers.zero_pivot() ? Value(PERTURBED_PIVOT) : found;
-    const Value inverse = reciprocal(pivot);
-    if (threadIdx.x == 0) work.pivots[first + k] = found, numbers.inverse_pivots[first + k] = inverse;
-    // All loads come before the first store, so that they overlap.
-    const bool is_general = numbers.sides == 2;
-    const Value of_F = i > k ? F[k][i] : Value(0), of_H0 = H[0][k][i], of_H1 = H[is_general][k][i];
-    Value results[EACH][3];
+    if (next == k) {
+      store(k, own[0]), next += WARPS;
 #pragma unroll
-    for (int turn = 0; turn < EACH; ++turn) {
-      const int j = warp + turn * WARPS;
-      if (j <= k || j >= n) continue;
-      const Value of_column = F[j][k] * inverse;
-      results[turn][0] = F[j][i] - of_F * of_column, results[turn][1] = H[0][j][i] - of_H0 * (F[k][j] * inverse);
-      if (is_general) results[turn][2] = H[1][j][i] - of_H1 * of_column;
-    }
-#pragma unroll
-    for (int turn = 0; turn < EACH; ++turn) {
-      const int j = warp + turn * WARPS;
-      if (j <= k || j >= n) continue;
-      if (i > k) F[j][i] = results[turn][0];
-      H[0][j][i] = results[turn][1];
-      if (is_general) H[1][j][i] = results[turn][2];
+      for (int turn = 1; turn < EACH; ++turn) own[turn - 1] = own[turn];
     }
     __syncthreads();
+    if (__any_sync(ALL_LANES, k < i && rough_size(F[k][k]) < PIVOT_THRESHOLD * rough_size(F[k][i]))) {
+      for_own_columns(store);
+      __syncthreads();
+      block.enlarge_pivot(numbers, k);
+      __syncthreads();
+      for_own_columns(load);
+    }
+    const Column of_pivot{i > k ? F[k][i] : Value(0), H[0][k][i], H[is_general][k][i]};
+    const Value found = numbers.is_hermitian ? Value(real_part(F[k][k])) : F[k][k];
+    const Value inverse = reciprocal(rough_size(found) < numbers.zero_pivot() ? Value(PERTURBED_PIVOT) : found);
+    if (threadIdx.x == 0) work.pivots[first + k] = found, numbers.inverse_pivots[first + k] = inverse;
+    for_own_columns([&](int j, Column& column) {
+      if (j >= block.n) return;
+      const Value of_row = from_lane(column.F, k) * inverse;
+      column.F = column.F - of_pivot.F * of_row;
+      column.H0 = column.H0 - of_pivot.H0 * (block.F[k][j] * inverse);
+      if (is_general) column.H1 = column.H1 - of_pivot.H1 * of_row;
+    });
   }
   for (int j = warp; j < n && i < n; j += WARPS) {
     lower[j * size + i] = H[0][j][i];
     if (numbers.sides == 2) upper[j * size + i] = H[1][j][i];
   }
 }
+#endif
 
 // Multiply a tile under the block of pivots by the other side's H.
 FRONT_KERNEL finish_block(Tree tree, Numbers numbers, Work work, Phase phase) {

@@ -4,8 +4,10 @@
 
 #define FRONT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
+constexpr int TILE = THREADS == SMALL_TILE_THREADS ? SMALL_TILE : LARGE_TILE;
+
 // Most launches are short, and each depends on the one before. From Hopper on, the next one is set up meanwhile, and
-// reads its part of the tree. Every thread must call this, so that a launch cannot end before an earlier one.
+// reads whatever was there before the first. Every thread must call this, so that a launch cannot end before an earlier one.
 inline void wait_for_earlier_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

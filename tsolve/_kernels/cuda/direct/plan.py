@@ -1,5 +1,6 @@
 """An analysis in a GPU's memory, and the launches that follow from it."""
 
+import itertools
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,7 +13,9 @@ from torch import Tensor
 from ...._torch.untracked import untracked
 from ...multifrontal.analysis import Analysis
 from ...multifrontal.layout import Array
+from ...multifrontal.symbolic.fronts import sources_of_rows
 from ...multifrontal.symbolic.stacks import places_by_level
+from ..runtime.chains import Chain, Launches
 from ..runtime.launcher import Kernel, in_use
 from . import levels
 
@@ -60,25 +63,24 @@ class Pass:
 
     def __init__(self, launches: levels.Launches, places: tuple[Array, int], device: torch.device) -> None:
         self._tasks, self.places, self.room = *_uploaded(device, launches.tasks, places[0]), places[1]
-        tasks = self._tasks.data_ptr()
-        self._phases = [(number, tasks + 12 * first, count, pivot) for number, first, count, pivot in launches.phases]
+        self._phases, self._chain = launches.phases, Chain(device)
 
-    def launch(self, steps: Sequence[Step], *structs: tuple[int, ...]) -> None:
+    def launch(self, steps: tuple[Step, ...], *structs: tuple[int, ...]) -> None:
         """All kernels take the same structs, and then the phase."""
         in_use(self._tasks, self.places)
+        self._chain.launch((steps, structs), lambda: self._launches(steps, structs))
+
+    def _launches(self, steps: Sequence[Step], structs: Sequence[tuple[int, ...]]) -> Launches:
         words = array("q", [*(field for struct in structs for field in struct), 0, 0, 0])
-        starts = np.cumsum([0, *map(len, structs)]).tolist()
+        starts = [0, *itertools.accumulate(map(len, structs))]
         addresses = array("q", [words.buffer_info()[0] + 8 * start for start in starts])
-        table, last, is_first = addresses.buffer_info()[0], starts[-1], True
-        for number, words[last], words[last + 1], words[last + 2] in self._phases:
+        table, tasks, last = addresses.buffer_info()[0], self._tasks.data_ptr(), starts[-1]
+        for number, first, count, pivot in self._phases:
             function, layers, threads, shared = steps[number]
-            if (blocks := layers * words[last + 1]) >= _MOST_BLOCKS:
+            if layers * count >= _MOST_BLOCKS:
                 raise ValueError("this direct solve is too large for one launch: split its batch")
-            if is_first:
-                function.start(blocks, threads, table, False, shared)
-            else:
-                function.start_early(blocks, threads, table, shared)
-            is_first = False
+            words[last], words[last + 1], words[last + 2] = tasks + 12 * first, count, pivot
+            yield function, layers * count, threads, shared, table
 
 
 class Plan:
@@ -91,10 +93,8 @@ class Plan:
         )
         self.tree = *(tensor.data_ptr() for tensor in self.tensors), tree.orders.shape[1]
         self.factor = Pass(levels.factor_launches(tree.fronts), places_for(analysis, matrix_updates), device)
-        self.forward, self.backward = (
-            Pass(launches, places_for(analysis, vector_updates), device)
-            for launches in levels.solve_launches(tree.fronts)
-        )
+        self.solve = Pass(levels.solve_launches(tree.fronts), places := places_for(analysis, vector_updates), device)
+        self.sources = _uploaded(device, *sources_of_rows(tree, places[0]))
 
     @cached_property
     def inverse(self) -> Pass:

@@ -1,16 +1,17 @@
 // A square of TILE rows and columns in the registers of a block, and products that are added to it.
 #pragma once
-#include "warp.cuh"
+#include "fronts.cuh"
 
 // Each warp holds 32 rows and 16 columns, as the tensor cores lay out pieces of 8 × 8. A lane has one row and two
 // columns of each piece.
 struct Tile {
-  static constexpr int ROWS = 4, COLUMNS = 2, DEPTH = 16;
-  static_assert(TILE == 64 && THREADS == 8 * WARP);
+  static constexpr int ROWS = 4, COLUMNS = 2, WARPS_DOWN = TILE / (8 * ROWS);
+  static constexpr int DEPTH = TILE < 64 && sizeof(Value) > 8 ? 8 : 16;  // Deeper would take too many registers.
+  static_assert(THREADS * 2 * ROWS * COLUMNS == TILE * TILE);
   Value at[COLUMNS][ROWS][2] = {};
 
-  static int first_row() { return threadIdx.x / WARP % 2 * 8 * ROWS; }
-  static int first_column() { return threadIdx.x / WARP / 2 * 8 * COLUMNS; }
+  static int first_row() { return threadIdx.x / WARP % WARPS_DOWN * 8 * ROWS; }
+  static int first_column() { return threadIdx.x / WARP / WARPS_DOWN * 8 * COLUMNS; }
 
   template <class Visit>
   void for_each(Visit visit) {
@@ -26,8 +27,7 @@ struct Tile {
   template <class Left, class Right>
   void add_product(int64 rows, int64 columns, int terms, Left left, Right right) {
     constexpr int STEP = THREADS / TILE, LOADS = DEPTH / STEP;
-    constexpr int PADDED = TILE + 32 / sizeof(Value);  // So that the lanes which read four terms use different banks.
-    __shared__ Value lefts[DEPTH][PADDED], rights[DEPTH][PADDED];
+    Terms *lefts = staged_terms(), *rights = lefts + DEPTH;
     const int own = threadIdx.x % TILE, first = threadIdx.x / TILE;
     Value next_left[LOADS], next_right[LOADS];
     const auto fetch = [&](int base) {
@@ -55,6 +55,15 @@ struct Tile {
   }
 
  private:
+  // It is padded, so that the lanes which read four terms use different banks.
+  using Terms = Value[TILE + 32 / sizeof(Value)];
+
+  // All the products of a kernel use the same memory.
+  static Terms* staged_terms() {
+    __shared__ Terms terms[2 * DEPTH];
+    return terms;
+  }
+
 #if __CUDA_ARCH__ >= 800
   // Two pieces, one above the other. Hopper takes both at once, at twice the rate.
   static void on_tensor_cores(double a0, double a1, double b, double& c0, double& c1, double& c2, double& c3) {

@@ -34,12 +34,14 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
   Value *x = iterate + base, *r = remainder + base;
 
   Pair<double, Pair<Largest, Largest>> of_b{};
+  bool has_overflowed = false;  // An empty column would hide that from the product.
   team.for_each(A.n, [&](Index i) {
     const double side = modulus(widen(b[i]));
     of_b = of_b + decltype(of_b){side / A.n, {{side * rows[i]}, {side / diagonal.size(system * A.n + i)}}};
     const Value old = step.x ? step.x[base + i] : Value(0);
-    x[i] = step.correction ? Value(widen(old) + columns[i] * widen(step.correction[base + i]) / step.unit[launch.task()])
-                           : old;
+    const Value moved = x[i] =
+        step.correction ? Value(widen(old) + columns[i] * widen(step.correction[base + i]) / step.unit[launch.task()]) : old;
+    has_overflowed |= !is_finite(moved);
   });
   of_b = team.sum(of_b);  // This is also the barrier after which all of x can be read.
   const double unit = unit_of(of_b.first), scaled_unit = unit_of(of_b.second.first.value);
@@ -69,6 +71,7 @@ TEAM_KERNEL equilibrated_residual(LaunchDescriptor launch, Matrix A, const Value
 
   Doubles<4> plain{}, weighted{};  // The last of each is for the scaled residual: with all rows, and without some.
   double whole = 0;
+  if (has_overflowed) plain.at[1] = nan("");
   for_each_row([&](Index i, Wide r_i, double side, double bound, double weight) {
     const Wide scaled = scaled_unit * (rows[i] * r_i);
     const double miss = modulus(r_i), all = real_dot(scaled, scaled), kept = miss * weight <= EPSILON ? 0 : all;

@@ -26,16 +26,17 @@ TEAM_KERNEL residual(LaunchDescriptor launch, Matrix A, const Value* values, con
   const double unit = unit_of(team.sum(magnitude));
   const double x_unit = scale ? unit / scale[system] : unit, step = 1 / x_unit;
 
+  Doubles<3> squares{};
   team.for_each<2>(
       A.n,
       [=](Index i) {
         return Pair<Value, Value>{previous ? previous[base + i] : Value(0), correction ? correction[base + i] : Value(0)};
       },
-      [=](Index i, Pair<Value, Value> old) {
-        x[i] = correction ? Value(widen(old.first) + step * widen(old.second)) : old.first;
+      [&](Index i, Pair<Value, Value> old) {
+        const Value moved = x[i] = correction ? Value(widen(old.first) + step * widen(old.second)) : old.first;
+        if (!is_finite(moved)) squares.at[1] = nan("");  // An empty column would hide it from the product.
       });
 
-  Doubles<3> squares{};
   const auto finish = [&](Index i, Value b_i, Wide product, double bound) {
     const Wide target = unit * widen(b_i), miss = target - product;
     r[i] = Value(miss);

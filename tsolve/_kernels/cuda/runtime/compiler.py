@@ -39,8 +39,8 @@ MAX_RESIDENT_BLOCKS, COPIES_OF_SUMS = 256, 4
 # Entries that a lane waits on together in substitution.
 ENTRIES_AT_ONCE = 4
 
-# In a front: the side of a tile, and the pivots whose update of the later ones is one product.
-TILE, UPDATED_TOGETHER = 64, 256
+# In a front: the sides of a tile, and the pivots whose update of the later ones is one product.
+LARGE_TILE, SMALL_TILE, SMALL_TILE_THREADS, UPDATED_TOGETHER = 64, 32, 64, 256
 
 # The pivots that one block solves for, and the most rows under those that it takes too.
 SOLVED_TOGETHER, TALL_FRONT = 128, 256
@@ -49,14 +49,17 @@ _STATE = "TOLERANCE", "BUDGET", "ITERATIONS", "STATUS", "ESTIMATE", "FIRST_SQUAR
 _NORMS = "UNIT", "WEIGHTED_B_NORM", "R_UNIT", "ALL_NORMS", "EVEN_SPREAD", "SUSPECT_GROWTH"
 _OF_REFINEMENT = *_NORMS, "RESIDUAL", "FLOOR_IN_EPSILONS", "DEEPEST_AIM_IN_EPSILONS", "PATIENCE", "MANY_STEPS"
 _OF_PIVOTS = "PIVOT_BLOCK", "PIVOT_THRESHOLD", "ZERO_PIVOT", "ZERO_PIVOT_IF_DEFINITE", "PERTURBED_PIVOT"
-_OF_LOOPS = "STAGNATION", "ABSENT", "GIVEN", "RESULT", "BALANCE_TOLERANCE", "MOST_SWEEPS", "PROGRESS_OF_A_SWEEP"
+_OF_LOOPS = "STAGNATION", "ABSENT", "GIVEN", "RESULT"
+_OF_SCALING = "LARGEST_NORM", "LARGEST_SKEW", "BALANCE_TOLERANCE", "MOST_SWEEPS", "PROGRESS_OF_A_SWEEP"
 _CONSTANTS = (
     {name: getattr(interface, name) for name in (*_STATE, "MAX_EXPONENT", "UNIT_PIVOT", *_OF_LOOPS, *_OF_REFINEMENT)}
+    | {name: getattr(interface, name) for name in _OF_SCALING}
     | {status.name: int(status) for status in interface.Status}
     | {"MAX_SUM_BYTES": MAX_SUM_BYTES, "FLAT_THREADS": FLAT_THREADS, "ENTRIES_AT_ONCE": ENTRIES_AT_ONCE}
     | {"SINGLE_BLOCK_THREADS": SINGLE_BLOCK_THREADS}
     | {name: getattr(layout, name) for name in _OF_PIVOTS}
-    | {"TILE": TILE, "UPDATED_TOGETHER": UPDATED_TOGETHER, "SOLVED_TOGETHER": SOLVED_TOGETHER, "TALL_FRONT": TALL_FRONT}
+    | {"LARGE_TILE": LARGE_TILE, "SMALL_TILE": SMALL_TILE, "SMALL_TILE_THREADS": SMALL_TILE_THREADS}
+    | {"UPDATED_TOGETHER": UPDATED_TOGETHER, "SOLVED_TOGETHER": SOLVED_TOGETHER, "TALL_FRONT": TALL_FRONT}
     | {"MAX_RESIDENT_BLOCKS": MAX_RESIDENT_BLOCKS, "COPIES_OF_SUMS": COPIES_OF_SUMS}
 )
 

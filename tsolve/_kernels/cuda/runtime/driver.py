@@ -11,6 +11,7 @@ def library() -> ctypes.CDLL:
     driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     driver.cuMemsetD32Async.argtypes = [c_void_p, ctypes.c_uint, ctypes.c_size_t, c_void_p]
     driver.cuMemcpyDtoHAsync_v2.argtypes = [c_void_p, c_void_p, ctypes.c_size_t, c_void_p]
+    driver.cuMemcpyHtoDAsync_v2.argtypes = [c_void_p, c_void_p, ctypes.c_size_t, c_void_p]
     driver.cuStreamSynchronize.argtypes = [c_void_p]
     driver.cuOccupancyMaxActiveBlocksPerMultiprocessor.argtypes = [c_void_p, c_void_p, c_int, ctypes.c_size_t]
     return driver

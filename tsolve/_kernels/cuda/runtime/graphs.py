@@ -13,7 +13,7 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 import torch
 
 from ...._torch.shortcuts import current_device, current_stream
-from .driver import check, context_of
+from .driver import check, context_of, library
 
 _RELAXED_MODE, _NO_DESTRUCTOR_SYNC, _MOVE_OWNERSHIP = 2, 1, 1
 
@@ -52,17 +52,22 @@ def keep_for_replay(owner: object) -> None:
 
 
 @contextmanager
+def relaxed_capture_mode() -> Iterator[None]:
+    """In this block, the thread may make the calls that would otherwise spoil any capture in the process."""
+    library().cuThreadExchangeStreamCaptureMode(byref(mode := c_int(_RELAXED_MODE)))
+    try:
+        yield
+    finally:
+        library().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+@contextmanager
 def outside_capture(device: torch.device) -> Iterator[None]:
     """Work in this block runs at once, even during a capture. So it must not depend on any that is being recorded."""
     if not is_capturing(device):
         yield
         return
-    with context_of(device.index) as driver:
-        check(driver.cuThreadExchangeStreamCaptureMode(byref(mode := c_int(_RELAXED_MODE))))
-        try:
-            # torch hands out its streams in rotation. A user's capture is unlikely to be on one of high priority.
-            with torch.cuda.stream(stream := torch.cuda.Stream(device, priority=-1)):
-                yield
-                stream.synchronize()
-        finally:
-            check(driver.cuThreadExchangeStreamCaptureMode(byref(mode)))
+    # torch hands out its streams in rotation. A user's capture is unlikely to be on one of high priority.
+    with context_of(device.index), relaxed_capture_mode(), torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        yield
+        torch.cuda.current_stream(device).synchronize()

@@ -66,37 +66,32 @@ def _marshal(arguments: tuple[Argument, ...]) -> tuple["array[int]", list[int]]:
 class Kernel:
     """A compiled function that is loaded on one device. `kernel` caches it for the life of the process."""
 
-    _has_all_shared_memory = False
-
     def __init__(self, program: Program, name: str, device: int) -> None:
-        self._device, self._context, self._function = device, context_of(device), c_void_p()
+        self._device, self._context, self.function = device, context_of(device), c_void_p()
         self._launch, self._launch_cooperatively = library().cuLaunchKernel, library().cuLaunchCooperativeKernel
         self._launch_with_attributes = library().cuLaunchKernelEx
-        self._can_overlap = torch.cuda.get_device_capability(device) >= (9, 0)
+        self.can_overlap = torch.cuda.get_device_capability(device) >= (9, 0)
         module, per_unit = _module(program, device), c_int()
         with self._context as driver:
-            check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
+            check(driver.cuModuleGetFunction(byref(self.function), module, name.encode()))
             occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            check(occupancy(byref(per_unit), self._function, program.threads, 0))
+            check(occupancy(byref(per_unit), self.function, program.threads, 0))
         self.resident_blocks = per_unit.value * multiprocessors(torch.device("cuda", device))
         """How many blocks of the largest size run at once, and so may wait for each other."""
 
     def allow_all_shared_memory(self) -> None:
         """A launch gets no more than 48 KB without asking."""
-        if self._has_all_shared_memory:
-            return
         with self._context as driver:
-            check(driver.cuFuncGetAttribute(byref(own := c_int()), _STATIC_SHARED_BYTES, self._function))
+            check(driver.cuFuncGetAttribute(byref(own := c_int()), _STATIC_SHARED_BYTES, self.function))
             rest = shared_bytes(torch.device("cuda", self._device)) - own.value
-            check(driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, rest))
-        self._has_all_shared_memory = True
+            check(driver.cuFuncSetAttribute(self.function, _MAX_DYNAMIC_SHARED_BYTES, rest))
 
     def start(self, blocks: int, threads: int, addresses: int, cooperative: bool = False, shared: int = 0) -> int:
         """Launch on an array of the arguments' addresses, and return the stream. ctypes converts fastest when it is
         told no types."""
         stream = current_stream(self._device)
         launch = self._launch_cooperatively if cooperative else self._launch
-        settings = self._function, blocks, 1, 1, threads, 1, 1, shared, c_void_p(stream), c_void_p(addresses), None
+        settings = self.function, blocks, 1, 1, threads, 1, 1, shared, c_void_p(stream), c_void_p(addresses), None
         # The right context is nearly always current. If it is not, the driver refuses before it does anything.
         if current_device() == self._device:
             if not launch(*settings):
@@ -111,9 +106,9 @@ class Kernel:
         `wait_for_earlier_launch` before it touches any results."""
         sizes, stream = (blocks, 1, 1, threads, 1, 1, shared), current_stream(self._device)
         config = _LaunchConfig(sizes, stream, _MAY_OVERLAP.buffer_info()[0], 1)
-        may_try = self._can_overlap and current_device() == self._device
+        may_try = self.can_overlap and current_device() == self._device
         # As in `start`, the driver refuses if another context is current.
-        if not may_try or self._launch_with_attributes(byref(config), self._function, c_void_p(addresses), None):
+        if not may_try or self._launch_with_attributes(byref(config), self.function, c_void_p(addresses), None):
             self.start(blocks, threads, addresses, False, shared)
 
     def launch(

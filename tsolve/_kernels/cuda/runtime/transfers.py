@@ -59,7 +59,14 @@ def read(*tables: Tensor) -> list[Reals]:
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """The driver stages pageable memory before it returns, so the array may be dropped at once."""
     if not is_capturing(device):
-        return torch.from_numpy(array).to(device, non_blocking=True)
+        result = torch.empty_like(source := torch.from_numpy(array).contiguous(), device=device)
+        with context_of(device.index) as driver:  # Torch's own copy takes the host twice as long.
+            check(
+                driver.cuMemcpyHtoDAsync_v2(
+                    result.data_ptr(), source.data_ptr(), array.nbytes, current_stream(device.index)
+                )
+            )
+        return result
     with outside_capture(device):
         constant = torch.from_numpy(array).to(device)
     keep_for_replay(constant)

@@ -77,6 +77,11 @@ class HostFactors:
         return torch.from_numpy(self._pivots)
 
     @property
+    def orders(self) -> Tensor:
+        """The tree's, as indices for torch."""
+        return torch.from_numpy(self._analysis.tree.orders.astype(np.int64))
+
+    @property
     def panels(self) -> Tensor:
         """(copies, sides, values)."""
         return torch.from_numpy(self._numbers.panels)

@@ -52,8 +52,8 @@ class PortableFactors:
     def __init__(self, analysis: Analysis, kind: Kind, values: Tensor, scales: Tensor) -> None:
         self._analysis, self._kind, self._given_scales = analysis, kind, scales
         self._values, (copies, _, n) = scaled_values(analysis, values, scales), scales.shape
-        self._orders = torch.from_numpy(analysis.tree.orders).to(values.device, torch.int64)
-        self._scales = scales.gather(2, self._orders.expand_as(scales))
+        self.orders = torch.from_numpy(analysis.tree.orders).to(values.device, torch.int64)
+        self._scales = scales.gather(2, self.orders.expand_as(scales))
         # Each ends with an element for the padding.
         self._panels, self._pivots = (
             values.new_zeros(copies, kind.sides, analysis.entries + 1),
@@ -84,7 +84,7 @@ class PortableFactors:
     def solve(self, copies: Array, b: Tensor, *, transposed: bool) -> Tensor:
         """As `host/solve.py` describes it."""
         side, levels = int(transposed), levels_of(self._analysis, b.device)
-        y = torch.nn.functional.pad(b[..., self._orders[side]] * self._scales[:, side, None], (0, 1)).mT.contiguous()
+        y = torch.nn.functional.pad(b[..., self.orders[side]] * self._scales[:, side, None], (0, 1)).mT.contiguous()
         every = torch.arange(len(b), device=b.device)[:, None, None]
         for batch in (batch for level in reversed(levels) for batch in level):
             panel, inverses = both_sides(batch, self.panels, self._kind)[side], at_pivots(batch, self.inverse_pivots)
@@ -105,9 +105,7 @@ class PortableFactors:
                 reduced = v[..., block, :] - inverses[..., block, None] * (panel[..., rest, block].mT @ v[..., rest, :])
                 v[..., block, :] = panel[..., block, block] @ reduced
             y[:, batch.pivots] = v[..., : batch.width, :]
-        return torch.empty_like(b).index_copy_(
-            2, self._orders[1 - side], y[:, :-1].mT * self._scales[:, 1 - side, None]
-        )
+        return torch.empty_like(b).index_copy_(2, self.orders[1 - side], y[:, :-1].mT * self._scales[:, 1 - side, None])
 
     @staticmethod
     def entries_to_invert(analysis: Analysis, copies: int) -> int:

@@ -10,28 +10,22 @@ from concurrent.futures import Executor
 import numpy as np
 
 from ..layout import Array
+from .bisection import Part, bisect
 from .graphs import Graph, first_twins, subgraph
 from .ordering import hubs_of, minimum_degree
-from .separators import LEFT, RIGHT, SEPARATOR, breadth_first, separate
+from .separators import breadth_first
 
-# The threads of parts with fewer edges would mostly wait for Python's lock.
-_WORTH_A_THREAD = 5000
+# The threads of parts with fewer nodes would mostly wait for Python's lock.
+_WORTH_A_THREAD = 400
 
 # Below this many levels of separators, each part gets its minimum degree by itself.
 _SHARED_LEVELS = 3
 
-_Part = tuple[Graph, Array]
-"""A graph, and the nodes of the whole that it has."""
 
-
-def _halved(weights: Array, smallest: int, part: _Part) -> tuple[Array, list[_Part]]:
-    """Its separator, and those of its halves that are to be cut again."""
-    graph, nodes = part
-    sides = separate(graph, own := weights[nodes], np.random.default_rng(nodes[0]))
-    halves = (np.flatnonzero(sides == side) for side in (LEFT, RIGHT))
-    # A part that has barely shrunk has no good separator.
-    wanted = [half for half in halves if smallest < own[half].sum() < 0.9 * own.sum()]
-    return nodes[sides == SEPARATOR], [(subgraph(graph, half), nodes[half]) for half in wanted]
+def _halved(smallest: int, part: Part) -> tuple[Array, list[Part]]:
+    """Its separator, and those of its halves that are to be cut again. One that has barely shrunk has no good cut."""
+    separator, halves = bisect(part)
+    return separator, [half for half in halves if smallest < len(half.nodes) < 0.9 * len(part.nodes)]
 
 
 def nested_dissection(graph: Graph, smallest: int, pool: Executor) -> Array:
@@ -40,14 +34,14 @@ def nested_dissection(graph: Graph, smallest: int, pool: Executor) -> Array:
     twins, is_hub, nearby = first_twins(graph), hubs_of(graph), breadth_first(graph)
     weights = np.bincount(twins, minlength=graph.n).astype(np.int32)
     nodes = nearby[((weights > 0) & ~is_hub)[nearby]]
-    parts = [(subgraph(graph, nodes), nodes)] if len(nodes) else []
-    halved = functools.partial(_halved, weights, smallest)
+    parts = [Part(subgraph(graph, nodes), weights[nodes], nodes)] if len(nodes) else []
+    halved = functools.partial(_halved, smallest * len(nodes) // graph.n)
     # Hubs have level 0, the separators 1 and more, and all other nodes more than any.
     level, levels, groups = 0, np.where(is_hub, 0, graph.n + 1), np.zeros(graph.n, np.int8)
     while parts:
-        for group, (_, nodes) in enumerate(parts if level == _SHARED_LEVELS else (), 1):
-            groups[nodes] = group
-        cuts = list((pool.map if len(parts[0][0].neighbours) >= _WORTH_A_THREAD else map)(halved, parts))
+        for group, part in enumerate(parts if level == _SHARED_LEVELS else (), 1):
+            groups[part.nodes] = group
+        cuts = list((pool.map if len(parts[0].nodes) >= _WORTH_A_THREAD else map)(halved, parts))
         level, parts = level + 1, [half for _, halves in cuts for half in halves]
         levels[np.concatenate([separator for separator, _ in cuts])] = level
     levels, groups = levels[twins], groups[twins]

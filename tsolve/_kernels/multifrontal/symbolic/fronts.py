@@ -1,5 +1,6 @@
 """The rows of each front, and where its children's update matrices and A's entries go in it."""
 
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,9 @@ from ..compiling import NONE, kernel
 from ..layout import FRONT, Array, Tree
 from .graphs import Graph, edges_of, graph_of
 from .tree import Supernodes, inverse_of
+
+# A pattern with more entries takes far longer than a thread takes to start.
+_WORTH_THREADS = 100_000
 
 
 def starts_of(counts: Array) -> Array:
@@ -37,12 +41,36 @@ def tree_of(starts: Array, cols: Array, fronts: Array, order: Array, matched: Ar
     entry_starts, entries = np.zeros(2 * n + 2, np.int64), np.empty((len(cols), 2), np.int32)
     tree = Tree(fronts, children, rows, positions, entry_starts[:-1], entries, np.stack((order, matched[order])))
     indices = starts.astype(np.int64), cols.astype(np.int32, copy=False)
-    with ThreadPoolExecutor(1) as pool:
-        sorting = pool.submit(_sort_entries, *indices, places, entry_starts, entries)
-        _trace_rows(graph_of(*indices), order, owners[places], owners, np.zeros(len(fronts), np.int64), tree)
-        sorting.result()
+    steps = (
+        lambda: _sort_entries(*indices, places, entry_starts, entries),
+        lambda: _trace_rows(graph_of(*indices), order, owners[places], owners, np.zeros(len(fronts), np.int64), tree),
+    )
+    with ThreadPoolExecutor(len(steps)) as pool:
+        list((pool.map if len(cols) > _WORTH_THREADS else map)(operator.call, steps))
     _place_entries(tree, np.empty(n, np.int32))
     return tree
+
+
+def sources_of_rows(tree: Tree, places: Array) -> tuple[Array, Array]:
+    """For each row of each front, where its children's updates of a vector have a term for it, as starts and places."""
+    starts, sources = np.zeros(len(tree.rows) + 2, np.int32), np.empty(len(tree.rows), np.int32)
+    _sort_sources(tree, places, starts, sources)
+    return starts[:-1], sources
+
+
+@kernel
+def _sort_sources(tree: Tree, places: Array, starts: Array, sources: Array) -> None:
+    """A counting sort, as in `_sort_entries`."""
+    for is_counting in (True, False):
+        for number in range(len(tree.fronts)):
+            child = tree.fronts[number]
+            for i in range(child.size - child.width):
+                row = tree.fronts[child.parent].row_start + tree.positions[child.row_start + child.width + i]
+                if not is_counting:
+                    sources[starts[row + 1]] = places[number] + i
+                starts[row + 1 + is_counting] += 1
+        for row in range(len(tree.rows) * is_counting):
+            starts[row + 2] += starts[row + 1]
 
 
 @kernel

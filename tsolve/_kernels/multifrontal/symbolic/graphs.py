@@ -36,7 +36,7 @@ def quotient(graph: Graph, members: Array, bounds: Array, merged_into: Array) ->
     """Node k has the edges of members[bounds[k]:bounds[k + 1]]. They end at `merged_into`, unless that is NONE."""
     count = len(bounds) - 1
     result = Graph(np.zeros(count + 1, np.int64), np.empty(len(graph.neighbours) + 1, np.int32))
-    _contract(graph, members, bounds, merged_into, np.full(count + 1, NONE, np.int32), result)
+    contract(graph, members, bounds, merged_into, np.empty(count + 1, np.int32), result)
     return result._replace(neighbours=result.neighbours[: result.starts[-1]])
 
 
@@ -78,9 +78,12 @@ def _drop_diagonal(given: Graph, cursors: Array, result: Graph) -> bool:
 
 
 @kernel
-def _contract(graph: Graph, members: Array, bounds: Array, merged_into: Array, seen_by: Array, result: Graph) -> None:
-    """The inner loop has no branch, since none could be predicted. `seen_by` has a first element for NONE."""
-    end = np.uint64(0)
+def contract(graph: Graph, members: Array, bounds: Array, merged_into: Array, seen_by: Array, result: Graph) -> None:
+    """`quotient`, from the result's first start on. The inner loop has no branch, since none could be predicted.
+    `seen_by` has a first element for NONE."""
+    end = np.uint64(result.starts[0])
+    for merged in range(len(bounds)):
+        seen_by[merged] = NONE
     for merged in range(len(bounds) - 1):
         seen_by[0] = seen_by[merged + 1] = merged
         for member in range(bounds[merged], bounds[merged + 1]):

@@ -1,104 +1,35 @@
-"""A small set of unknowns whose removal cuts a graph in two like halves.
-
-The graph is coarsened by merging neighbours, cut where it is small, and the cut is improved on the way back (Karypis
-and Kumar, 1998). That finds the right place but a ragged surface, so it competes with a front grown on the graph
-itself, which on a regular mesh is flat.
-"""
-
-from typing import NamedTuple
+"""A small set of unknowns whose removal cuts a graph in two like halves: a first cut, and ways to improve it."""
 
 import numpy as np
 
-from ..compiling import NONE, inline, jit, kernel
+from ..compiling import inline, jit, kernel
 from ..layout import Array
-from .graphs import Graph, edges_of, quotient
+from .graphs import Graph, edges_of
 
 LEFT, RIGHT, SEPARATOR = range(3)
-
-_MERGED_AT_ONCE, _COARSEST, _TRIES_ON_COARSEST = 6, 100, 4
 
 # A pass gives up when it has moved a whole separator, or this many nodes, without improving on its best cut.
 _PATIENCE = 300
 
 
-class _Cut(NamedTuple):
-    cost: float
-    sides: Array
-
-
-def separate(graph: Graph, weights: Array, random: np.random.Generator) -> Array:
-    """LEFT, RIGHT or SEPARATOR for each node, which stands for as many unknowns as its weight says."""
-    return _best([_multilevel(graph, weights, random), _grown(graph, weights, random)]).sides
-
-
 def breadth_first(graph: Graph) -> Array:
     """An order in which neighbours are near each other."""
     queue = np.empty(graph.n, np.int32)
-    _grow(graph, np.ones(graph.n, np.int32), np.zeros(1, np.int32), 2 * graph.n, queue, np.empty(graph.n, np.int8))
+    grow(graph, np.ones(graph.n, np.int32), np.zeros(1, np.int32), 2 * graph.n, queue, np.empty(graph.n, np.int8))
     return queue
 
 
-def _best(cuts: list[_Cut]) -> _Cut:
-    return min(cuts, key=lambda cut: cut.cost)
-
-
-def _multilevel(graph: Graph, weights: Array, random: np.random.Generator) -> _Cut:
-    if (n := graph.n) > _COARSEST:
-        (members, bounds, sums), merged_into = np.zeros((3, n + 1), np.int32), np.full(n, NONE, np.int32)
-        count = _aggregate(graph, weights, 2 * int(weights.sum()) // _COARSEST, members, bounds, merged_into, sums)
-        if count < 0.9 * n:
-            coarse = quotient(graph, members, bounds[: count + 1], merged_into)
-            return _refined(graph, weights, _multilevel(coarse, sums[:count], random).sides[merged_into])
-    return _best([_grown(graph, weights, random) for _ in range(_TRIES_ON_COARSEST)])
-
-
-def _grown(graph: Graph, weights: Array, random: np.random.Generator) -> _Cut:
-    """From the nodes that are farthest from a random one. On a mesh of bricks they make up a face."""
-    queue, sides, total = np.empty(graph.n, np.int32), np.empty(graph.n, np.int8), int(weights.sum())
-    farthest = _grow(graph, weights, random.integers(graph.n, size=1, dtype=np.int32), 2 * total, queue, sides)
-    _grow(graph, weights, queue[max(farthest, graph.n - 1 - graph.n // 8) :].copy(), total, queue, sides)
-    return _refined(graph, weights, sides)
-
-
-def _refined(graph: Graph, weights: Array, sides: Array) -> _Cut:
-    most_pushes = graph.n + len(graph.neighbours)
-    work = np.empty(4 * graph.n + most_pushes, np.int32), np.empty(most_pushes, np.int64)
-    return _Cut(_refine(graph, weights, sides, np.zeros(3), *work), sides)
-
-
 @kernel
-def _aggregate(
-    graph: Graph, weights: Array, heaviest: int, members: Array, bounds: Array, merged_into: Array, sums: Array
-) -> int:
-    """Grow a small ball around each node that is still free, and count the balls. `sums` gets their weights."""
-    count = head = tail = 0
-    for seed in range(len(weights)):
-        if merged_into[seed] != NONE:
-            continue
-        members[tail], merged_into[seed], sums[count] = seed, count, weights[seed]
-        head, tail, end = tail, tail + 1, tail + _MERGED_AT_ONCE
-        while head < tail < end:
-            for at in edges_of(graph, members[head]):
-                other = np.uint32(graph.neighbours[at])
-                if merged_into[other] == NONE and tail < end and sums[count] + weights[other] <= heaviest:
-                    members[tail], merged_into[other], tail = other, count, tail + 1
-                    sums[count] += weights[other]
-            head += 1
-        count += 1
-        bounds[count] = tail
-    return count
-
-
-@kernel
-def _grow(graph: Graph, weights: Array, seeds: Array, goal: int, queue: Array, sides: Array) -> int:
+def grow(graph: Graph, weights: Array, seeds: Array, goal: int, queue: Array, sides: Array) -> int:
     """Breadth first, until twice the weight of the left side, plus that of its front, reaches the goal. Returns where
-    the last level begins in the queue."""
+    the last level begins in the queue, whose end may hold the seeds."""
     for node in range(len(sides)):
         sides[node] = RIGHT
     head = reached = unseen = level = 0
     tail = next_level = len(seeds)
     for at in range(tail):
-        queue[at], sides[seeds[at]], reached = seeds[at], SEPARATOR, reached + weights[seeds[at]]
+        seed = queue[at] = seeds[at]
+        sides[seed], reached = SEPARATOR, reached + weights[seed]
     while reached < goal:
         if head == tail:  # At the end of a component.
             while sides[unseen] != RIGHT:
@@ -150,11 +81,12 @@ def _put(weights: Array, sides: Array, totals: Array, node: int, side: int) -> N
     sides[node] = side
 
 
-@kernel
-def _refine(graph: Graph, weights: Array, sides: Array, totals: Array, work: Array, heap: Array) -> float:
+@jit
+def refine(graph: Graph, weights: Array, sides: Array, totals: Array, work: Array, heap: Array) -> float:
     """Shift the separator to each side in turn, until neither helps. Returns its cost."""
     n, cost, failures = len(sides), np.inf, 0
     separator, gains, moved, pushed = work[:n], work[n : 2 * n], work[2 * n : 4 * n], work[4 * n :]
+    totals[LEFT] = totals[RIGHT] = totals[SEPARATOR] = 0
     for node in range(n):
         totals[sides[node]] += weights[node]
     side = np.int64(totals[RIGHT] < totals[LEFT])
