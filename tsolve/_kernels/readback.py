@@ -39,9 +39,11 @@ class Reader:
             refuse_capture(self._device, "the host would have to read a result of the device")
         if not self._assumed:
             return self._kernels.read(*tables)
-        arrays = self._kernels.read(*tables, *[table for _, table, _, _ in self._assumed])
-        for (key, _, rule, assumed), array in zip(self._assumed, arrays[len(tables) :], strict=True):
-            self._note(key, outcome := rule(array))
+        distinct = {id(table): table for _, table, _, _ in self._assumed}
+        arrays = self._kernels.read(*tables, *distinct.values())
+        found = dict(zip(distinct, arrays[len(tables) :], strict=True))
+        for key, table, rule, assumed in self._assumed:
+            self._note(key, outcome := rule(found[id(table)]))
             if outcome != assumed:
                 raise WrongAssumption
         self._assumed = []

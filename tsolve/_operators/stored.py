@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,7 +103,9 @@ class StoredForm(Form):
 
 def traits_of(n: int, dtype: torch.dtype, table: Reals) -> int:
     # For one system, NumPy's reductions would take as long as a launch.
-    least, most = [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1), table.max(1))
+    least, most = (
+        [table.ravel().tolist()] * 2 if table.shape[1] == 1 else (table.min(1).tolist(), table.max(1).tolist())
+    )
     (filled, lowest, *_), (_, highest, *_, negative, zero, spread) = least, most
     traits = UNSOUND_ROWS * (filled < n) | EXTREME_SCALE * (max(-lowest, highest) > MODERATE_EXPONENT * n)
     if spread > EVEN_SPREAD:
@@ -113,10 +116,14 @@ def traits_of(n: int, dtype: torch.dtype, table: Reals) -> int:
 
 
 def symmetry_of(n: int, table: Reals) -> int:
-    finite = [system for _, _, broken, *system, _ in table.T.tolist() if not broken]
-    if any(asymmetric for asymmetric, _, _, _ in finite):
-        return Symmetry.GENERAL
-    return Symmetry.DEFINITE if all(n in signs for _, *signs, _ in finite) else Symmetry.HERMITIAN
+    """Of the finite systems."""
+    if table.shape[1] == 1:
+        _, _, broken, asymmetric, *signs, _, _ = table.ravel().tolist()
+        is_general, is_definite = asymmetric and not broken, broken or n in signs
+    else:
+        is_finite = table[2] == 0
+        is_general, is_definite = table[3] @ is_finite, (np.maximum(table[4], table[5]) >= n * is_finite).all()
+    return Symmetry.GENERAL if is_general else Symmetry.DEFINITE if is_definite else Symmetry.HERMITIAN
 
 
 def _times(values: Tensor, scale: Tensor) -> Tensor:

@@ -44,6 +44,8 @@ from .repeat import LEEWAY
 # On an even matrix the weighted norms are the plain ones.
 _FROM_PLAIN_NORMS = [UNIT, *[B_NORM, R_NORM, PRODUCT_NORM] * 2, R_NORM, UNIT]
 
+_SPREAD = "the spread that the residual test allows for"
+
 
 def highest_floor(dtype: torch.dtype) -> float:
     """At the rounding floor, a larger relative residual no longer shows that x has any correct digits."""
@@ -144,9 +146,11 @@ class Goal:
 
     def _scaling_of_the_test(self) -> Scaling | None:
         if (scaling := self.scaled.scaling) is not None:
-            # Where unknowns are barely coupled, the entries leave their units open, and b may be in any of them.
-            wider = (scaling.spread / torch.finfo(self.problem.b.dtype).eps).sqrt()
-            return scaling._replace(spread=scaling.spread.where(scaling.spread <= EVEN_SPREAD, wider))
+            if (spread := self.A.shared_states.get(_SPREAD)) is None:  # A and Aᴴ have the same.
+                # Where unknowns are barely coupled, the entries leave their units open, and b may be in any of them.
+                wider = (scaling.spread / torch.finfo(self.problem.b.dtype).eps).sqrt_()
+                spread = self.A.shared_states[_SPREAD] = scaling.spread.where(scaling.spread <= EVEN_SPREAD, wider)
+            return scaling._replace(spread=spread)
         if self.A.reader.is_capturing:  # A replay may meet an uneven matrix where its warm-up did not.
             own = self.A.own_scaling
             return own._replace(spread=0 * own.spread) if self.is_fixed_budget else own

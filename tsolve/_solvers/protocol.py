@@ -318,8 +318,8 @@ class Factorisation(LinearSolver):
     def may_be_fastest(self, A: Any, workload: Workload) -> bool:
         """Whether it has enough of a chance against the best preconditioner to be worth an estimate."""
 
-    def first_pass(self, state: Any, problem: Problem) -> Result | None:
-        """`solve` for every task and without a wait for the device, if that is possible."""
+    def start(self, state: Any, columns: int) -> Callable[[Problem], Result] | None:
+        """Have the device factor every system. Returns a `solve` for every task that needs no wait, if there is one."""
         return None
 
     def strengthen(self, state: Any, failed: Mask) -> bool:

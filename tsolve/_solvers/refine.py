@@ -136,22 +136,22 @@ class Refined(LinearSolver):
     def _in_one_pass(self, inner: Factorisation, problem: Problem) -> Result | Begun:
         """The device gets its work first, so that the host does the rest meanwhile."""
         A, options = problem.A, self._options
-        state, first = inner.state_for(scaled := options.working_operator(A)), None
+        scaled, first = options.working_operator(A), None
+        if (first_pass := inner.start(inner.state_for(scaled), problem.b.shape[1])) is None:
+            return Begun(Goal(problem, options))
         if scaled is A and A.scale is None and options.nullspace is None:
-            run, goal = inner.first_pass(state, problem._replace(b=plain(problem.b))), Goal(problem, options)
+            run, goal = first_pass(problem._replace(b=plain(problem.b))), Goal(problem, options)
         else:
             first = (goal := Goal(problem, options)).first_residual()
-            run = inner.first_pass(state, goal.correction_problem(first.r))
-        if run is None:
-            return Begun(goal)
+            run = first_pass(goal.correction_problem(first.r))
         unit = None if first is None or goal.scaling is None else first.norms[R_UNIT]
         residual = goal.residual(Step(run.x) if first is None else Step(None, run.x, unit))
-        status, norms = A.reader.read(run.status, residual.norms)
+        record, (status, norms) = inner.record_for(scaled), A.reader.read(run.status, residual.norms)
         if (final := run.conclude and run.conclude(status)) is None and goal.atol == 0 and goal.rtol < 1:
             met = _has_passed(norms, goal.rtol, goal.leeway, torch.finfo(goal.b.dtype).eps)
             if (met & (norms[R_NORM] < norms[B_NORM])).all():
                 report = table_of(status[..., STATUS], status[..., ITERATIONS], norms[R_NORM] / norms[B_NORM])
-                return Result(residual.x, report, record=inner.record_for(scaled))
+                return Result(residual.x, report, record=record)
         run = final or run._replace(conclude=None)
         return _begun_on_plain_side(goal, run) if first is None else Begun(goal, run)
 

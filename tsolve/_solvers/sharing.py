@@ -109,8 +109,8 @@ def shared_equilibration(A: StoredOperator) -> tuple[Tensor, Scaling]:
 def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
     label, tensors = _inputs(solver, A)
     may_wait = solver.is_worth_a_wait or solver.capture_obstacle is not None or not A.kernels.IS_ASYNCHRONOUS
-    kept = A.given.by_rows.kept
-    index = kept[_Peers] if _Peers in kept else kept.setdefault(_Peers, weakref.WeakValueDictionary())
+    kept, key = A.given.by_rows.kept, (_Peers, type(solver))
+    index = kept[key] if key in kept else kept.setdefault(key, weakref.WeakValueDictionary())
     # In a plain training loop each state is the only one, and goes without a checksum.
     checksum = int(_bits(tensors[0]).sum(dtype=torch.int32)) if may_wait and index else None
     peers = index.setdefault((label, checksum), _Peers())
@@ -121,7 +121,7 @@ def _found_or_new(solver: Any, A: StoredOperator) -> tuple[_Shared, Any]:
         if all(map(torch.equal, map(_bits, originals), map(_bits, tensors))):
             return shared, state
 
-    _keep_within_budget(A.values.device)
+    _keep_within_budget(A)
     # A state may refer to the values, and the user may change those while another call relies on it.
     copies = [A.kernels.new_result(tensor, tensor.shape).copy_(tensor.detach()) for tensor in tensors]
     state = solver.new_state(A.on_copy(copies[0]))
@@ -190,18 +190,19 @@ def _all_waiting() -> list[_Shared]:
     return [shared for reference in _waiting.valuerefs() if (shared := reference()) is not None]
 
 
-def _keep_within_budget(device: torch.device) -> None:
+def _keep_within_budget(A: StoredOperator) -> None:
     """The oldest go first, since a backward pass needs them last. A check visits all states and asks the system, so it
-    is made only after they have grown."""
+    is made only after those of other calls have grown."""
     global _unweighed, _bytes_since_check
-    weighed = [(reference, shared.nbytes()) for reference in _unweighed if (shared := reference()) is not None]
+    alive = [(reference, shared) for reference in _unweighed if (shared := reference()) is not None]
+    weighed = [(reference, 0 if shared.reader is A.reader else shared.nbytes()) for reference, shared in alive]
     _unweighed = [reference for reference, size in weighed if not size][-_MOST_UNWEIGHED:]
     _bytes_since_check += sum(size for _, size in weighed)
     if memory.is_negligible(_bytes_since_check):
         return
     _bytes_since_check, waiting = 0, _all_waiting()
     sizes = [shared.nbytes() for shared in waiting]
-    excess = memory.beyond_budget(sum(sizes), device)
+    excess = memory.beyond_budget(sum(sizes), A.values.device)
     for shared, size in zip(waiting, sizes, strict=True):
         if size and excess > 0:
             shared.drop()

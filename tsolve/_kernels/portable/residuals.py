@@ -16,6 +16,8 @@ Reduction = Callable[[Tensor], Tensor]
 
 
 def widen(tensor: Tensor) -> Tensor:
+    if tensor.dtype in (torch.float64, torch.complex128):
+        return tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 

@@ -12,7 +12,8 @@ from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Counts, Mask, Reals, St
 from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable import widen
 from ..._kernels.readback import Reader
-from ..._operators.stored import StoredOperator
+from ..._operators.protocol import Symmetry
+from ..._operators.stored import StoredOperator, symmetry_of
 from ..._sparse.indices.structure import Orientation, Structure
 from ..._sparse.operands import is_single
 from ..._sparse.systems import CsrPatterns
@@ -23,7 +24,7 @@ from ..sharing import SHARING
 from . import cost, superlu
 from .analysis import Matching, analysis_for, first_matching, has_own_kernels
 from .captured import Choice
-from .multifrontal import HOST, Multifrontal, Variant
+from .multifrontal import HOST, Multifrontal, Variant, place_to_factor
 from .precision import passes_allowed, remember_loss
 from .separate import SeparateFactors, Solve
 
@@ -45,16 +46,11 @@ def statistics_of(structure: Structure, values: Tensor, of_rows: Tensor | None =
     return found._replace(asymmetric_rows=found.asymmetric_rows + of_columns.asymmetric_rows)
 
 
-def _signs_of(n: int, statistics: Statistics) -> Counts:
-    signs = (statistics.positive_diagonal == n).astype(np.int64) - (statistics.negative_diagonal == n)
-    return signs * ((statistics.asymmetric_rows == 0) & (statistics.broken_rows == 0))
-
-
 def _traits_of(n: int, table: Reals) -> int:
-    """Of the finite systems."""
-    found = Statistics(*table[:, Statistics(*table).broken_rows == 0])
-    traits = _ASYMMETRIC * found.asymmetric_rows.any() | _MIXED_SIGNS * (not _signs_of(n, found).all())
-    return int(traits | _ZERO_DIAGONAL * found.zero_diagonal.any())
+    if (symmetry := symmetry_of(n, table)) == Symmetry.DEFINITE:
+        return 0
+    has_zeros = Statistics(*table).zero_diagonal.any()
+    return int(_MIXED_SIGNS | _ASYMMETRIC * (symmetry == Symmetry.GENERAL) | _ZERO_DIAGONAL * has_zeros)
 
 
 def _is_complex_symmetric(structure: Structure, values: Tensor, reader: Reader) -> bool:
@@ -125,7 +121,9 @@ class Factors:
     @functools.cached_property
     def signs(self) -> Counts:
         """That of the diagonal, for each Hermitian system on which it has one sign. Zero for the others."""
-        return _signs_of(self._n, statistics_of(self._structure, self._values, self._table))
+        found, n = statistics_of(self._structure, self._values, self._table), self._n
+        signs = (found.positive_diagonal == n).astype(np.int64) - (found.negative_diagonal == n)
+        return signs * ((found.asymmetric_rows == 0) & (found.broken_rows == 0))
 
     def _multifrontal(self, kind: Kind, matching: Matching) -> Multifrontal:
         if (kind, matching) not in self._made:
@@ -140,10 +138,12 @@ class Factors:
         if self._passes_allowed is None and not self._made:
             kind, values = self._kind, self._values
             analysis = analysis_for(self._structure, values, self._matching)
-            if allowed := passes_allowed(analysis, kind, values, columns, for_speed=self._may_trade_digits):
-                self._single = Multifrontal(
-                    analysis, kind, self._structure, values, row_norms=self._row_norms, variant=Variant.SINGLE
-                )
+            place = place_to_factor(analysis, kind, len(values), 16 if values.is_complex() else 8, values.device)
+            make = functools.partial(Multifrontal, analysis, kind, self._structure, values, row_norms=self._row_norms)
+            if allowed := passes_allowed(analysis, kind, values, place, columns, for_speed=self._may_trade_digits):
+                self._single = make(variant=Variant.SINGLE)
+            else:
+                self._made.setdefault((kind, self._matching), make(place=place))
             self._passes_allowed = allowed
         return self._single
 

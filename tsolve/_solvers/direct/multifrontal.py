@@ -111,12 +111,15 @@ class Multifrontal:
         *,
         row_norms: Tensor | None = None,
         variant: Variant = Variant.USUAL,
+        place: torch.device | None = None,
     ) -> None:
+        """`row_norms` and `place` spare it their computation."""
         values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
         self.structure, self.given, is_single = structure, values, variant is Variant.SINGLE
         self.variant, self._itemsize = variant, values.itemsize // (1 + is_single)
         sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
-        self.device = place_to_factor(*sizes, values.device) if is_single or variant is Variant.USUAL else HOST
+        may_choose = is_single or variant is Variant.USUAL
+        self.device = place or (place_to_factor(*sizes, values.device) if may_choose else HOST)
         if self.device == HOST:
             purpose = f"the {_NAMES[kind]} factors of {'A' if systems == 1 else f'these {systems} systems'}"
             purpose = f"even in single precision, {purpose}" if is_single else purpose
@@ -206,6 +209,10 @@ class Multifrontal:
         """For each system, whether its copy of the values has."""
         least = self.least_pivots(wanted).cpu().numpy()
         return wanted & (least < self.kind.zero_pivot).repeat(self._members)
+
+    def start(self) -> None:
+        """Factor every copy. A GPU does that while the host goes on."""
+        self._factored(np.ones_like(self._is_factored))
 
     def least_pivots(self, wanted: Mask) -> Tensor:
         """The modulus, for each copy of the values. It means something for the copies of the wanted systems."""

@@ -29,13 +29,15 @@ _WORTH_TRYING = 10
 _HAS_LOST = "single precision has lost"
 
 
-def passes_allowed(analysis: "Analysis", kind: Kind, values: Tensor, columns: int, *, for_speed: bool) -> float:
+def passes_allowed(
+    analysis: "Analysis", kind: Kind, values: Tensor, place: torch.device, columns: int, *, for_speed: bool
+) -> float:
     """The passes through factors in single precision that take as long as those save. Zero if they should not be made,
-    and infinite if no others fit."""
+    and infinite if no others fit. `place` is where those in double precision would go."""
     sizes, itemsize, device = (analysis, kind, len(values)), 16 if values.is_complex() else 8, values.device
     if not has_own_kernels(device):
         return 0
-    place, may_try = place_to_factor(*sizes, itemsize, device), _HAS_LOST not in analysis.kept or is_deterministic()
+    may_try = _HAS_LOST not in analysis.kept or is_deterministic()
     if place != device and may_try and place_to_factor(*sizes, itemsize // 2, device) == device:
         return math.inf
     needed = bytes_to_factor(*sizes, itemsize, HOST) if place == HOST else 0

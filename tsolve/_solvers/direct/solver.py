@@ -1,6 +1,7 @@
 """The direct method: multifrontal factors with static pivots, and SuperLU's where those fail."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,19 @@ class Direct(Factorisation):
         self._remember(state, A)
         return Result(_for_scaled(A, x, b), table_of(np.where(solved, Status.CONVERGED, Status.BREAKDOWN), solved))
 
-    def first_pass(self, state: Any, problem: Problem) -> Result | None:
-        A, b = problem.A, problem.b
-        if (factors := state.in_double_precision(b.shape[1])) is None or factors.most_passes != 1:
+    def start(self, state: Any, columns: int) -> Callable[[Problem], Result] | None:
+        if (factors := state.in_double_precision(columns)) is None or factors.most_passes != 1:
             return None
-        x = factors.solve(widen(b), np.ones(len(b), bool), adjoint=A.is_adjoint)
-        is_exact = factors.check_later(A.reader)
-        self._remember(state, A)
-        return Result(_for_scaled(A, x, b), _one_step(b), lambda _: None if is_exact() else self.solve(state, problem))
+        factors.start()
+
+        def first_pass(problem: Problem) -> Result:
+            A, b = problem.A, problem.b
+            x = _for_scaled(A, factors.solve(widen(b), np.ones(len(b), bool), adjoint=A.is_adjoint), b)
+            is_exact = factors.check_later(A.reader)
+            self._remember(state, A)
+            return Result(x, _one_step(b), lambda _: None if is_exact() else self.solve(state, problem))
+
+        return first_pass
 
     def _remember(self, state: Any, A: StoredOperator) -> None:
         if A.kernels.IS_ASYNCHRONOUS and self.capture_obstacle is None:

@@ -13,7 +13,7 @@ from ..direct.cost import superlu_time
 from ..direct.separate import SeparateFactors
 from ..direct.solver import Direct
 from ..info import Record
-from ..protocol import Problem, Workload
+from ..protocol import Workload
 
 
 class LibraryDirect(Direct):
@@ -38,7 +38,7 @@ class LibraryDirect(Direct):
         device = self._library.workplace(A.values.device)
         return SeparateFactors(self, matrices, self._library.backend.factor, device, A.values.dtype)
 
-    def first_pass(self, state: SeparateFactors, problem: Problem) -> None:
+    def start(self, state: SeparateFactors, columns: int) -> None:
         return None
 
     def strengthen(self, state: SeparateFactors, failed: Mask) -> bool:

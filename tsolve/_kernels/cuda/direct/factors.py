@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from ...._torch.shortcuts import current_stream
 from ...multifrontal.analysis import Analysis
 from ...multifrontal.layout import PIVOT_BLOCK, Array, Kind
 from ..runtime.compiler import SMALL_TILE_THREADS, Program
@@ -56,11 +57,11 @@ class DeviceFactors:
             analysis.kept.setdefault(key, Plan(analysis, values.device))
         self._plan: Plan = analysis.kept[key]
         self._kind, self._values, (copies, _, n) = kind, values, scales.shape
-        in_use(self._plan.orders)
+        self._stream = current_stream(values.get_device())
         self.orders = self._plan.orders
         self.panels = values.new_empty(copies, kind.sides, analysis.entries, dtype=self._DTYPES[values.is_complex()])
         self.pivots, self.inverse_pivots = self.panels.new_empty(copies, n), self.panels.new_empty(copies, n)
-        self._scales = scales.gather(2, self._plan.orders.expand_as(scales))
+        self._scales = scales.gather(2, self._plan.orders.expand(scales.shape))
 
     @staticmethod
     def working_entries(analysis: Analysis, kind: Kind, copies: int) -> int:
@@ -70,7 +71,9 @@ class DeviceFactors:
         """The struct, and a tensor that must live until the launches are made."""
         wanted = None if copies is None or len(copies) == len(self.panels) else upload(copies, self.panels.device)
         tensors = self.panels, self.inverse_pivots, self._scales
-        in_use(*tensors, *self._plan.tensors)
+        in_use(*self._plan.tensors)
+        if current_stream(self.panels.get_device()) != self._stream:
+            in_use(*tensors)
         sizes = self.panels.shape[2], self._kind.sides, self._kind.is_hermitian, self._kind is Kind.DEFINITE
         return (*_addresses(*tensors, wanted), *sizes), wanted
 
@@ -89,7 +92,6 @@ class DeviceFactors:
             return torch.cat([self.solve(copies, part, transposed=transposed) for part in parts], 1)
         (numbers, _wanted), work = self._numbers(copies), self.panels.new_empty(columns * each)
         x = torch.empty_like(b) if len(copies) == len(b) and states is None else torch.zeros_like(b)
-        in_use(*plan.sources)
         vectors = (
             *_addresses(b, x, work, states, plan.solve.places, *plan.sources),
             columns,

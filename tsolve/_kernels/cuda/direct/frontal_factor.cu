@@ -121,7 +121,7 @@ struct PivotBlock {
   }
 };
 
-FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Value) > 8 ? 2 : 4) diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
   extern __shared__ PivotBlock::Square squares[];
   const Place place(tree, numbers, work, phase, 1);
   const int64 size = place.front.size, corner = phase.pivot * (size + 1);
@@ -145,6 +145,8 @@ FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
     Value F, H0, H1;
   } own[EACH] = {};
   const bool is_general = numbers.sides == 2;
+  const Real zero_pivot = numbers.zero_pivot();
+  Value *pivots = work.pivots + first, *inverse_pivots = numbers.inverse_pivots + first;
   int next = warp;
   const auto load = [&](int j, Column& column) {
     if (j < block.n && i < block.n) column = {block.F[j][i], block.H[0][j][i], block.H[is_general][j][i]};
@@ -166,24 +168,39 @@ FRONT_KERNEL diagonalise(Tree tree, Numbers numbers, Work work, Phase phase) {
       for (int turn = 1; turn < EACH; ++turn) own[turn - 1] = own[turn];
     }
     __syncthreads();
-    if (__any_sync(ALL_LANES, k < i && rough_size(F[k][k]) < PIVOT_THRESHOLD * rough_size(F[k][i]))) {
+    // A step is one long chain of latencies, so all that can overlap has no branch between.
+    Value found, inverse, in_row[EACH], in_column[EACH];
+    Column multipliers;
+    const auto read_pivot = [&] {
+      found = numbers.is_hermitian ? Value(real_part(block.F[k][k])) : block.F[k][k];
+#pragma unroll
+      for (int turn = 0; turn < EACH; ++turn)
+        in_row[turn] = from_lane(own[turn].F, k), in_column[turn] = block.F[k][(next + turn * WARPS) % PIVOT_BLOCK];
+      multipliers = {i > k ? block.F[k][i] : Value(0), block.H[0][k][i], block.H[is_general][k][i]};
+      inverse = reciprocal(rough_size(found) < zero_pivot ? Value(PERTURBED_PIVOT) : found);
+    };
+    const bool is_small = __any_sync(ALL_LANES, k < i && rough_size(F[k][k]) < PIVOT_THRESHOLD * rough_size(F[k][i]));
+    read_pivot();
+    if (is_small) {
       for_own_columns(store);
       __syncthreads();
       block.enlarge_pivot(numbers, k);
       __syncthreads();
       for_own_columns(load);
+      read_pivot();
     }
-    const Column of_pivot{i > k ? F[k][i] : Value(0), H[0][k][i], H[is_general][k][i]};
-    const Value found = numbers.is_hermitian ? Value(real_part(F[k][k])) : F[k][k];
-    const Value inverse = reciprocal(rough_size(found) < numbers.zero_pivot() ? Value(PERTURBED_PIVOT) : found);
-    if (threadIdx.x == 0) work.pivots[first + k] = found, numbers.inverse_pivots[first + k] = inverse;
-    for_own_columns([&](int j, Column& column) {
-      if (j >= block.n) return;
-      const Value of_row = from_lane(column.F, k) * inverse;
-      column.F = column.F - of_pivot.F * of_row;
-      column.H0 = column.H0 - of_pivot.H0 * (block.F[k][j] * inverse);
-      if (is_general) column.H1 = column.H1 - of_pivot.H1 * of_row;
-    });
+    const Value negated = Real(-1) * inverse;
+    multipliers = {multipliers.F * negated, multipliers.H0 * negated, multipliers.H1 * negated};
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) {
+      own[turn].F = multiply_add(multipliers.F, in_row[turn], own[turn].F);
+      own[turn].H0 = multiply_add(multipliers.H0, in_column[turn], own[turn].H0);
+    }
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) {
+      if (is_general) own[turn].H1 = multiply_add(multipliers.H1, in_row[turn], own[turn].H1);
+    }
+    if (threadIdx.x == 0) pivots[k] = found, inverse_pivots[k] = inverse;
   }
   for (int j = warp; j < n && i < n; j += WARPS) {
     lower[j * size + i] = H[0][j][i];

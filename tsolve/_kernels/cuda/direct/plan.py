@@ -95,6 +95,7 @@ class Plan:
         self.factor = Pass(levels.factor_launches(tree.fronts), places_for(analysis, matrix_updates), device)
         self.solve = Pass(levels.solve_launches(tree.fronts), places := places_for(analysis, vector_updates), device)
         self.sources = _uploaded(device, *sources_of_rows(tree, places[0]))
+        self.tensors += self.orders, *self.sources
 
     @cached_property
     def inverse(self) -> Pass:

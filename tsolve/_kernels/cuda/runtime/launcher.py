@@ -26,6 +26,8 @@ _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
 
 _MAX_PLANS = 64
 
+_STREAMS = "_tsolve_streams"
+
 T = TypeVar("T")
 
 Word = Tensor | int | None
@@ -209,7 +211,7 @@ def in_use(*tensors: Tensor) -> None:
     if stream:  # The default stream cannot be captured.
         keep_for_replay(tensors)
     for tensor in tensors:
-        if stream not in (known := vars(tensor).setdefault("_tsolve_streams", set())):
+        if stream not in (known := getattr(tensor, _STREAMS, ())):
             with outside_transforms():
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
-            known.add(stream)
+            setattr(tensor, _STREAMS, (*known, stream))
