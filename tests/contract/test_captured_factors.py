@@ -90,9 +90,12 @@ def test_a_replay_of_another_kind_than_the_warm_up_is_right_or_nan():
     assert all(result.isnan().all() for result in replay())
 
 
-def test_two_kinds_of_matrix_on_one_pattern():
-    A = diffusion(12)
-    B, b = A.with_values(diffusion(12, drift=1.0).values), random_like(A, 144)
+@pytest.mark.parametrize("other", ["general", "complex symmetric"])
+def test_two_kinds_of_matrix_on_one_pattern(other):
+    A = diffusion(12, torch.complex128)
+    A = A.with_values(A.values + 0.05j * (A.pattern.rows - A.pattern.cols).sign())
+    B = A.with_values(diffusion(12, A.dtype, drift=float(other == "general")).values * (1 + 1j))
+    b = random_like(A, 144)
     replay = captured(lambda: tsolve.solve(A, tsolve.solve(B, b, method="direct"), method="direct"))
     assert_near(replay(), dense_solve(A, dense_solve(B, b)), 1e-10)
 

@@ -99,6 +99,15 @@ def test_the_graph_is_that_of_the_symmetric_part(n, seed, is_nearly_symmetric):
     assert np.array_equal(found, (mask | mask.T) & ~np.eye(n, dtype=bool))
 
 
+@pytest.mark.parametrize("blocks", [1, 2, 30])
+def test_dense_blocks_are_dissected_down_to_single_nodes(blocks):
+    chain = sp.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(blocks, blocks))
+    matrix = sp.block_diag((sp.kron(chain, np.ones((60, 60))), [[1]]), "csr")
+    with ThreadPoolExecutor(1) as pool:
+        order = dissection.nested_dissection(graph_of(matrix.indptr, matrix.indices), 48, pool)
+    assert sorted(order) == list(range(matrix.shape[0]))
+
+
 def test_a_chain_gets_a_shallow_tree_for_a_gpu():
     matrix = sp.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(50_000, 50_000), format="csr")
     assert analyse(matrix.indptr, matrix.indices, Pivots(), GPU, 1).steps < 50

@@ -29,6 +29,8 @@ def remember(reader: Reader, choice: Choice | None) -> None:
     if choice is not None:
         (known,) = reader.recall(Choice)[-1:] or (choice,)
         widest = choice if choice.kind <= known.kind else known
+        if choice.kind != known.kind and widest.kind is Kind.SYMMETRIC:  # The other is Hermitian.
+            widest = widest._replace(kind=Kind.GENERAL)
         reader.remember(Choice, widest._replace(passes=max(choice.passes, known.passes)))
 
 
@@ -39,8 +41,10 @@ class CapturedFactors:
 
     def __init__(self, A: StoredOperator) -> None:
         structure, values, reader = A.given, A.given_values, A.reader
-        if any(reader.recall(_ON_HOST)[-1:]):
-            refuse_capture(values.device, "the host made the factors in the warm-up. Name a Krylov method")
+        if any(reader.recall(_ON_HOST)):
+            refuse_capture(
+                values.device, "the host made the factors in a recent solve on the pattern. Name a Krylov method"
+            )
         if not reader.recall(Choice):
             refuse_capture(values.device, NOT_WARMED_UP)
         kind, matching, variant, self._passes = reader.recall(Choice)[-1]

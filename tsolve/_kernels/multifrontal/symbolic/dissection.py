@@ -35,7 +35,7 @@ def nested_dissection(graph: Graph, smallest: int, pool: Executor) -> Array:
     weights = np.bincount(twins, minlength=graph.n).astype(np.int32)
     nodes = nearby[((weights > 0) & ~is_hub)[nearby]]
     parts = [Part(subgraph(graph, nodes), weights[nodes], nodes)] if len(nodes) else []
-    halved = functools.partial(_halved, smallest * len(nodes) // graph.n)
+    halved = functools.partial(_halved, max(1, smallest * len(nodes) // graph.n))
     # Hubs have level 0, the separators 1 and more, and all other nodes more than any.
     level, levels, groups = 0, np.where(is_hub, 0, graph.n + 1), np.zeros(graph.n, np.int8)
     while parts:

@@ -51,7 +51,7 @@ def grow(graph: Graph, weights: Array, seeds: Array, goal: int, queue: Array, si
 @inline
 def _cost(totals: Array) -> float:
     """The separator's weight, over a measure of balance that is flat near even halves and zero if a side is empty."""
-    return (totals[SEPARATOR] + 1) / (totals[LEFT] * totals[RIGHT] / (totals[LEFT] + totals[RIGHT]) ** 2 + 1e-9)
+    return (totals[SEPARATOR] + 1) / (totals[LEFT] * totals[RIGHT] / max(totals[LEFT] + totals[RIGHT], 1.0) ** 2 + 1e-9)
 
 
 @inline
