@@ -44,7 +44,8 @@ def scales_for(structure: Structure, values: Tensor, kind: Kind, norms: Tensor |
     if (in_one_pass := structure.by_rows.kernels.SCALE_ROWS) is not None:
         scales = values.new_empty(len(values), 2, structure.shape[0], dtype=torch.float64)
         for side, orientation in enumerate((structure.by_rows, structure.by_cols)[: kind.sides]):
-            in_one_pass(orientation.profile, *orientation.distinct(values), side if kind.sides == 2 else None, scales)
+            profile = (structure.by_rows if side == 0 or structure.is_symmetric else orientation).profile
+            in_one_pass(profile, *orientation.distinct(values), side if kind.sides == 2 else None, scales)
         return scales
     moduli, shape = functools.cache(lambda: moduli_of(values)), (len(values), structure.shape[0], 1)
     norms = structure.product(moduli(), moduli().new_ones(shape)) if norms is None else norms.reshape(shape)
