@@ -9,7 +9,7 @@ from replays import assert_like_dense, captured, dense_solve, diffusion, on_own_
 
 import tsolve
 from tsolve._kernels.cuda.runtime import chains
-from tsolve._solvers.direct import multifrontal
+from tsolve._solvers import memory
 
 pytestmark = pytest.mark.cuda
 
@@ -140,11 +140,15 @@ def test_the_adjoint_takes_the_factors_of_the_forward_solve(factored):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_factors_on_the_host_are_refused(monkeypatch):
-    monkeypatch.setattr(multifrontal, "place_to_factor", lambda *_: multifrontal.HOST)
-    A = diffusion(12)
-    with pytest.raises(RuntimeError, match=r"cannot record this in a CUDA graph: the host made the factors"):
-        replay_of(A, random_like(A, 144), method="direct")
+@pytest.mark.parametrize(("warm_ups", "reason"), [(0, "the host made the factors"), (1, "the factors do not fit")])
+def test_factors_on_the_host_are_refused(warm_ups, reason, monkeypatch):
+    """The GPU's memory runs out after that many solves."""
+    A, solves = diffusion(12), []
+    monkeypatch.setattr(memory, "is_negligible", lambda _: False)
+    monkeypatch.setattr(memory, "fits", lambda _, device: device.type == "cpu" or len(solves) < warm_ups)
+    b = random_like(A, 144)
+    with pytest.raises(RuntimeError, match=f"cannot record this in a CUDA graph: {reason}"):
+        captured(lambda: solves.append(tsolve.solve(A, b, method="direct")))
 
 
 @pytest.mark.parametrize("kind", ["definite", "general saddle point"])

@@ -370,7 +370,7 @@ def test_a_solver_solves_on_the_gpu_from_any_stream_and_thread(shift):
 @pytest.mark.cuda
 def test_factors_that_do_not_fit_on_the_gpu_are_made_on_the_host(monkeypatch):
     A = tsolve.gallery.poisson((500, 500), device="cuda")
-    monkeypatch.setattr(memory, "fits", lambda *_: False)
+    monkeypatch.setattr(memory, "fits", lambda needed, device: device.type == "cpu")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     x = tsolve.solve(A, b := random_like(A, 250_000), method="direct")

@@ -10,7 +10,7 @@ from ..._kernels.readback import Reader
 from ..._operators.stored import StoredOperator
 from ..._torch.capture import NOT_WARMED_UP, refuse_capture
 from .analysis import Matching, latest_analysis
-from .multifrontal import HOST, LARGEST_ERROR, Multifrontal, Variant
+from .multifrontal import HOST, LARGEST_ERROR, Multifrontal, Variant, itemsize_for, place_to_factor
 
 _ON_HOST = "the host has factored"
 
@@ -48,9 +48,10 @@ class CapturedFactors:
         if not reader.recall(Choice):
             refuse_capture(values.device, NOT_WARMED_UP)
         kind, matching, variant, self._passes = reader.recall(Choice)[-1]
-        factors = Multifrontal(latest_analysis(structure, matching), kind, structure, values, variant=variant)
-        if factors.device == HOST:
+        analysis, itemsize = latest_analysis(structure, matching), itemsize_for(values, variant)
+        if (place := place_to_factor(analysis, kind, len(values), itemsize, values.device)) == HOST:
             refuse_capture(values.device, "the factors do not fit in the GPU's free memory")
+        factors = Multifrontal(analysis, kind, structure, values, variant=variant, place=place)
         self._factors, self._every = factors, np.ones(len(values) * structure.members, bool)
         is_useless = (
             factors.least_pivots(self._every)[:, None].expand(-1, structure.members).flatten() < kind.zero_pivot

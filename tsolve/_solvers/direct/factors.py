@@ -24,7 +24,7 @@ from ..sharing import SHARING
 from . import cost, superlu
 from .analysis import Matching, analysis_for, first_matching, has_own_kernels
 from .captured import Choice
-from .multifrontal import HOST, Multifrontal, Variant, place_to_factor
+from .multifrontal import HOST, Multifrontal, Variant, itemsize_for, place_to_factor
 from .precision import passes_allowed, remember_loss
 from .separate import SeparateFactors, Solve
 
@@ -138,7 +138,7 @@ class Factors:
         if self._passes_allowed is None and not self._made:
             kind, values = self._kind, self._values
             analysis = analysis_for(self._structure, values, self._matching)
-            place = place_to_factor(analysis, kind, len(values), 16 if values.is_complex() else 8, values.device)
+            place = place_to_factor(analysis, kind, len(values), itemsize_for(values), values.device)
             make = functools.partial(Multifrontal, analysis, kind, self._structure, values, row_norms=self._row_norms)
             if allowed := passes_allowed(analysis, kind, values, place, columns, for_speed=self._may_trade_digits):
                 self._single = make(variant=Variant.SINGLE)

@@ -86,6 +86,10 @@ def _kernels_on(device: torch.device, variant: Variant = Variant.USUAL) -> Any:
     )
 
 
+def itemsize_for(values: Tensor, variant: Variant = Variant.USUAL) -> int:
+    return (4 if variant is Variant.SINGLE else 8) * (1 + values.is_complex())
+
+
 def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> int:
     """The peak, on that device."""
     working = _kernels_on(device).working_entries(analysis, kind, copies)
@@ -117,7 +121,7 @@ class Multifrontal:
         """`row_norms` and `place` spare it their computation."""
         values, self.analysis, self.kind, self._members = widen(values), analysis, kind, structure.members
         self.structure, self.given, is_single = structure, values, variant is Variant.SINGLE
-        self.variant, self._itemsize = variant, values.itemsize // (1 + is_single)
+        self.variant, self._itemsize = variant, itemsize_for(values, variant)
         sizes, systems = (analysis, kind, len(values), self._itemsize), len(values) * structure.members
         may_choose = is_single or variant is Variant.USUAL
         self.device = place or (place_to_factor(*sizes, values.device) if may_choose else HOST)

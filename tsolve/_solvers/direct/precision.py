@@ -12,7 +12,7 @@ from .. import memory
 from ..protocol import Workload
 from . import cost
 from .analysis import has_own_kernels
-from .multifrontal import HOST, bytes_to_factor, place_to_factor
+from .multifrontal import HOST, bytes_to_factor, itemsize_for, place_to_factor
 
 if TYPE_CHECKING:
     from ..._kernels.multifrontal.analysis import Analysis
@@ -34,7 +34,7 @@ def passes_allowed(
 ) -> float:
     """The passes through factors in single precision that take as long as those save. Zero if they should not be made,
     and infinite if no others fit. `place` is where those in double precision would go."""
-    sizes, itemsize, device = (analysis, kind, len(values)), 16 if values.is_complex() else 8, values.device
+    sizes, itemsize, device = (analysis, kind, len(values)), itemsize_for(values), values.device
     if not has_own_kernels(device):
         return 0
     may_try = _HAS_LOST not in analysis.kept or is_deterministic()
