@@ -16,7 +16,7 @@ from ._ops.triangular import solve_triangular
 from ._solvers import info as _info
 from ._solvers.krylov.gmres import GMRES
 from ._solvers.preconditioners.block_jacobi import BlockJacobi
-from ._solvers.preconditioners.multigrid.preconditioner import AMG
+from ._solvers.preconditioners.multigrid.options import AMG
 from ._sparse.constructors import block_diag, diags, eye
 from ._sparse.dirichlet import dirichlet
 from ._sparse.errors import PrecisionWarning, SolveError

@@ -16,7 +16,7 @@ PLACE = "dtype=None, device=None"
 # For each module, its functions and classes with their arguments. None stands for those that are pinned elsewhere.
 MODULES = {
     "tsolve": {
-        "AMG": "near_nullspace=None, block_size=1",
+        "AMG": "near_nullspace=None, block_size=1, coordinates=None",
         "BlockJacobi": "block_size",
         "GMRES": "restart=30",
         "LinearOperator": "matvec, shape, params=(), hermitian=False, rmatvec=None",
@@ -71,7 +71,7 @@ MODULES = {
 
 # For each class, its attributes, and its methods with their arguments.
 CLASSES = {
-    "AMG": ("block_size near_nullspace", {}),
+    "AMG": ("block_size coordinates near_nullspace", {}),
     "BlockJacobi": ("block_size", {}),
     "GMRES": ("restart", {}),
     "LinearOperator": ("params shape", {}),

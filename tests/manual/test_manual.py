@@ -27,7 +27,7 @@ def taken_for_granted():
     b, f = torch.ones(16, dtype=A.dtype), torch.ones(K.shape[0], dtype=K.dtype)
     entries = {"rows": A.pattern.rows, "cols": A.pattern.cols, "values": A.values, "members": A.pattern.rows % 2}
     sides = {"b": b, "x": b, "guess": b, "kappa": b, "f": f, "points": torch.rand(5, 2)}
-    sides["rigid_motions"] = torch.eye(3).repeat(len(f) // 3, 1)
+    sides["nodes"] = torch.rand(len(f) // 3, 3)
     return (
         {"torch": torch, "tsolve": tsolve, "A": A, "Q": A, "L": A.tril(), "K": K, "m": 16, "n": 16, "batch": (2,)}
         | entries

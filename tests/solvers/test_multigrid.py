@@ -1,5 +1,6 @@
 """Multigrid against PyAMG's iteration counts, and what a pattern keeps of it."""
 
+import functools
 import gc
 import itertools
 import weakref
@@ -27,9 +28,20 @@ def rotated(side):
     return stencil_grid(diffusion_stencil_2d(0.01, np.pi / 6, "FE"), (side, side), format="csr")
 
 
+def on_bricks(side, diffusivities):
+    """Bilinear or trilinear elements, with that much diffusion along each axis."""
+    stiffness, mass = tridiagonal(side), sp.diags_array([1.0, 4, 1], offsets=[-1, 0, 1], shape=(side, side))
+    axes = range(len(diffusivities))
+    terms = (functools.reduce(sp.kron, [stiffness if a == b else mass for b in axes]) for a in axes)
+    return sp.csr_array(sum(size * term for size, term in zip(diffusivities, terms, strict=True)))
+
+
+def nodes_of(shape):
+    return torch.cartesian_prod(torch.arange(1, shape[0] + 1), *(torch.arange(size + 1) for size in shape[1:]))
+
+
 def rigid_motions(shape):
-    axes = torch.arange(1, shape[0] + 1), *(torch.arange(size + 1) for size in shape[1:])
-    points, unit = torch.cartesian_prod(*axes).double(), torch.eye(len(shape), dtype=torch.float64)
+    points, unit = nodes_of(shape).double(), torch.eye(len(shape), dtype=torch.float64)
     pairs = itertools.combinations(range(len(shape)), 2)
     turns = [points[:, a, None] * unit[b] - points[:, b, None] * unit[a] for a, b in pairs]
     return torch.stack([motion.expand_as(points).flatten() for motion in (*unit, *turns)], 1)
@@ -84,6 +96,47 @@ def test_the_near_nullspace_takes_effect(device):
     scales = tsolve.diags(torch.randn(3600, dtype=A.dtype).mul(2).exp().to(device))
     scaled = scales @ sparse(poisson(60), device=device) @ scales
     assert steps(scaled, tsolve.AMG(1 / scales.values)) <= 14 < 0.5 * steps(scaled)
+
+
+@pytest.mark.parametrize("shape", [(160, 10), (40, 5, 5)])
+def test_coordinates_give_the_rigid_motions_in_any_units(shape, device):
+    A, points = tsolve.gallery.elasticity(shape, device=device), nodes_of(shape).to(device)
+    expected = steps(A, tsolve.AMG(rigid_motions(shape).to(device), len(shape)))
+    for placed in (points, 1e-9 * points.float().requires_grad_(), 1e13 + points.double()):
+        assert abs(steps(A, tsolve.AMG(coordinates=placed)) - expected) <= 1
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (TypeError, "coordinates must be a dense torch tensor", {"coordinates": np.ones((12, 2))}),
+        (TypeError, "must be real", {"coordinates": torch.ones(12, 2) * 1j}),
+        (ValueError, r"shape \(nodes, 2\) or \(nodes, 3\)", {"coordinates": torch.ones(24)}),
+        (ValueError, "give them alone", {"coordinates": torch.ones(12, 2), "block_size": 3}),
+        (ValueError, "give them alone", {"coordinates": torch.ones(12, 2), "near_nullspace": torch.ones(24)}),
+        (ValueError, "do not fit the 24 unknowns", {"coordinates": torch.ones(16, 2)}),
+        (ValueError, "non-finite", {"coordinates": torch.full((12, 2), torch.nan)}),
+    ],
+)
+def test_coordinates_that_do_not_fit_are_refused(error, message, options):
+    with pytest.raises(error, match=message):
+        steps(tsolve.gallery.elasticity((3, 3)), tsolve.AMG(**options))
+
+
+@pytest.mark.parametrize("ratio", [1e-1, 1e-2, 1e-6])
+@pytest.mark.parametrize(("side", "is_weak"), [(120, (0, 1)), (24, (1, 0, 1)), (24, (0, 0, 1))])
+def test_anisotropy_on_bilinear_and_trilinear_elements(side, is_weak, ratio, device):
+    assert steps(sparse(on_bricks(side, ratio ** np.array(is_weak)), device=device)) <= 45
+
+
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_stretched_elements_in_a_batch_with_unknowns_of_either_sign(dtype, device):
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], 6400)
+    matrix = sp.csr_array(sp.diags_array(signs) @ on_bricks(80, (1e-3, 1)) @ sp.diags_array(signs))
+    A = tsolve.as_sparse(matrix).to(device, dtype)
+    batch = A.with_values(A.values * torch.tensor([[1], [-300]], device=device))
+    assert steps(batch, tsolve.AMG(torch.tensor(signs, device=device)), rtol=1e-4) <= 20
 
 
 def test_dependent_vectors_and_vectors_without_blocks_do_no_harm(device):

@@ -24,7 +24,7 @@ from .._solvers.krylov.gmres import GMRES
 from .._solvers.nullspace import check_nullspace
 from .._solvers.options import Options, is_users_own
 from .._solvers.preconditioners.block_jacobi import BlockJacobi
-from .._solvers.preconditioners.multigrid.preconditioner import AMG
+from .._solvers.preconditioners.multigrid.options import AMG
 from .._solvers.preconditioners.nested import InnerSolver
 from .._solvers.protocol import LinearSolver
 from .._solvers.request import RAISE, REPORT, Context, Request, solver_for

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._kernels.indexing import expand_starts
 from ...._kernels.portable import widen
 from ...._kernels.probes import probe
 from ...._sparse.indices import symbolic
@@ -26,16 +25,9 @@ from ..completion import (
     narrow_structure,
     reciprocal_or_zero,
     times_vector,
-    unit_scales,
 )
-from .aggregation import Graph, aggregate
-
-# An entry is strong if it is this share of the largest in its row, once the diagonal is scaled to 1. The entries of
-# blocks vary more without being weak.
-_STRONG, _STRONG_FOR_BLOCKS = 0.15, 0.05
-
-# A row whose other entries sum to less than this share of its diagonal is solved by smoothing alone.
-_COUPLED = 0.1
+from .aggregation import aggregate
+from .strength import STRONG, STRONG_FOR_BLOCKS, node_graph
 
 # Beyond this share of the unknowns, a coarse level is not worth having.
 _MOST_KEPT = 0.8
@@ -58,6 +50,13 @@ class Coarsening(NamedTuple):
     applied: Structure
     """A P."""
     coarse: Completion
+    is_stretched: bool
+    """Whether the finest level's elements are."""
+
+
+def first_vector(nullspace: Tensor, units: Tensor | None) -> Tensor:
+    """Of the near-nullspace, in the units of the batch's first system."""
+    return nullspace[:, 0] if units is None else nullspace[:, 0] * units[0]
 
 
 def filtered_values(
@@ -70,21 +69,6 @@ def filtered_values(
     vector = vector if units is None else vector * units
     lost = times_vector(fine.structure, values, vector) - times_vector(filtered.structure, kept, vector)
     return kept.index_add_(1, filtered.diagonal, lost * reciprocal_or_zero(vector))
-
-
-def _node_graph(fine: Completion, values: Tensor, block: int) -> tuple[Graph, Tensor, Tensor]:
-    """The edges between nodes of `block` unknowns, their weights, and which nodes need a coarse level. The systems
-    of a batch share them."""
-    structure, scales = fine.structure, unit_scales(fine, values)
-    rows, cols, nodes = structure.rows, structure.cols, structure.shape[0] // block
-    weights = (values.abs() * scales.index_select(1, rows) * scales.index_select(1, cols)).mean(0, keepdim=True).float()
-    is_coupled = times_vector(structure, weights, weights.new_ones(1, structure.shape[0]))[0] > 1 + _COUPLED
-    if block > 1:
-        merged = Structure.from_coordinates(rows // block, cols // block, (nodes, nodes)).by_rows
-        weights, (starts, cols) = merged.gather(weights.square()).sqrt(), merged.sorting.csr
-        rows, is_coupled = expand_starts(starts, len(cols)), is_coupled.view(nodes, block).any(1)
-    graph = Graph(nodes, rows.long(), cols.long())
-    return graph, weights[0].masked_fill(rows == cols, 0), is_coupled
 
 
 def _tentative(aggregates: Tensor, count: int, nullspace: Tensor) -> tuple[Structure, Tensor, Tensor]:
@@ -130,12 +114,14 @@ def _subset(fine: Completion, is_kept: Tensor) -> Completion:
 
 
 def coarsen(
-    fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int
+    fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int, is_stretched: bool
 ) -> tuple[Coarsening, Tensor] | None:
     """The way to the next level and the near-nullspace there, or None if there is nothing to gain from one."""
     (n, m), A = nullspace.shape, fine.structure
-    graph, weights, is_coupled = _node_graph(fine, values, block)
-    bar = (_STRONG if block == 1 else _STRONG_FOR_BLOCKS) * graph.largest(weights)
+    graph, weights, is_coupled = node_graph(
+        fine, values, block, first_vector(nullspace, units) if is_stretched else None
+    )
+    bar = (STRONG if block == 1 else STRONG_FOR_BLOCKS) * graph.largest(weights)
     counts = (weights > 0) & (weights >= bar[graph.rows])
     is_edge = counts & is_coupled[graph.rows]
     is_strong = (weights >= bar[graph.cols]) & is_coupled[graph.cols]
@@ -155,4 +141,6 @@ def coarsen(
     applied = _product(A, prolongator)
     coarse = _product(prolongator.transposed(), applied)
     patterns = prolongator, applied, Completion(coarse, None, diagonal_of(coarse))
-    return Coarsening(nullspace, filtered, damping, tentative, tentative_values, *patterns), coarse_nullspace
+    return Coarsening(
+        nullspace, filtered, damping, tentative, tentative_values, *patterns, is_stretched
+    ), coarse_nullspace

@@ -6,7 +6,6 @@ smaller than 1 on all of that range, so the cycle of a positive definite matrix 
 """
 
 import functools
-import math
 
 import torch
 
@@ -15,15 +14,11 @@ from ...._kernels.interface import GIVEN, RESULT
 from ...._kernels.sweeps import Sweep, Update
 from ...._torch.untracked import untracked
 from ..completion import on_adjoint
+from .chebyshev import step_lengths
 from .levels import Level
 
-# The polynomial is smallest from this share of the spectrum's top up. A coarse level's top is well under the bound.
-_LOW_END, _COARSE_TOP = 0.15, 0.9
-
-
-def _step_lengths(degree: int, top: float) -> list[float]:
-    middle, radius = top * (1 + _LOW_END) / 2, top * (1 - _LOW_END) / 2
-    return [1 / (middle + radius * math.cos(math.pi * (k + 0.5) / degree)) for k in range(degree)]
+# The top of a coarse level's spectrum is well under the bound.
+_COARSE_TOP = 0.9
 
 
 @functools.lru_cache(maxsize=16)
@@ -50,7 +45,7 @@ def v_cycle(levels: list[Level], degree: int, *, adjoint: bool) -> tuple[list[Sw
         residual = functools.partial(Update, n, side=b, csr=orientation.sorting.csr, values=values)
 
         # A step reads all of x, so x goes back and forth between two vectors, and ends in the result.
-        lengths, x, other, used = _step_lengths(degree, _COARSE_TOP if depth else 1), used, result, used + _padded(n)
+        lengths, x, other, used = step_lengths(degree, _COARSE_TOP if depth else 1), used, result, used + _padded(n)
         steps: list[Sweep] = [Update(n, x, side=b, weights=level.weights, factor=lengths[0])]
         for number, length in enumerate([*lengths[1:], *reversed(lengths)], 1):
             if number == degree:

@@ -28,6 +28,9 @@ from .cycle import v_cycle
 # Of the smoother. The bound on the spectrum is loose for a system of equations, which a longer polynomial makes up for.
 _DEGREE, _DEGREE_FOR_BLOCKS = 2, 3
 
+# Stretched elements have error that oscillates every way and yet has little energy, since a mass matrix weighs it.
+_DEGREE_IF_STRETCHED = 4
+
 # A run on old aggregates may take this many times the steps that it took when they were new, and a few more.
 _SLOWDOWN, _SPARE_STEPS = 1.5, 4
 
@@ -68,7 +71,7 @@ class Hierarchy(SweepState):
             return
         self.kernels.keep_for_replay(kept)
         self._levels = levels.refresh(self._fine, self._values, self._units, kept.ways, self._reader)
-        self.rates, self.is_reused = kept.rates, True
+        self.rates, self.is_reused, self._ways = kept.rates, True, kept.ways
 
     def _may_reuse(self, kept: Aggregates) -> bool:
         given, old = self._nullspace, kept.nullspace
@@ -85,7 +88,7 @@ class Hierarchy(SweepState):
         self._reader.confirm("multigrid chooses its aggregates on the host. Run the same step once before capture")
         values, given = self._values, self._nullspace
         if given is not None and not given.isfinite().all():
-            raise ValueError("near_nullspace has a non-finite value (NaN or Inf)")
+            raise ValueError("near_nullspace has a non-finite value (NaN or Inf), or the coordinates have one")
         self._latest.pop(values.dtype, None)
         self._arranged, self._levels = {}, []
         with untracked(values.device):
@@ -93,13 +96,15 @@ class Hierarchy(SweepState):
             nodes = self._fine.structure.shape[0] // self._block
             nullspace = constants.repeat(nodes, 1) if given is None else given.clone()
             built, ways = levels.build(self._fine, values, self._units, nullspace, self._block, self._reader)
-        self._levels, self.rates, self.is_reused = built, {}, False
+        self._ways, self._levels, self.rates, self.is_reused = ways, built, {}, False
         self._latest[values.dtype] = Aggregates(self._block, None if given is None else nullspace, ways, self.rates)
         return built
 
     def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
         built = self._levels or self.rebuild()  # A rebuild was interrupted, or is under way in another thread.
-        return v_cycle(built, _DEGREE if self._block == 1 else _DEGREE_FOR_BLOCKS, adjoint=adjoint)
+        degree = _DEGREE if self._block == 1 else _DEGREE_FOR_BLOCKS
+        is_stretched = any(way.is_stretched for way in self._ways)
+        return v_cycle(built, _DEGREE_IF_STRETCHED if is_stretched else degree, adjoint=adjoint)
 
 
 def run_watching_the_rate(

@@ -14,7 +14,8 @@ from ...._kernels.portable import widen
 from ...._kernels.readback import Reader
 from ...._sparse.indices.structure import Structure
 from ..completion import Completion, l1_diagonal, on_adjoint, reciprocal_or_zero
-from .coarsening import Coarsening, coarsen, filtered_values
+from . import strength
+from .coarsening import Coarsening, coarsen, filtered_values, first_vector
 
 # A level with at most this many unknowns is solved by its dense inverse.
 _FEW_UNKNOWNS = 200
@@ -111,7 +112,10 @@ def build(
     fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int, reader: Reader
 ) -> tuple[list[Level], list[Coarsening]]:
     levels, ways, finest = [], [], len(nullspace)
-    while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, units, nullspace, block)) is not None:
+    is_stretched = block == nullspace.shape[1] == 1 and strength.is_stretched(
+        fine, values, first_vector(nullspace, units)
+    )
+    while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, units, nullspace, block, is_stretched)):
         way, nullspace = found
         level, values = _descend(fine, values, way, units)
         levels.append(level)

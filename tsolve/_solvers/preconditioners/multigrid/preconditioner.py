@@ -1,7 +1,6 @@
 """Multigrid as a solver: its options, and the problems for which it offers itself to "auto"."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,10 +13,11 @@ from ...._operators.stored import StoredOperator
 from ...._sparse.indices.structure import Structure
 from ... import memory
 from ...krylov.monitor import dot
-from ...protocol import Advice, Preconditioner, Problem, Result, Workload, check_count
+from ...protocol import Advice, Preconditioner, Problem, Result, Workload
 from ..completion import whole_diagonal
 from ..sweeps import SweepPreconditioner
 from .hierarchy import Hierarchy, Symbolic, run_watching_the_rate
+from .options import AMG, check_fit, near_nullspace_of
 
 # It repays its set-up from this many unknowns. On a GPU that is mostly the host's time, so there the work counts too.
 _LEAST_ROWS, _LEAST_WORK_ON_A_GPU = 10_000, 500_000
@@ -32,29 +32,6 @@ _SET_UP, _SOLVE = 8, 13
 _TRIAL_IF_DEFINITE, _TRIAL = 100, 30
 
 _NUMBERS_FOR_AN_ENTRY, _VECTORS = 24, 10
-
-
-@dataclass(frozen=True, eq=False)
-class AMG:
-    """`preconditioner=AMG(...)` is "amg" for a system of equations, such as elasticity.
-
-    Attributes:
-        near_nullspace: (n,) or (n, m), the vectors that A nearly annihilates, such as the rigid motions. By default
-            a constant in each of a node's unknowns. It gets no gradient, since it does not change the solution.
-        block_size: the unknowns of a node, which are numbered one after another.
-    """
-
-    near_nullspace: Tensor | None = None
-    block_size: int = 1
-
-    def __post_init__(self) -> None:
-        check_count("block_size", self.block_size, 1)
-        if (vectors := self.near_nullspace) is None:
-            return
-        if not isinstance(vectors, Tensor) or vectors.layout != torch.strided:
-            raise TypeError(f"near_nullspace must be a dense torch tensor, got {type(vectors).__name__}")
-        if vectors.ndim not in (1, 2) or 0 in vectors.shape[1:]:
-            raise ValueError(f"near_nullspace must have shape (n,) or (n, m), got {tuple(vectors.shape)}")
 
 
 def _has_room(A: StoredOperator, workload: Workload) -> bool:
@@ -99,23 +76,14 @@ class Multigrid(SweepPreconditioner):
     slowdown, advises_from = 16, _LEAST_ROWS
 
     def check_fit(self, options: AMG, A: Any, rows: int) -> None:
-        if rows % options.block_size:
-            raise ValueError(f"block_size={options.block_size} does not divide the {rows} unknowns")
-        if (vectors := options.near_nullspace) is None:
-            return
-        if len(vectors) != rows:
-            raise ValueError(f"near_nullspace of shape {tuple(vectors.shape)} does not fit the {rows} unknowns")
-        if vectors.device != A.device:
-            raise ValueError(f"near_nullspace is on {vectors.device} but A is on {A.device}")
-        if vectors.is_complex() and not A.dtype.is_complex:
-            raise TypeError(f"near_nullspace is {vectors.dtype} but A is real")
+        check_fit(options, A, rows)
 
     def analyse(self, structure: Structure) -> Symbolic:
         return Symbolic(whole_diagonal(structure), {})
 
     def setup(self, symbolic: Symbolic, A: StoredOperator) -> Hierarchy:
-        if (nullspace := self.options.near_nullspace) is not None:
-            nullspace = nullspace.detach().to(A.values).resolve_conj().reshape(len(nullspace), -1)
+        if (nullspace := near_nullspace_of(self.options)) is not None:
+            nullspace = nullspace.to(A.values).resolve_conj().reshape(len(nullspace), -1)
             nullspace = nullspace.repeat(A.structure.shape[0] // len(nullspace), 1)
         return Hierarchy(symbolic, A, int(self.options.block_size), nullspace)
 
