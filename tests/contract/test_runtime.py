@@ -152,7 +152,7 @@ def test_ctrl_c_stops_a_solve_that_would_not_end(endless, device):
     assert run_python(code) == "interrupted True"
 
 
-@pytest.mark.parametrize("method", ["auto", "direct"])
+@pytest.mark.parametrize("method", ["auto", pytest.param("direct", marks=pytest.mark.exhaustive)])
 def test_a_thousand_steps_on_fresh_matrices_leak_nothing(method, device):
     """In a process of its own: in this one, a table of the interpreter's that other tests have filled may move."""
     code = f"""

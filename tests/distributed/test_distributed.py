@@ -69,6 +69,7 @@ def test_solutions_and_gradients(method, blocks, dtype, columns, group):
         ("sherman5", "gmres", "ilu0", "one empty"),
     ],
 )
+@pytest.mark.exhaustive
 def test_real_matrices(name, method, preconditioner, blocks, data, group):
     A = tsolve.io.read(data / "matrices" / f"{name}.mtx.gz", device=device_of(group))
     assert_solves(A, group, blocks, by_factors, method=method, preconditioner=preconditioner, rtol=1e-10)

@@ -41,6 +41,7 @@ def test_it_compiles(source, value):
 
 @pytest.mark.parametrize("source", ["cg", "bicgstab", "minres", "gmres"])
 @pytest.mark.parametrize("value", [torch.float32, torch.complex128])
+@pytest.mark.exhaustive
 def test_the_loops_compile_with_sweeps(source, value):
     program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True)
     assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")

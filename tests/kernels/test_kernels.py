@@ -103,12 +103,14 @@ def test_products(dtype, columns, shape, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("shape", "columns"), [("uneven", 2), ("split rows", 1), ("split rows", 8), ("uneven", 512)])
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.exhaustive
 def test_products_in_half_precision_and_with_wide_indices(dtype, shape, columns, index_dtype, device):
     matrix = RECTANGLES[shape]()
     check_products(csr_of(matrix, device, index_dtype), matrix.shape[1], dtype, columns, device)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
+@pytest.mark.exhaustive
 def test_each_size_of_block(size, device):
     csr = csr_of(in_blocks(poisson(13), size), device)
     assert profile_of(csr).block == size
@@ -226,7 +228,7 @@ def test_packing_products_and_residuals_of_members_with_different_patterns(n, de
     check_matrix_kernels(csr_of(sp.block_diag(members), device), torch.float64, device, 2, 3, len(members))
 
 
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("index_dtype", [torch.int32, pytest.param(torch.int64, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("reach", [32_735, 32_767, 32_768])
 def test_offsets_at_the_edge_of_two_bytes(index_dtype, reach, device):
     matrix = sp.diags_array([1.0, 1.0, 1.0], offsets=[-reach, 0, reach], shape=(32_800, 32_800))
@@ -278,8 +280,8 @@ def test_loops_take_the_same_steps(method, jacobi, dtype, shape, columns, device
     [
         ("several threads or blocks", 7, torch.float32),
         ("several threads or blocks", 3, torch.float64),
-        ("power law", 3, torch.complex64),
-        ("blocks", 2, torch.complex128),
+        pytest.param("power law", 3, torch.complex64, marks=pytest.mark.exhaustive),
+        pytest.param("blocks", 2, torch.complex128, marks=pytest.mark.exhaustive),
     ],
 )
 def test_columns_that_share_a_pass_each_stop_on_their_own(method, shape, columns, dtype, device, monkeypatch):

@@ -35,6 +35,7 @@ def test_singular_matrices_raise_for_a_b_outside_their_range(name, data, device)
         tsolve.solve(A, 1 + random_like(A, A.shape[0]))
 
 
+@pytest.mark.exhaustive
 def test_jacobi_cg_takes_as_many_steps_as_scipy(data, device):
     with open(data / "matrices" / "INDEX.tsv") as index:
         counts = {row["name"]: row["jacobi_cg_iterations"] for row in csv.DictReader(index, delimiter="\t")}

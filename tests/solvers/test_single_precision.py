@@ -55,7 +55,12 @@ def solved(A, tolerance=1e-8, **options):
 
 @pytest.mark.parametrize(
     ("kind", "is_complex"),
-    [("definite", False), ("saddle point", False), ("permuted", False), ("definite", True), ("permuted", True)],
+    [
+        ("definite", False),
+        ("saddle point", False),
+        ("permuted", False),
+        *(pytest.param(kind, True, marks=pytest.mark.exhaustive) for kind in ("definite", "permuted")),
+    ],
 )
 @pytest.mark.parametrize("scale", [1, 1e-120, 1e120])
 def test_refinement_restores_the_digits(kind, is_complex, scale, precisions, device):
