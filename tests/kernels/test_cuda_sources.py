@@ -13,7 +13,7 @@ from tsolve._kernels.cuda.runtime import compiler
 
 SOURCES = sorted(
     {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")}
-    - {"single_block", "merged_rows", "equilibrate", *FRONTAL}
+    - {"single_block", "merged_rows", "equilibrate", "blocks", *FRONTAL}
 )
 WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
@@ -36,14 +36,21 @@ def test_it_compiles(source, value):
     index = torch.int32 if source == "preconditioners" else torch.int64
     wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
     program, capability = (narrow, (9, 0)) if value in (torch.float32, torch.complex128) else (wide, (7, 5))
-    assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
+    assert compiler.machine_code(program._replace(scratch=value), capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["blocks", "preconditioners"])
+@pytest.mark.parametrize(("value", "single"), [(torch.float64, torch.float32), (torch.complex128, torch.complex64)])
+def test_multigrid_compiles_in_mixed_precision(source, value, single):
+    program = compiler.Program(source, value, torch.int32, scratch=single)
+    assert compiler.machine_code(program, (7, 5) if value.is_complex else (9, 0)).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", ["cg", "bicgstab", "minres", "gmres"])
 @pytest.mark.parametrize("value", [torch.float32, torch.complex128])
 @pytest.mark.exhaustive
 def test_the_loops_compile_with_sweeps(source, value):
-    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True)
+    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True, scratch=value)
     assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
 
 

@@ -152,8 +152,8 @@ def test_dependent_vectors_and_vectors_without_blocks_do_no_harm(device):
 def test_graphs_that_are_no_grids_keep_a_small_hierarchy(matrix, device):
     A = sparse(matrix, device=device)
     assert steps(A) < 25
-    ways = derived.once(pytest.fail, A.pattern._structure, key=(Multigrid, None)).latest[A.dtype].ways
-    assert sum(way.applied.entries + way.coarse.structure.entries for way in ways) < 12 * A.pattern.nnz
+    ways = derived.once(pytest.fail, A.pattern._structure, key=(Multigrid, None))[A.dtype].plan.ways
+    assert sum(way.applied.own.entries + way.galerkin.entries for way in ways) < 12 * A.pattern.nnz
 
 
 def test_fixed_rows_and_a_contrast_of_a_billion(device):
@@ -209,7 +209,7 @@ def test_a_near_nullspace_that_changes_in_place_is_noticed(builds, device):
     good = steps(A, tsolve.AMG(vectors))
     assert steps(A, tsolve.AMG(vectors.clone())) == good and len(builds) == 1
     vectors[::2] = -1
-    assert steps(A, tsolve.AMG(vectors)) > good and len(builds) == 2
+    assert steps(A, tsolve.AMG(vectors)) > 2 * good
 
 
 @pytest.mark.parametrize("preconditioner", ["amg", "ic0", "ilu0", tsolve.BlockJacobi(4)], ids=str)

@@ -179,7 +179,7 @@ def test_the_sweeps_agree_with_torch_operations(name, shape, dtype, device):
     A = diffusion(90, dtype, device, hermitian=False) if shape == "grid" else sparse(arrow(700), dtype, device)
     preconditioner, made, operator = set_up(A.with_values(torch.stack((A.values, 3 * A.values))), BUILT_IN[name])
     r = random_like(A, 2, 2, A.shape[0])
-    steps, scratch = made.sweeps(adjoint=False)
+    steps, scratch = made.sweeps(operator, adjoint=False)
     if name in ("ic0", "ilu0"):
         lower, upper = made._structure.by_rows, made._structure.by_cols if name == "ic0" else made._structure.by_rows
         triangles = [
@@ -187,21 +187,19 @@ def test_the_sweeps_agree_with_torch_operations(name, shape, dtype, device):
             triangle_of(*upper.sorting[:2], upper=True, unit=False),
         ]
         steps = [step._replace(schedule=portable.schedule(t)) for step, t in zip(steps, triangles, strict=True)]
-    expected = portable.apply_sweeps(portable.arrange_sweeps(steps, scratch), r)
+    expected = torch.empty_like(r)
+    portable.run_sweeps(portable.arrange_sweeps(steps, scratch, dtype, dtype), r, expected, r.new_zeros(2, 2, scratch))
     assert_near(preconditioner.as_map(made, operator)(r), expected, 1000 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_set_up_kernels_agree_with_torch_operations(dtype, device):
+def test_incomplete_factors_agree_with_torch_operations(dtype, device):
     A = sparse(dominant(300, hermitian=False, complex_=dtype.is_complex, per_row=4) + arrow(300), dtype, device)
-    a, c = (matrix.pattern._structure.by_rows for matrix in (A, A @ A))
-    values, kernels = torch.stack((A.values, A.values.conj() + 0.01)), kernels_for(device)
+    a, values = A.pattern._structure.by_rows, torch.stack((A.values, A.values.conj() + 0.01))
     diagonal = (a.rows == a.cols).nonzero().squeeze(1).int()
-    for name, arguments in {
-        "multiply_sparse": (c.rows, c.sorting.csr, a.sorting.csr, values, a.sorting.csr, values.flip(0)),
-        "factor_incompletely": (a.sorting.csr, diagonal, a.schedule(upper=False, unit=True), values),
-    }.items():
-        assert_near(*(getattr(k, name)(*arguments) for k in (kernels, portable)), 100 * torch.finfo(dtype).eps)
+    arguments = a.sorting.csr, diagonal, a.schedule(upper=False, unit=True), values
+    found, expected = (kernels.factor_incompletely(*arguments) for kernels in (kernels_for(device), portable))
+    assert_near(found, expected, 100 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("method", KRYLOV)

@@ -186,6 +186,8 @@ class Sweeps(NamedTuple):
     table: Tensor
     scratch: int
     """The numbers that a task needs beside its residual and its result."""
+    dtype: torch.dtype
+    """Of those numbers."""
     work: int
     steps: tuple[Any, ...]
     """What the table was made from. It holds the addresses of their tensors."""
@@ -390,15 +392,27 @@ class Kernels(Protocol):
         """The solution, and a (1, 1, 1) table with one status for all of it: NON_FINITE unless the solution and the
         diagonal are finite. The shapes are those of a product's operands."""
 
-    def arrange_sweeps(self, sweeps: Sequence[Any], scratch: int) -> Sweeps:
-        """From the list that `sweeps.py` describes."""
+    def arrange_sweeps(self, sweeps: Sequence[Any], scratch: int, dtype: torch.dtype, outer: torch.dtype) -> Sweeps:
+        """From the list that `sweeps.py` describes, for a scratch space of `dtype` and vectors of `outer`."""
 
-    def apply_sweeps(self, sweeps: Sweeps, r: Tensor) -> Tensor:
-        """M r for each task."""
+    def run_sweeps(self, sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
+        """z = M r for each task. `scratch` is (systems, columns, sweeps.scratch)."""
 
-    def multiply_sparse(self, rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-        """The values of C = A B, whose pattern holds all that the product can have, with each entry's row.
-        Indices are int32."""
+    # The next three take a matrix of dense blocks as the int32 pattern of those, with (systems, blocks, height, width)
+    # values in double precision. `rows` has each block's row.
+
+    def blocks_times(self, csr: Csr, values: Tensor, x: Tensor, *, moduli: bool = False) -> Tensor:
+        """A x or |A| x, for square blocks and a vector of their dtype for each system."""
+
+    def multiply_blocks(
+        self, rows: Tensor, c: Csr, width: int, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor
+    ) -> Tensor:
+        """The values of C = A B, whose pattern holds all that the product can have and is that many blocks wide."""
+
+    def tile_blocks(
+        self, rows: Tensor, csr: Csr, values: Tensor, left: Tensor, right: Tensor, tile: int, dtype: torch.dtype
+    ) -> Tensor:
+        """diag(left) A diag(right) as the values of an `Update`, on the pattern that `indexing.tiled` gives."""
 
     def factor_incompletely(self, csr: Csr, diagonal: Tensor, lower: Any, values: Tensor) -> Tensor:
         """ILU(0): U, and L without its ones, in A's places. `diagonal` is where each row's pivot is, and `lower` is

@@ -25,6 +25,7 @@ from .._kernels.interface import (
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
 from .._sparse.indices import members
+from .._sparse.indices.positions import distinct_entries
 from .._sparse.indices.structure import Structure
 from .._sparse.matrix import SparseMatrix
 from .._sparse.operands import is_single
@@ -315,10 +316,21 @@ class StoredOperator(SquareOperator):
     def sign_normalised(self) -> Tensor:
         """`row_major`, with each system negated whose diagonal is mostly negative, so that a preconditioner is positive
         definite wherever A is definite. A system that is not finite becomes zero, and so disturbs no other."""
-        values, (_, _, broken, _, positive, negative, *_) = self.row_major(), self.statistics_table
+        return self._with_normal_signs(self.row_major())
+
+    def _with_normal_signs(self, values: Tensor) -> Tensor:
+        _, _, broken, _, positive, negative, *_ = self.statistics_table
         if self._traits & NEGATIVE_DIAGONAL:
             values = values * members.at_entries(self.structure, (1 - 2 * (negative > positive)).to(values.dtype))
         return values if self.has_sound_rows else values.where(members.at_entries(self.structure, broken == 0), 0)
+
+    def whole_rows(self) -> Tensor:
+        """`sign_normalised`, followed by any entries of the rank's rows that are in other ranks' columns."""
+        return self.sign_normalised()
+
+    def whole_row_indices(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows and columns of those entries. Given a label for each row, this also has one for each column."""
+        return *distinct_entries(self.structure), labels
 
     def as_given(self, system: int) -> SparseMatrix:
         structure, values = members.one_system(self.given, self.given_values, system)

@@ -249,7 +249,7 @@ class Auto(LinearSolver):
         if is_cost_known and least < few_steps and factorisation.time(A, workload, symmetry) < few_steps:
             return self._factoring(method, patient)
         if advice is not None:
-            may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
+            may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload, advice)
             if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
                 return self._factoring(method, patient)
             first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)

@@ -315,8 +315,8 @@ class Factorisation(LinearSolver):
         """To factor and solve once. It is infinite if the factors would not fit in memory."""
 
     @abstractmethod
-    def may_be_fastest(self, A: Any, workload: Workload) -> bool:
-        """Whether it has enough of a chance against the best preconditioner to be worth an estimate."""
+    def may_be_fastest(self, A: Any, workload: Workload, rival: "Advice") -> bool:
+        """Whether it has enough of a chance against that preconditioner to be worth an estimate."""
 
     def start(self, state: Any, columns: int) -> Callable[[Problem], Result] | None:
         """Have the device factor every system. Returns a `solve` for every task that needs no wait, if there is one."""
@@ -339,6 +339,8 @@ class Advice(NamedTuple):
     """The steps after which it has failed."""
     expected_time: float
     """Of its set-up, a solve and an adjoint solve."""
+    is_slow_if_flat: bool = False
+    """Whether factors may beat it on a mesh in 2D even on a GPU."""
 
 
 Compiled = tuple[Tensor | None, Sweeps | None]
@@ -350,6 +352,12 @@ class Preconditioner(LinearSolver):
 
     for_hermitian = False
     """Whether the method needs it Hermitian and positive definite. Then it also serves as its own adjoint."""
+
+    may_round = False
+    """Whether the method still converges as fast if it is applied in single precision."""
+
+    takes_internal_order = False
+    """Whether a compiled loop with it runs in the pattern's internal order. Any sweeps are then for that order."""
 
     is_variable = False
     """Whether it may act differently each time, which only a flexible method allows for."""
@@ -397,7 +405,7 @@ class Preconditioner(LinearSolver):
 
 
 class Identity(Preconditioner):
-    name, is_by_system, is_always_definite = "none", False, True
+    name, is_by_system, is_always_definite, takes_internal_order = "none", False, True, True
 
     def as_map(self, state: None, A: Operator) -> LinearMap:
         return lambda r: r

@@ -27,14 +27,17 @@ from ..interface import (
     Triangle,
 )
 from ..profile import Profile
-from ..sweeps import Sweep, tabulate
-from . import balance, equilibrated, products, set_up, triangular
+from . import balance, equilibrated, incomplete, products, triangular
 from . import matrix as matrix_kernels
 from . import sweeps as sweep_kernels
+from .blocks import blocks_times, multiply_blocks, tile_blocks
 from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
 from .memory import new_result
 from .openmp import available_threads
+from .sweeps import arrange_sweeps
+
+__all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "tile_blocks"]
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
 IS_ASYNCHRONOUS = False
@@ -214,26 +217,12 @@ def substitute(schedule: tuple[Any, ...], values: Tensor, b: Tensor) -> tuple[Te
     return x, torch.from_numpy(failed * float(Status.NON_FINITE)).view(1, 1, 1)
 
 
-def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
-    return tabulate(sweeps, scratch, lambda schedule: (*(array.ctypes.data for array in schedule[:-1]), schedule[-1]))
-
-
-def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
-    z, given = torch.empty_like(r), as_tasks(r)
-    scratch = np.empty((len(given), sweeps.scratch), given.dtype)
-    sweep_kernels.apply_sweeps(len(given), sweeps.work, sweeps.table.numpy(), r.shape[1], given, as_tasks(z), scratch)
-    return z
-
-
-def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    result = new_result(a_values, (len(a_values), len(c.cols)))
-    operands = [tuple(t.numpy() for t in (*csr, values)) for csr, values in ((c, result), (a, a_values), (b, b_values))]
-    accumulators = np.zeros((available_threads(), 1 + int(b.cols.max())), result.numpy().dtype)
-    set_up.multiply_sparse(len(result), len(a.cols) * (1 + len(b.cols) // len(b.starts)), *operands, accumulators)
-    return result
+def run_sweeps(sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
+    arrays = (vectors.flatten(0, 1).numpy().view(np.uint8) for vectors in (r, z, scratch))
+    sweep_kernels.run_sweeps(r.shape[0] * r.shape[1], sweeps.work, sweeps.table.numpy(), r.shape[1], *arrays)
 
 
 def factor_incompletely(csr: Csr, diagonal: Tensor, lower: object, values: Tensor) -> Tensor:
     factors = values.clone()
-    set_up.factor_incompletely(len(values), len(csr.cols), *(t.numpy() for t in (*csr, diagonal, factors)))
+    incomplete.factor_incompletely(len(values), len(csr.cols), *(t.numpy() for t in (*csr, diagonal, factors)))
     return factors

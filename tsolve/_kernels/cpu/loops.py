@@ -55,7 +55,7 @@ def prepare(
     if sweeps is None and not method.restart:
         interleaving = interleaving_for(layout, *given.shape[:2], is_complex=r.is_complex())
     tasks, run = math.prod(interleaving.counts(*given.shape[:2])), _METHODS[method.name]
-    scratch = np.empty((tasks, 0 if sweeps is None else sweeps.scratch), given.dtype)
+    scratch = np.empty((tasks, 0 if sweeps is None else sweeps.scratch * sweeps.dtype.itemsize), np.uint8)
 
     if interleaving.width == 1:
         rhs, shadows, x = (array.reshape(tasks, -1) for array in (given, shadows, result))
@@ -111,7 +111,7 @@ def plan(layout: OffsetCsr, solve: SmallSolve) -> Execution | None:
         with np.errstate(all="ignore"):
             inverses = 1 / divisors
         iterate, x, r = np.zeros(rhs.shape, a.dtype), np.empty_like(rhs), np.empty_like(rhs)
-        work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), a.dtype)
+        work, scratch = np.empty((tasks, vectors, n), a.dtype), np.empty((tasks, 0), np.uint8)
         run(tasks, *pattern, a, inverses, None, rhs, rhs, iterate, work, scratch, state, solve.steps)
         if solve.is_uneven:
             scaling, step = (ones, ones, found[-1]), (iterate, rhs[:0], norms[0, :0])

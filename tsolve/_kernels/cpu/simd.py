@@ -146,13 +146,15 @@ def anywhere(typing_context: Any, condition: Any) -> Any:
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, kind: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    is_pointer = isinstance(signature.args[0], types.CPointer)
+    data = values[0] if is_pointer else context.make_array(signature.args[0])(context, builder, values[0]).data
     return builder.bitcast(builder.gep(data, [values[1]]), context.get_value_type(kind).as_pointer())
 
 
 @intrinsic
 def load(typing_context: Any, array: Any, index: Any, like: Any) -> Any:
-    """A value of the same type as `like`, from the memory that starts at a flat index of a contiguous array."""
+    """A value of the same type as `like`, from the memory that starts at a flat index of a contiguous array or a
+    pointer."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, signature, values, like), align=1)
@@ -166,6 +168,23 @@ def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(values[2], _address(context, builder, signature, values, value), align=1)
 
     return types.void(array, types.int64, value), generate
+
+
+@intrinsic
+def zero_pack(typing_context: Any, array: Any, lanes: Any) -> Any:
+    """Of the array's dtype, and as wide as the tuple `lanes` is long. For one lane it is a scalar."""
+    result = SimdPack(array.dtype, len(lanes)) if len(lanes) > 1 else array.dtype
+    return result(array, lanes), lambda context, builder, signature, values: context.get_constant_null(result)
+
+
+@intrinsic
+def lane_of(typing_context: Any, pack: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = cgutils.alloca_once_value(builder, values[0])
+        lanes = builder.bitcast(memory, context.get_value_type(element(pack)).as_pointer())
+        return builder.load(builder.gep(lanes, [values[1]]))
+
+    return element(pack)(pack, types.int64), generate
 
 
 def record_of(dtype: np.dtype[Any], width: int) -> np.dtype[Any]:

@@ -36,6 +36,8 @@ inline_in_order = numba.njit(fastmath={"contract"}, forceinline=True, **_OPTIONS
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("interface.py")]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
+_stand_alone: list[Any] = []
+
 
 class LaunchDescriptor(NamedTuple):
     """How one kernel call divides its tasks among threads. Every thread gets a copy, which lasts for that call."""
@@ -62,6 +64,16 @@ def kernel(member: Callable[..., None]) -> Callable[..., None]:
 
 def kernel_in_order(member: Callable[..., None]) -> Callable[..., None]:
     return _launcher(jit_in_order(member))
+
+
+def stand_alone(function: Callable[..., Any], signature: Any) -> int:
+    """The address of the function's machine code, for kernels to call. It is kept for the life of the process."""
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    options = _OPTIONS | {"no_cpython_wrapper": False}  # Numba cannot load a function from its cache without one.
+    _stand_alone.append(dispatcher := cached(numba.njit(fastmath={"contract"}, **options)(function)))
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature.args]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
 def _launcher(member: Any) -> Callable[..., None]:

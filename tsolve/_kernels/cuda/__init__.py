@@ -23,7 +23,8 @@ from .formats.equilibrate import equilibrate
 from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
 from .krylov.small import plan
-from .preconditioners import apply_sweeps, arrange_sweeps, factor_incompletely, invert, multiply_sparse
+from .preconditioners import arrange_sweeps, factor_incompletely, invert, run_sweeps
+from .preconditioners.blocks import blocks_times, multiply_blocks, tile_blocks
 from .products.entries import sampled_product, sampled_sparse_product, sum_runs
 from .products.multiplier import Multiplier, suits_blocks
 from .runtime.graphs import is_capturing, keep_for_replay
@@ -33,18 +34,20 @@ from .runtime.transfers import read, upload
 from .triangular.schedule import Schedule
 
 __all__ = [
-    "apply_sweeps",
     "arrange_sweeps",
+    "blocks_times",
     "factor_incompletely",
     "in_use",
     "invert",
     "is_capturing",
     "keep_for_replay",
-    "multiply_sparse",
+    "multiply_blocks",
     "read",
+    "run_sweeps",
     "sampled_product",
     "sampled_sparse_product",
     "sum_runs",
+    "tile_blocks",
     "upload",
 ]
 

@@ -11,17 +11,20 @@ from torch import Tensor
 from ..indexing import Csr, as_systems, expand_starts, product_shape
 from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Reals, Residual, Scaling, Step
 from ..profile import Profile
+from .blocks import blocks_times, multiply_blocks, tile_blocks
 from .residuals import equilibrated_residual_from, residual_from, widen
-from .sweeps import apply_sweeps, arrange_sweeps, factor_incompletely, multiply_sparse
+from .sweeps import arrange_sweeps, factor_incompletely, run_sweeps
 from .triangular import schedule, substitute
 
 __all__ = [
-    "apply_sweeps",
     "arrange_sweeps",
+    "blocks_times",
     "factor_incompletely",
-    "multiply_sparse",
+    "multiply_blocks",
+    "run_sweeps",
     "schedule",
     "substitute",
+    "tile_blocks",
     "widen",
 ]
 

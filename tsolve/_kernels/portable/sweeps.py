@@ -1,46 +1,55 @@
-"""A preconditioner's sweeps, and the kernels that set one up, in torch operations."""
+"""A preconditioner's sweeps, and ILU(0), in torch operations."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..indexing import Csr, expand_starts
+from ..indexing import Csr
 from ..interface import ABSENT, GIVEN, RESULT, Sweeps
-from ..sweeps import Substitution, Sweep, tabulate
+from ..sweeps import DenseProduct, Gather, Scatter, Substitution, Sweep, tabulate
+from .blocks import blocks_times
+from .residuals import unit_of, widen
 from .triangular import substitute
 
 
-def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
-    return tabulate(sweeps, scratch, lambda _: ())
+def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int, dtype: torch.dtype, outer: torch.dtype) -> Sweeps:
+    return tabulate(sweeps, scratch, dtype, lambda _: 0, lambda _: ())
 
 
-def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
-    vectors = {ABSENT: r.new_zeros(()), GIVEN: r}
+def run_sweeps(sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
+    def vector(name: int) -> Tensor:
+        """With all that follows it."""
+        return r if name == GIVEN else z if name == RESULT else scratch[..., name:]
+
+    unit: Tensor | int = 1
     for sweep in sweeps.steps:
-        change = vectors[sweep.side]
-        if isinstance(sweep, Substitution):
-            vectors[sweep.target] = substitute(sweep.schedule, sweep.values, change.mT.contiguous())[0].mT
+        n, source, values = sweep.rows, vector(sweep.source), sweep.values
+        if isinstance(sweep, Scatter):
+            result = values[:, None] * source[..., :n] / unit
+            places = torch.arange(n, device=r.device) if sweep.indices is None else sweep.indices
+            vector(sweep.target)[..., places[places >= 0]] = result[..., places >= 0].to(z.dtype)
             continue
-        if sweep.csr is not None:
-            terms = sweep.values[:, None] * vectors[sweep.source][..., sweep.csr.cols]
-            rows = expand_starts(sweep.csr.starts, terms.shape[-1])
-            change = change - r.new_zeros(*r.shape[:2], sweep.rows).index_add_(-1, rows, terms)
-        change = change if sweep.weights is None else sweep.weights[:, None] * change
-        vectors[sweep.target] = vectors[sweep.base] + sweep.factor * change
-    return vectors[RESULT].contiguous()
-
-
-def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    result, width = a_values.new_zeros(len(a_values), len(c.cols)), 1 + int(c.cols.max())
-    places, a_rows = rows.long() * width + c.cols, expand_starts(a.starts, len(a.cols))
-    lengths = b.starts.diff()[a.cols]
-    for k in range(int(lengths.max())):
-        live = (lengths > k).nonzero().squeeze(1)
-        at = b.starts[a.cols[live]] + k
-        place = torch.searchsorted(places, a_rows[live].long() * width + b.cols[at])
-        result.index_add_(1, place, a_values[:, live] * b_values[:, at])
-    return result
+        if isinstance(sweep, Gather):
+            taken = source[..., :n] if sweep.indices is None else source[..., sweep.indices] * (sweep.indices >= 0)
+            result = values[:, None] * taken
+            unit = unit_of(result.abs().mean(-1, keepdim=True)) if sweep.finds_unit else 1
+            result = unit * result
+        elif isinstance(sweep, Substitution):
+            result = substitute(sweep.schedule, values, source[..., :n].mT.contiguous())[0].mT
+        elif isinstance(sweep, DenseProduct):
+            result = widen(source[..., :n]) @ values.view(-1, n, n).mT
+        else:
+            size, count = sweep.tile, len(sweep.csr.cols)
+            tiles, whole = (
+                values[:, : count * size**2].view(len(values), count, size, size),
+                source.shape[-1] // size * size,
+            )
+            result = torch.stack([blocks_times(sweep.csr, tiles, x[:, :whole]) for x in source.unbind(1)], 1)
+            result *= sweep.factor
+            for name, factor in ((sweep.base, 1), (sweep.side, sweep.side_factor)):
+                result += 0 if name == ABSENT else factor * vector(name)[..., :n]
+        vector(sweep.target)[..., :n] = result
 
 
 def factor_incompletely(csr: Csr, diagonal: Tensor, lower: object, values: Tensor) -> Tensor:

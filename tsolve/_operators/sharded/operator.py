@@ -12,6 +12,7 @@ from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Packed, Residual, Scali
 from ..._kernels.portable.residuals import equilibrated_residual_from, residual_from, widen
 from ..._kernels.probes import probe
 from ..._kernels.readback import Reader
+from ..._sparse.indices.positions import distinct_entries
 from ..stored import StoredForm, StoredOperator, non_finite_entry
 from .shard import Shard
 
@@ -132,6 +133,18 @@ class ShardedOperator(StoredOperator):
             products, self.unscaled.diagonal, scaling, b, step, n=self.n, total=ranks.total, largest=ranks.largest
         )
         return self._minding_overflow(result)
+
+    def whole_rows(self) -> Tensor:
+        assert not self.is_adjoint
+        coupling = self.shard.coupling.structure.by_rows.gather(self._coupling)
+        return self._with_normal_signs(torch.cat((self.row_major(), coupling), 1))
+
+    def whole_row_indices(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The ghosts' columns come after the rank's own."""
+        shard, (rows, cols), ghosts = self.shard, distinct_entries(self.structure), self.shard.halo.fetch(labels[None])
+        on_rim, at_ghost = distinct_entries(shard.coupling.structure)
+        rows, cols = torch.cat((rows, shard.rim[on_rim].to(rows.dtype))), torch.cat((cols, shard.height + at_ghost))
+        return rows, cols, torch.cat((labels, ghosts()[0]))
 
     def non_finite_entry(self, system: int) -> str | None:
         return non_finite_entry(*self.shard.coordinates(), self.values[system])

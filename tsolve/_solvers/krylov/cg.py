@@ -12,6 +12,7 @@ from .monitor import Monitor
 
 class CG(Krylov):
     name = loop = "cg"
+    allows_rounding = True
     requires, products = Symmetry.DEFINITE, 1
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:

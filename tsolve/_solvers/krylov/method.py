@@ -26,11 +26,13 @@ from ..._kernels.probes import probe
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
 from ..._operators.ranks import ALONE
+from ..._sparse.indices.bandwidth import internal_order
 from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
 from ..repeat import MOST_TASKS, MOST_WORK
 from .monitor import Monitor
+from .reordered import loop_in_order
 from .stalls import FIRST_CHECK, StallWatch
 
 # The kernels count the steps of a launch in 32 bits.
@@ -54,6 +56,9 @@ class Krylov(LinearSolver):
     is_flexible = False
     """Whether it allows for a preconditioner that varies."""
 
+    allows_rounding = False
+    """Whether it updates x and r with the same preconditioned vector, so that errors in that do little harm."""
+
     loop: str | None = None
     """The name of its compiled loop, if the kernels have one."""
 
@@ -73,8 +78,8 @@ class Krylov(LinearSolver):
 
     def with_preconditioner(self, preconditioner: Preconditioner) -> Self:
         for_hermitian = self.requires >= Symmetry.HERMITIAN
-        if for_hermitian != preconditioner.for_hermitian:
-            preconditioner = preconditioner.configured(for_hermitian=for_hermitian)
+        if (for_hermitian, self.allows_rounding) != (preconditioner.for_hermitian, preconditioner.may_round):
+            preconditioner = preconditioner.configured(for_hermitian=for_hermitian, may_round=self.allows_rounding)
         return self.configured(preconditioner=preconditioner)
 
     def step_time(self, workload: Workload) -> float:
@@ -116,12 +121,17 @@ class Krylov(LinearSolver):
         r = problem.b
         return probe(r, problem.restarts).expand_as(r).contiguous() if self.has_shadow and problem.restarts else r
 
+    def _loop(self, recurrence: Recurrence, A: Any, compiled: Compiled, r: Tensor, table: Tensor) -> Loop:
+        if self.preconditioner.takes_internal_order and (order := internal_order(A.structure)) is not None:
+            return loop_in_order(order, recurrence, A, compiled, r, table)
+        return A.kernels.LOOPS.prepare(recurrence, A.packed, *compiled, r, table)
+
     def _run_compiled(self, compiled: Compiled, problem: Problem) -> Result:
         A, r, budget, sweeps = problem.A, problem.b, problem.budget, compiled[1]
         assert self.loop is not None
         recurrence, loops = Recurrence(self.loop, self._shadow(problem), self.cycle_length(problem)), A.kernels.LOOPS
         if (table := problem.loop_state) is not None:
-            loop = loops.prepare(recurrence, A.packed, *compiled, r, table)
+            loop = self._loop(recurrence, A, compiled, r, table)
             loop.advance(min(int(budget), _MOST_STEPS), None)
             return Result(loop.x, table)
 
@@ -130,7 +140,7 @@ class Krylov(LinearSolver):
             state[budget == 0, STATUS] = Status.ITERATION_LIMIT
             running, most = int(np.count_nonzero(budget)), budget.max()
         table = A.kernels.upload(state.copy() if problem.listener else state, r.device)
-        loop = loops.prepare(recurrence, A.packed, *compiled, r, table)
+        loop = self._loop(recurrence, A, compiled, r, table)
         passes = 1 + recurrence.restart // 4 + (0 if sweeps is None else sweeps.work // A.packed.layout.work)
 
         def steps_for(running: int) -> int:

@@ -61,10 +61,10 @@ class _Inverses(SweepState):
         stand_ins = torch.diag_embed(reciprocal_or_zero(row_norms) + (row_norms == 0))
         self._inverses = inverses.where(is_sound[..., None, None], stand_ins)
 
-    def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
+    def sweeps(self, A: StoredOperator, *, adjoint: bool) -> tuple[list[Sweep], int]:
         inverses = (self._inverses.mH if adjoint else self._inverses).resolve_conj().flatten(1)
         values = inverses.index_select(1, self._blocks.places).to(self._dtype)
-        return [Update(self._n, RESULT, source=GIVEN, csr=self._blocks.csr, values=values, factor=-1.0)], 0
+        return [Update(self._n, RESULT, GIVEN, self._blocks.csr, values)], 0
 
 
 class BlockInverses(SweepPreconditioner):

@@ -1,4 +1,4 @@
-"""Patterns with a whole diagonal, and the scalings that incomplete factors and multigrid take from it."""
+"""Patterns with a whole diagonal, with the int32 indices that the preconditioners take."""
 
 from typing import NamedTuple
 
@@ -60,24 +60,3 @@ def diagonal_of(structure: Structure) -> Tensor:
 
 def reciprocal_or_zero(x: Tensor) -> Tensor:
     return x.reciprocal().nan_to_num_(0, 0, 0)
-
-
-def times_vector(structure: Structure, values: Tensor, x: Tensor) -> Tensor:
-    """(copies, entries) values times (copies, n) vectors."""
-    return structure.product(values, x[..., None]).squeeze(-1)
-
-
-def l1_diagonal(pattern: Completion, values: Tensor) -> Tensor:
-    """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|. No eigenvalue of D⁻¹ A exceeds 1, however the unknowns are scaled."""
-    scales = unit_scales(pattern, values)
-    return times_vector(pattern.structure, values.abs(), scales) / scales
-
-
-def unit_scales(pattern: Completion, values: Tensor) -> Tensor:
-    """The S that gives S A S a diagonal of modulus 1, where it is not zero."""
-    return pattern.structure.by_rows.take(values, pattern.diagonal).abs().rsqrt_().nan_to_num_(posinf=1)
-
-
-def on_adjoint(structure: Structure, values: Tensor) -> Tensor:
-    """From values in the structure's own order to those of its conjugate transpose, in row-major order."""
-    return structure.by_cols.gather(values).conj_physical()

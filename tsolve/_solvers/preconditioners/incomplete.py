@@ -20,23 +20,33 @@ from ..._operators.stored import StoredOperator
 from ..._sparse.indices.positions import distinct_entries
 from ..._sparse.indices.structure import Structure
 from ..protocol import Preconditioner, Workload
-from .completion import Completion, completed, l1_diagonal, times_vector, whole_diagonal
+from .completion import Completion, completed, whole_diagonal
 from .sweeps import SweepPreconditioner, SweepState
 
 _FIRST_SHIFT, _SHIFT_GROWTH = 1e-3, 4
+
+
+def _times_vector(structure: Structure, values: Tensor, x: Tensor) -> Tensor:
+    return structure.product(values, x[..., None]).squeeze(-1)
+
+
+def _l1_diagonal(pattern: Completion, values: Tensor) -> Tensor:
+    """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|, which dominates its row however the unknowns are scaled."""
+    scales = pattern.structure.by_rows.take(values, pattern.diagonal).abs().rsqrt_().nan_to_num_(posinf=1)
+    return _times_vector(pattern.structure, values.abs(), scales) / scales
 
 
 def _factor(pattern: Completion, values: Tensor, size_of: Callable[[Tensor], Tensor], reader: Reader) -> Tensor:
     """The factors of each system, with the least shift that leaves every pivot's size above rounding level."""
     structure, diagonal, orientation = pattern.structure, pattern.diagonal, pattern.structure.by_rows
     given = orientation.take(values, diagonal)
-    row_norms = times_vector(structure, values.abs(), torch.ones_like(given.real))
+    row_norms = _times_vector(structure, values.abs(), torch.ones_like(given.real))
     row_norms = row_norms.where(row_norms > 0, 1).clamp(max=torch.finfo(values.dtype).max / 8)  # So the shifts end.
     # A diagonal entry that is lost in its row's rounding errors is no measure of a shift, unless it is small only
     # because of its unknown's scale.
     least = torch.finfo(values.dtype).eps ** 0.5
     sizes = given.abs()
-    scale = sizes.where((sizes > least * row_norms) | (sizes > least**0.5 * l1_diagonal(pattern, values)), row_norms)
+    scale = sizes.where((sizes > least * row_norms) | (sizes > least**0.5 * _l1_diagonal(pattern, values)), row_norms)
     direction = given.sgn().where(size_of(given) > 0, 1) * scale
 
     schedule, shift, shifted = orientation.schedule(upper=False, unit=True), row_norms.new_zeros(len(values), 1), values
@@ -59,7 +69,7 @@ class _Factors(SweepState):
         super().__init__(A)
         self._structure, self._values, self._is_cholesky = structure, values, is_cholesky
 
-    def sweeps(self, *, adjoint: bool) -> tuple[list[Sweep], int]:
+    def sweeps(self, A: StoredOperator, *, adjoint: bool) -> tuple[list[Sweep], int]:
         """M solves with L and then U, and Mᴴ with Uᴴ and then Lᴴ. For IC(0), both solve with G and then Gᴴ."""
         structure, n = self._structure, self._structure.shape[0]
         sweeps: list[Sweep] = []

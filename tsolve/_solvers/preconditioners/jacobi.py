@@ -12,7 +12,7 @@ from ..protocol import Compiled, Preconditioner
 class Jacobi(Preconditioner):
     """Its state is the (systems, n) inverse of the diagonal, or for CG and MINRES of the diagonal's modulus."""
 
-    name, needs_entries, is_always_definite = "jacobi", True, True
+    name, needs_entries, is_always_definite, takes_internal_order = "jacobi", True, True, True
 
     is_optional = False
     """Whether it leaves alone a matrix with a zero on its diagonal."""

@@ -1,5 +1,7 @@
 """Whole Krylov iterations, each as one kernel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,14 @@ def prepare(
     method: Recurrence, matrix: Packed, inverse_diagonal: Tensor | None, sweeps: Sweeps | None, r: Tensor, state: Tensor
 ) -> Loop:
     (systems, columns, n), name = r.shape, method.name
-    kind = {"jacobi": inverse_diagonal is not None, "sweeps": sweeps is not None}
+    kind: dict[str, Any] = {"jacobi": inverse_diagonal is not None, "sweeps": sweeps and sweeps.dtype}
     teams = matrix.layout.teams(name, name, r.dtype, systems, columns, **kind)
     padded_columns = columns + -columns % teams.column_block
     vectors = method.work_vectors(sweeps) + teams.further_vectors
     x, work = torch.empty_like(r), r.new_empty(systems * padded_columns * vectors * n)
     shadow = r if method.shadow is None else method.shadow
     projections = method.projections(r) if method.restart else None
-    M = sweeps_argument(sweeps, r)
+    M = sweeps_argument(sweeps, sweeps and r.new_empty(systems, columns, sweeps.scratch, dtype=sweeps.dtype))
 
     def advance(steps: int, finished: Mask | None) -> None:
         arrays = matrix.values, inverse_diagonal, r, shadow, x, work, projections, columns, vectors, steps

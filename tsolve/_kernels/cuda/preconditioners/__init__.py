@@ -8,59 +8,48 @@ from torch import Tensor
 from ... import portable
 from ...indexing import Csr
 from ...interface import Sweeps
-from ...sweeps import Substitution, Sweep, tabulate
+from ...sweeps import DenseProduct, Gather, Scatter, Substitution, Sweep, Update, tabulate
 from ..runtime.compiler import MAX_THREADS, Program
 from ..runtime.graphs import is_capturing
-from ..runtime.launcher import WARP, FlatLaunch, Word, in_use, kernel, lane_bits
+from ..runtime.launcher import WARP, Word, in_use, kernel
 from ..runtime.teams import launch_teams
 from ..triangular.schedule import Schedule
 
 # A warp's share of the sweeps' entries, below which another block would cost more than it saves.
 _WORK_FOR_A_WARP = 1024
 
-# The entries of a row of A that one lane looks up, for one entry of A B.
-_LOOKUPS_PER_LANE = 16
+# As in sweeps.cuh.
+_CODES = {Substitution: 0, DenseProduct: -1, Gather: -2, Scatter: -3}
 
 # A block inverts a larger matrix more slowly than the libraries, which use the whole device.
 _LARGEST_FOR_ONE_BLOCK = 256
 
 
 def _program(like: Tensor) -> Program:
-    return Program("preconditioners", like.dtype, torch.int32)
+    return Program("preconditioners", like.dtype, torch.int32, scratch=like.dtype)
 
 
 def _sparse(csr: Csr, values: Tensor) -> tuple[Word, ...]:
     return len(csr.starts) - 1, len(csr.cols), *csr, values
 
 
-def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int) -> Sweeps:
+def _code(sweep: Sweep) -> int:
+    return sweep.tile if isinstance(sweep, Update) else _CODES[type(sweep)]
+
+
+def arrange_sweeps(sweeps: Sequence[Sweep], scratch: int, dtype: torch.dtype, outer: torch.dtype) -> Sweeps:
     """All the substitutions reuse the scratch space after the vectors for their helper rows (see triangular.cuh)."""
     helpers = max((sweep.schedule.helpers for sweep in sweeps if isinstance(sweep, Substitution)), default=0)
-    return tabulate(sweeps, scratch + helpers, lambda schedule: (*schedule.for_one_column(), scratch))
+    return tabulate(sweeps, scratch + helpers, dtype, _code, lambda schedule: (*schedule.for_one_column(), scratch))
 
 
-def sweeps_argument(sweeps: Sweeps | None, like: Tensor) -> tuple[Word, ...]:
-    """With scratch space for each task of `like`."""
-    if sweeps is None:
-        return None, 0, 0, None
-    return sweeps.table, len(sweeps.table), sweeps.scratch, like.new_empty(*like.shape[:2], sweeps.scratch)
+def sweeps_argument(sweeps: Sweeps | None, scratch: Tensor | None) -> tuple[Word, ...]:
+    return (None, 0, 0, None) if sweeps is None else (sweeps.table, len(sweeps.steps), sweeps.scratch, scratch)
 
 
-def apply_sweeps(sweeps: Sweeps, r: Tensor) -> Tensor:
-    z, arguments = torch.empty_like(r), sweeps_argument(sweeps, r)
-    warps = sweeps.work // _WORK_FOR_A_WARP
-    launch_teams(_program(r), "apply_sweeps", r, *r.shape[:2], warps, r.shape[2], arguments, r, z)
-    return z
-
-
-def multiply_sparse(rows: Tensor, c: Csr, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    result, entries = a_values.new_empty(len(a_values), len(rows)), len(rows)
-    bits = lane_bits(len(a.cols) / len(a.starts) / _LOOKUPS_PER_LANE)
-    function = kernel(_program(result), "multiply_sparse", result.device)
-    operands = _sparse(a, a_values), _sparse(b, b_values), entries, rows, c.cols, bits
-    FlatLaunch(function, len(result), entries << bits, *operands)(result.data_ptr())
-    in_use(*a, *b, rows, c.cols)
-    return result
+def run_sweeps(sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
+    program, warps = _program(r)._replace(scratch=sweeps.dtype), sweeps.work // _WORK_FOR_A_WARP
+    launch_teams(program, "run_sweeps", r, *r.shape[:2], warps, r.shape[2], sweeps_argument(sweeps, scratch), r, z)
 
 
 def factor_incompletely(csr: Csr, diagonal: Tensor, lower: Schedule, values: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
-// A preconditioner's sweeps by themselves, and the numeric phases that set one up on patterns that are known.
-#include "flat.cuh"
+// A preconditioner's sweeps by themselves, ILU(0) on a pattern that is known, and small dense inverses.
 #include "sweeps.cuh"
 
-TEAM_KERNEL apply_sweeps(LaunchDescriptor launch, int64 n, Sweeps M, const Value* given, Value* results) {
+TEAM_KERNEL run_sweeps(LaunchDescriptor launch, int64 n, Sweeps M, const Value* given, Value* results) {
   Team team(launch);
   M.apply(launch, team, given + launch.task() * n, results + launch.task() * n);
 }
@@ -12,33 +11,6 @@ struct Sparse {
   const int *starts, *cols;
   Value* values;
 };
-
-// The first place from `at` to `end` whose column is not below this one.
-inline int first_not_below(const int* __restrict__ cols, int at, int end, int col) {
-  while (at < end) {
-    const int middle = at + (end - at) / 2;
-    if (cols[middle] < col) at = middle + 1;
-    else end = middle;
-  }
-  return at;
-}
-
-// A B at the given entries. A group of 2^lane_bits lanes shares out the entry's row of A.
-FLAT_KERNEL multiply_sparse(Flat flat, Sparse a, Sparse b, int64 entries, const int* __restrict__ rows,
-                            const int* __restrict__ cols, int64 lane_bits, Value* __restrict__ result) {
-  const int lanes = 1 << lane_bits, own_lane = threadIdx.x & (lanes - 1);
-  const int64 group = flat.thread() >> lane_bits, entry = min(group, entries - 1);
-  const Value *left = a.values + flat.system() * a.entries, *right = b.values + flat.system() * b.entries;
-  const int row = rows[entry], col = cols[entry], end = a.starts[row + 1];
-  Value sum(0);
-  for (int at = a.starts[row] + own_lane; at < end; at += lanes) {
-    const int inner = a.cols[at], last = b.starts[inner + 1];
-    const int theirs = first_not_below(b.cols, b.starts[inner], last, col);
-    if (theirs < last && b.cols[theirs] == col) sum = sum + left[at] * right[theirs];
-  }
-  sum = warp_sum(sum, lanes);
-  if (own_lane == 0 && group == entry) result[flat.system() * entries + entry] = sum;
-}
 
 // Gaussian elimination in place, dropping whatever falls outside the pattern. A warp has a row, and waits for each
 // row above that it needs. It cannot deadlock, for the reasons that triangular.cuh gives: rows are in level order.

@@ -81,6 +81,8 @@ class Program(NamedTuple):
     """The lanes that share a row, or in a resident loop the rows that a thread processes at once."""
     jacobi: bool = False
     sweeps: bool = False
+    scratch: torch.dtype = torch.float32
+    """Of the sweeps' vectors and matrices."""
     streaming: bool = False
     resident: bool = False
     """Whether a Krylov loop keeps its vectors in shared memory ("on the chip")."""

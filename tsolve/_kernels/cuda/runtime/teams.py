@@ -92,11 +92,13 @@ class Storage:
         columns: int,
         *,
         jacobi: bool = False,
-        sweeps: bool = False,
+        sweeps: torch.dtype | None = None,
     ) -> Teams:
+        """`sweeps` is the dtype of their scratch space, if there are any."""
         if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is not None:
             return teams
-        program = self.program._replace(source=source, stored=dtype, jacobi=jacobi, sweeps=sweeps)
+        program = self.program._replace(source=source, stored=dtype, jacobi=jacobi)
+        program = program if sweeps is None else program._replace(sweeps=True, scratch=sweeps)
         if source in _LOOPS:
             return self._teams.keep(key, self._teams_for_loop(program, systems, columns))
         return self._teams.keep(key, self._form_teams(program, name, systems * columns))
@@ -110,7 +112,7 @@ class Storage:
         columns: int,
         *arguments: Argument,
         jacobi: bool = False,
-        sweeps: bool = False,
+        sweeps: torch.dtype | None = None,
         finished: Mask | None = None,
     ) -> None:
         """Launch name(descriptor, matrix, *arguments) with one team for each column block. A wave whose tasks are all

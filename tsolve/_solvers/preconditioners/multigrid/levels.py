@@ -1,124 +1,110 @@
 """The numbers of a hierarchy, on the patterns of its coarsenings.
 
-An equilibrated matrix is scaled anew for each set of values, so the coarsenings are kept in the user's units. `units`
-then holds the (copies, n) factors that bring a vector from those to the finest level's.
+They are computed in double precision. A coarse matrix is what is left when the large entries of the fine one cancel, so
+rounding those to single precision could make it indefinite.
+
+An equilibrated matrix is scaled anew for each set of values, so the near-nullspace is kept in the user's units. `units`
+then holds the (systems, n) factors that bring a vector from those to the finest level's.
 """
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...._kernels import kernels_for
-from ...._kernels.portable import widen
-from ...._kernels.readback import Reader
 from ...._sparse.indices.structure import Structure
-from ..completion import Completion, l1_diagonal, on_adjoint, reciprocal_or_zero
+from ..completion import reciprocal_or_zero
 from . import strength
-from .coarsening import Coarsening, coarsen, filtered_values, first_vector
-
-# A level with at most this many unknowns is solved by its dense inverse.
-_FEW_UNKNOWNS = 200
-
-# Its singular values from this share of the largest are inverted, whatever the rounding errors.
-_NEVER_NOISE = 1e-3
-
-_PROJECTOR_POWER = 8
-
-
-class Transfer(NamedTuple):
-    structure: Structure
-    values: Tensor
-    adjoint_values: Tensor
+from .coarsening import Basis, Coarsening, basis_of, coarsen, filtered
+from .coarsest import is_small_enough
+from .grid import Matrix, take_blocks
 
 
 class Level(NamedTuple):
-    structure: Structure
-    values: Tensor
-    weights: Tensor
-    """The smoother's D⁻¹."""
-    prolongator: Transfer | None = None
-    inverse: Tensor | None = None
+    A: Matrix
+    diagonal: Tensor
+    """The smoother's D."""
+    way: Coarsening | None = None
+    P: Tensor | None = None
+    R: Tensor | None = None
+    """Pᴴ."""
+
+
+class Plan(NamedTuple):
+    """What is chosen from one set of values, and kept."""
+
+    ways: list[Coarsening]
+    bases: list[Basis]
+    is_stretched: bool
+    has_inverse: bool = False
+    """Whether the last level is small enough for one. If not, it is only smoothed."""
+
+    def with_nullspace(self, nullspace: Tensor, eps: float) -> "Plan":
+        """On the same aggregates."""
+        bases = []
+        for way in self.ways:
+            basis, nullspace = basis_of(way, nullspace, eps)
+            bases.append(basis)
+        return self._replace(bases=bases)
 
 
 def _multiply(c: Structure, a: Structure, a_values: Tensor, b: Structure, b_values: Tensor) -> Tensor:
-    at_c, at_a, at_b = (structure.by_rows.sorting.csr for structure in (c, a, b))
-    return c.by_rows.kernels.multiply_sparse(c.rows, at_c, at_a, a_values, at_b, b_values)
+    at_c, at_a, at_b = c.by_rows.sorting.csr, a.by_rows.sorting.csr, b.by_rows.sorting.csr
+    return c.by_rows.kernels.multiply_blocks(c.rows, at_c, c.shape[1], at_a, a_values, at_b, b_values)
 
 
-def _descend(fine: Completion, values: Tensor, way: Coarsening, units: Tensor | None) -> tuple[Level, Tensor]:
-    """The level, and the values of the next."""
-    A, F, P = fine.structure, way.filtered.structure, way.prolongator
-    weights = reciprocal_or_zero(l1_diagonal(fine, values))
-    filtered = filtered_values(fine, way.filtered, way.nullspace, values, units)
-    of_filtered = weights if filtered is values else reciprocal_or_zero(l1_diagonal(way.filtered, filtered))
-    smoother = F.by_rows.take((-way.damping * of_filtered).to(values.dtype), F.rows).mul_(filtered)
-    smoother.index_add_(1, way.filtered.diagonal, torch.ones_like(weights, dtype=values.dtype))
+def _times_rows(pattern: Structure, values: Tensor, factors: Tensor) -> Tensor:
+    """The factors of each block's rows, in a shape that broadcasts to its own."""
+    return take_blocks(factors.view(len(factors), pattern.shape[0], values.shape[2], 1), pattern.rows)
 
-    tentative = way.tentative_values.expand(len(values), -1)
+
+def _prolongator(A: Matrix, diagonal: Tensor, way: Coarsening, basis: Basis, units: Tensor | None) -> Tensor:
+    vector, T = basis
     if units is not None:
-        tentative = tentative * way.tentative.by_rows.take(units, way.tentative.rows)
-    p = _multiply(P, F, smoother, way.tentative, tentative.contiguous())
-    transfer = Transfer(P, p, on_adjoint(P, p))
-    applied = _multiply(way.applied, A, values, P, p)
-    coarse = _multiply(way.coarse.structure, P.transposed(), transfer.adjoint_values, way.applied, applied)
-    return Level(A, values, weights.to(values.dtype), transfer), coarse
+        vector, T = vector * units, T * _times_rows(way.tentative.own, T, units)
+    T = T.expand(len(diagonal), -1, -1, -1).contiguous()
+    if not way.damping:
+        return T
+    F, pattern = filtered(A, way.filter, vector), way.prolongator.own
+    weights = reciprocal_or_zero(diagonal if F is A else F.l1_diagonal()).mul_(-way.damping)
+    P = _multiply(pattern, F.grid.pattern, F.values, way.tentative.extended, way.tentative.blocks.extended(T))
+    P.mul_(_times_rows(pattern, P, weights))
+    P.squeeze((2, 3)).index_add_(1, way.places, T.squeeze((2, 3)))
+    return P
 
 
-def _last(pattern: Completion, values: Tensor, finest: int, reader: Reader) -> Level:
-    """`finest` is the number of unknowns on the first level, whose rounding errors gather here."""
-    A, n, diagonal = pattern.structure, pattern.structure.shape[0], l1_diagonal(pattern, values)
-    level = Level(A, values, reciprocal_or_zero(diagonal).to(values.dtype))
-    if n > _FEW_UNKNOWNS:
-        return level
-    dense = widen(values.new_zeros(len(values), n, n))
-    dense[:, A.rows, A.cols] = widen(values)
-    dense.diagonal(0, 1, 2).add_(diagonal == 0)
-    roots = widen(diagonal).where(diagonal > 0, 1).rsqrt()
-    scales = roots[:, :, None] * roots[:, None, :]
-    eps = torch.finfo(values.dtype).eps
-    inverse = _bounded_inverse(dense * scales, min(max(eps**0.75, eps * finest / n), _NEVER_NOISE), reader)
-    return level._replace(inverse=(inverse * scales).to(values.dtype))
+def _descend(A: Matrix, way: Coarsening, basis: Basis, units: Tensor | None) -> tuple[Level, Matrix]:
+    """The level, and the matrix of the next."""
+    diagonal, prolongator, applied = A.l1_diagonal(), way.prolongator, way.applied
+    P = _prolongator(A, diagonal, way, basis, units)
+    with_ghosts = prolongator.blocks.extended(P)
+    AP = _multiply(applied.own, A.grid.pattern, A.values, prolongator.extended, with_ghosts)
+    R = way.restriction.values(with_ghosts)
+    coarse = _multiply(way.galerkin, way.restriction.tiling.blocks, R, applied.extended, applied.blocks.extended(AP))
+    return Level(A, diagonal, way, P, R), Matrix(way.coarse, way.coarse.arriving_blocks.extended(coarse))
 
 
-def _bounded_inverse(dense: Tensor, least: float, reader: Reader) -> Tensor:
-    """Of matrices whose norms are about 1. On eigenvectors whose values are well under `least` it is the identity.
-
-    Inverting those would blow up whatever noise b has in the null space, and could give them either sign. A power of
-    least (A + least I)⁻¹ is nearly the projector on them, so it is added to A.
-    """
-    invert = kernels_for(dense.device).invert
-    inverse = invert(dense)
-    is_suspect = ~(torch.linalg.matrix_norm(inverse) * least < 1)
-    if not reader.holds(_bounded_inverse, is_suspect.any()):
-        return inverse
-    shifted = dense + least * torch.eye(dense.shape[-1], dtype=dense.dtype, device=dense.device)
-    projector = torch.linalg.matrix_power(least * invert(shifted), _PROJECTOR_POWER)
-    return invert(dense + projector).nan_to_num_(0, 0, 0).where(is_suspect[:, None, None], inverse)
-
-
-def refresh(
-    fine: Completion, values: Tensor, units: Tensor | None, ways: list[Coarsening], reader: Reader
-) -> list[Level]:
-    levels, finest = [], fine.structure.shape[0]
-    for way in ways:
-        level, values = _descend(fine, values, way, units)
+def refresh(A: Matrix, units: Tensor | None, plan: Plan) -> list[Level]:
+    levels = []
+    for way, basis in zip(plan.ways, plan.bases, strict=True):
+        (level, A), units = _descend(A, way, basis, units), None
         levels.append(level)
-        fine, units = way.coarse, None
-    return [*levels, _last(fine, values, finest, reader)]
+    return [*levels, Level(A, A.l1_diagonal())]
 
 
-def build(
-    fine: Completion, values: Tensor, units: Tensor | None, nullspace: Tensor, block: int, reader: Reader
-) -> tuple[list[Level], list[Coarsening]]:
-    levels, ways, finest = [], [], len(nullspace)
-    is_stretched = block == nullspace.shape[1] == 1 and strength.is_stretched(
-        fine, values, first_vector(nullspace, units)
-    )
-    while len(nullspace) > _FEW_UNKNOWNS and (found := coarsen(fine, values, units, nullspace, block, is_stretched)):
-        way, nullspace = found
-        level, values = _descend(fine, values, way, units)
+def build(A: Matrix, units: Tensor | None, nullspace: Tensor, eps: float) -> tuple[list[Level], Plan]:
+    """`nullspace` is (n, m), and `eps` is that of the user's dtype."""
+    m, entries = nullspace.shape[1], int(A.grid.nodes.ranks.count(A.values[0].numel()))
+
+    def first_vector() -> Tensor:
+        return nullspace[None, :, 0] if units is None else nullspace[:, 0] * units
+
+    levels, plan = [], Plan([], [], A.grid.block == m == 1 and strength.is_stretched(A, first_vector()[0]))
+    while not is_small_enough(A.grid, entries):
+        if (way := coarsen(A, first_vector(), m, is_stretched=plan.is_stretched)) is None:
+            return [*levels, Level(A, A.l1_diagonal())], plan
+        basis, nullspace = basis_of(way, nullspace, eps)
+        (level, A), units = _descend(A, way, basis, units), None
         levels.append(level)
-        ways.append(way)
-        fine, block, units = way.coarse, nullspace.shape[1], None
-    return [*levels, _last(fine, values, finest, reader)], ways
+        plan.ways.append(way)
+        plan.bases.append(basis)
+    return [*levels, Level(A, A.l1_diagonal())], plan._replace(has_inverse=True)

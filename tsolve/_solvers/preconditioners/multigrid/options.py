@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._operators.ranks import Ranks
 from ...protocol import check_count
 
 
@@ -65,16 +66,28 @@ def check_fit(options: AMG, A: Any, rows: int) -> None:
         raise TypeError(f"near_nullspace is {vectors.dtype} but A is real")
 
 
-def near_nullspace_of(options: AMG) -> Tensor | None:
+def source_of(options: AMG) -> Tensor | None:
+    """The tensor from which the near-nullspace follows."""
+    given = options.near_nullspace if options.coordinates is None else options.coordinates
+    return None if given is None else given.detach()
+
+
+def near_nullspace_of(options: AMG, ranks: Ranks) -> Tensor | None:
+    """(n, m), for the rank's unknowns."""
+    if (given := source_of(options)) is None:
+        return None
+    with ranks.together():
+        if not given.isfinite().all():
+            raise ValueError("near_nullspace has a non-finite value (NaN or Inf), or the coordinates have one")
     if options.coordinates is not None:
-        return _rigid_motions(options.coordinates.detach().double())
-    return None if options.near_nullspace is None else options.near_nullspace.detach()
+        return _rigid_motions(given.double(), ranks)
+    return given[:, None] if given.ndim == 1 else given
 
 
-def _rigid_motions(points: Tensor) -> Tensor:
+def _rigid_motions(points: Tensor, ranks: Ranks) -> Tensor:
     """The turns are about the body's centre and in units of its size. Otherwise rounding could make them shifts."""
-    points, axes = points - points.mean(0), range(points.shape[1])
-    points = points / points.abs().max().clamp(min=torch.finfo(points.dtype).tiny)
+    points, axes = points - ranks.total(points.sum(0)) / int(ranks.count(len(points))), range(points.shape[1])
+    points = points / ranks.largest(points.flatten()).clamp(min=torch.finfo(points.dtype).tiny)
     unit = torch.eye(len(axes), dtype=points.dtype, device=points.device)
     turns = [points[:, a, None] * unit[b] - points[:, b, None] * unit[a] for a, b in itertools.combinations(axes, 2)]
     return torch.stack([motion.expand_as(points) for motion in (*unit, *turns)], -1).flatten(0, 1)

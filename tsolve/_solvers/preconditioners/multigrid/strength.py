@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...._kernels.indexing import expand_starts
-from ...._kernels.portable import widen
 from ...._kernels.probes import probe
-from ...._sparse.indices.structure import Structure
-from ..completion import Completion, l1_diagonal, reciprocal_or_zero, times_vector, unit_scales
+from ..completion import reciprocal_or_zero
 from .aggregation import Graph
 from .chebyshev import step_lengths
+from .grid import Matrix, take_blocks
 
 # A row whose other entries sum to less than this share of its diagonal is solved by smoothing alone.
 _COUPLED = 0.1
@@ -31,54 +29,59 @@ STRONG, STRONG_FOR_BLOCKS = 0.15, 0.05
 blocks vary more without being weak."""
 
 
-def _at_both_ends(A: Structure, left: Tensor, right: Tensor) -> Tensor:
-    return left.index_select(-1, A.rows) * right.index_select(-1, A.cols)
+def _at_both_ends(A: Matrix, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Two vectors at the rows and at the columns of each block, in shapes that broadcast to its own."""
+    pattern, block, nodes = A.grid.pattern, A.grid.block, A.grid.nodes
+    at_rows = take_blocks(left.reshape(len(left), nodes.count, block, 1), pattern.rows)
+    return at_rows, take_blocks(A.extended(right).reshape(len(right), nodes.width, 1, block), pattern.cols)
 
 
-def _signed(A: Structure, entries: Tensor, vector: Tensor) -> Tensor:
-    """As they would be if this near-null vector were positive."""
-    return (entries * _at_both_ends(A, vector.sgn().conj(), vector.sgn())).real
+def _signed(A: Matrix, entries: Tensor, vector: Tensor) -> Tensor:
+    """The entries of one field, as they would be if this near-null vector were positive."""
+    left, right = _at_both_ends(A, vector.sgn().conj_physical()[None], vector.sgn()[None])
+    return (entries * left * right).real.flatten()
 
 
-def is_stretched(fine: Completion, values: Tensor, vector: Tensor) -> bool:
+def is_stretched(A: Matrix, vector: Tensor) -> bool:
     """Whether the sizes of the entries would mislead. With bilinear elements, diffusion along x alone is K ⊗ M, and the
     mass matrix M couples the nodes along y and along the diagonals too. Its large positive entries give it away."""
-    A, scales = fine.structure, unit_scales(fine, values)
-    is_large = _signed(A, (values * _at_both_ends(A, scales, scales)).mean(0), vector) > _LARGE_POSITIVE
-    if len(A.rows[is_large & (A.rows != A.cols)].unique()) <= _SHARE_OF_STRETCHED_ROWS * len(vector):
+    grid, scales, count = A.grid, A.unit_scales(), A.grid.nodes.ranks.count
+    left, right = _at_both_ends(A, scales, scales)
+    is_large = _signed(A, left.mul_(right).mul(A.values).mean(0), vector) > _LARGE_POSITIVE
+    if count(len(grid.pattern.rows[is_large & ~grid.is_diagonal].unique())) <= _SHARE_OF_STRETCHED_ROWS * grid.unknowns:
         return False
     # Systems of equations have positive entries for other reasons, and so have matrices that are not like diffusion.
-    sums = times_vector(A, values, vector.expand(len(values), -1)) * scales.square()
-    return A.by_rows.profile.block == 1 and float((sums.abs() < _NEARLY_ZERO * vector.abs()).double().mean()) > 0.5
+    sums = A.times(vector.expand(len(scales), -1)) * scales.square()
+    is_diffusion = count(int((sums.abs() < _NEARLY_ZERO * vector.abs()).sum())) > 0.5 * len(scales) * grid.unknowns
+    return bool(is_diffusion and not count(grid.pattern.by_rows.profile.block > 1))
 
 
-def _nearness(fine: Completion, values: Tensor, vector: Tensor) -> Tensor:
+def _nearness(A: Matrix, vector: Tensor) -> Tensor:
     """For each entry, the reciprocal of the squared change of smooth error along it. That is the algebraic distance of
     Ron, Safro and Brandt (2011), from random vectors after some smoothing."""
-    A, inverse = fine.structure, reciprocal_or_zero(l1_diagonal(fine, values))[..., None]
-    x = torch.stack([probe(vector, seed) for seed in range(_TEST_VECTORS)], 1) * unit_scales(fine, values)[..., None]
+    pattern, nodes, inverse = A.grid.pattern, A.grid.nodes, reciprocal_or_zero(A.l1_diagonal())[..., None]
+    seeds = range(nodes.ranks.rank * _TEST_VECTORS, (nodes.ranks.rank + 1) * _TEST_VECTORS)
+    x = torch.stack([probe(vector, seed) for seed in seeds], 1) * A.unit_scales()[..., None]
     for length in step_lengths(_DEGREE, 1) * _SMOOTHINGS:
-        x -= length * inverse * A.product(values, x)
-    distances = values.new_zeros(A.entries, dtype=torch.float64)
-    for error in (widen(x) * reciprocal_or_zero(widen(vector))[:, None]).unbind(2):
-        distances += (error.index_select(1, A.rows) - error.index_select(1, A.cols)).abs().square_().sum(0)
+        x -= length * inverse * pattern.product(A.values.flatten(1), nodes.extended(x))
+    distances, rows = inverse.new_zeros(pattern.entries), pattern.rows + nodes.below
+    for error in nodes.extended(x * reciprocal_or_zero(vector)[:, None]).unbind(2):
+        distances += (error.index_select(1, rows) - error.index_select(1, pattern.cols)).abs().square_().sum(0)
     return distances.reciprocal_()
 
 
-def node_graph(fine: Completion, values: Tensor, block: int, vector: Tensor | None) -> tuple[Graph, Tensor, Tensor]:
-    """The edges between nodes of `block` unknowns, their weights, and which nodes need a coarse level. The systems
-    of a batch share them. `vector` is the near-nullspace if the elements are stretched."""
-    structure, scales = fine.structure, unit_scales(fine, values)
-    rows, cols, nodes = structure.rows, structure.cols, structure.shape[0] // block
-    weights = (values.abs() * scales.index_select(1, rows) * scales.index_select(1, cols)).mean(0, keepdim=True).float()
-    is_coupled = times_vector(structure, weights, weights.new_ones(1, structure.shape[0]))[0] > 1 + _COUPLED
-    if block > 1:
-        merged = Structure.from_coordinates(rows // block, cols // block, (nodes, nodes)).by_rows
-        weights, (starts, cols) = merged.gather(weights.square()).sqrt(), merged.sorting.csr
-        rows, is_coupled = expand_starts(starts, len(cols)), is_coupled.view(nodes, block).any(1)
-    graph, weights = Graph(nodes, rows.long(), cols.long()), weights[0].masked_fill(rows == cols, 0)
+def node_graph(A: Matrix, vector: Tensor | None) -> tuple[Graph, Tensor, Tensor]:
+    """The edges from the rank's nodes, their weights, and which of its unknowns need a coarse level. The systems of a
+    batch share them. `vector` is the near-nullspace if the elements are stretched."""
+    grid, scales = A.grid, A.unit_scales()
+    is_coupled = (A.times(scales, moduli=True) * scales).mean(0) > 1 + _COUPLED
+    left, right = _at_both_ends(A, scales, scales)
+    sizes = A.values.abs().mul_(left).mul_(right)
+    sizes = (sizes[0] if len(sizes) == 1 else sizes.mean(0)).flatten(1)
+    weights = (sizes[:, 0] if grid.block == 1 else sizes.norm(dim=1)).float().masked_fill_(grid.is_diagonal, 0)
+    graph = Graph(grid.nodes.count, grid.pattern.rows.long(), grid.pattern.cols.long() - grid.nodes.below)
     if vector is not None:
-        nearness, counts = _nearness(fine, values, vector), weights > STRONG * graph.largest(weights)[graph.rows]
+        nearness, counts = _nearness(A, vector), weights > STRONG * graph.largest(weights)[graph.rows]
         is_near = _FAR * nearness >= graph.largest(nearness.where(counts, 0))[graph.rows]
-        weights *= is_near & (_signed(structure, values.sgn().sum(0), vector) < 0)
+        weights *= is_near & (_signed(A, A.values.sgn().sum(0), vector) < 0)
     return graph, weights, is_coupled

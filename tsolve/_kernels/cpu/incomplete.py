@@ -1,32 +1,11 @@
-"""The numeric phases of the preconditioners, on patterns that are known."""
+"""ILU(0), on a pattern that is known."""
 
 import numpy as np
 
-from .openmp import thread_number
 from .products import first_not_below
-from .rows import ONE, runs_of
-from .scalars import narrow, quotient
-from .team import Array, LaunchDescriptor, join, kernel_in_order, share_rows
-
-Sparse = tuple[Array, Array, Array]
-"""Starts, columns, and values with a row for each system."""
-
-
-@kernel_in_order
-def multiply_sparse(launch: LaunchDescriptor, result: Sparse, left: Sparse, right: Sparse, accumulators: Array) -> None:
-    """Gustavson's algorithm. Each thread accumulates in a dense row, which is zero before and after."""
-    team, systems = join(launch)
-    sums = accumulators[thread_number() if launch.threads > 1 else 0]
-    for system in systems:
-        c, a, b = result[2][system], left[2][system], right[2][system]
-        for row in share_rows(team, left[0]):
-            for at in runs_of(left[0], row):
-                factor = a[at]
-                for theirs in runs_of(right[0], np.uint64(left[1][at])):
-                    sums[np.uint32(right[1][theirs])] += factor * b[theirs]
-            for at in runs_of(result[0], row):
-                col = np.uint32(result[1][at])
-                c[at], sums[col] = sums[col], narrow(sums, 0)
+from .rows import ONE
+from .scalars import quotient
+from .team import Array, LaunchDescriptor, join, kernel_in_order
 
 
 @kernel_in_order

@@ -1,0 +1,93 @@
+"""The kernels for matrices of dense blocks, and the sweeps over their tiles, against dense torch."""
+
+import pytest
+import scipy.sparse as sp
+import torch
+from problems import assert_near
+
+from tsolve._kernels import kernels_for, portable
+from tsolve._kernels.indexing import Csr, expand_starts, tile_for, tiled
+from tsolve._kernels.interface import GIVEN, RESULT
+from tsolve._kernels.sweeps import Gather, Scatter, Update
+
+REAL, COMPLEX = torch.float64, torch.complex128
+
+
+@pytest.fixture(params=["own", "portable"])
+def kernels(request, device):
+    return kernels_for(device) if request.param == "own" else portable
+
+
+def pattern(height, width, seed):
+    """With an empty row and a full one."""
+    graph = sp.random_array((height, width), density=0.1, rng=seed, format="lil")
+    graph[1], graph[2] = 0, 1
+    return sp.csr_array(graph).sorted_indices()
+
+
+def indices(graph, device):
+    csr = Csr(*(torch.tensor(array, dtype=torch.int32, device=device) for array in (graph.indptr, graph.indices)))
+    return expand_starts(csr.starts, graph.nnz), csr
+
+
+def dense(graph, values):
+    (rows, cols), (systems, _, *block) = graph.tocoo().coords, values.shape
+    whole = values.new_zeros(systems, *graph.shape, *block)
+    whole[:, rows, cols] = values
+    return whole.transpose(2, 3).flatten(3).flatten(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((1, 1, 1), REAL), ((6, 3, 6), REAL), ((2, 2, 3), REAL), ((2, 2, 2), COMPLEX)]
+)
+def test_a_product_of_two(sizes, dtype, kernels, device):
+    a, b = pattern(70, 90, 0), pattern(90, 50, 1)
+    c = (a @ b).sorted_indices()
+    left = torch.randn(2, a.nnz, *sizes[:2], dtype=dtype, device=device)
+    right = torch.randn(2, b.nnz, *sizes[1:], dtype=dtype, device=device)
+    operands = indices(a, device)[1], left, indices(b, device)[1], right
+    product = kernels.multiply_blocks(*indices(c, device), 50, *operands)
+    assert_near(dense(c, product), dense(a, left) @ dense(b, right), 1e-14)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, REAL), (3, REAL), (2, COMPLEX)])
+def test_a_product_with_a_vector(size, dtype, kernels, device):
+    a = pattern(70, 90, 0)
+    values, csr = torch.randn(2, a.nnz, size, size, dtype=dtype, device=device), indices(a, device)[1]
+    x, whole = torch.randn(2, 90 * size, dtype=dtype, device=device), dense(a, values)
+    assert_near(kernels.blocks_times(csr, values, x), (whole @ x[..., None])[..., 0], 1e-14)
+    assert_near(kernels.blocks_times(csr, values, x, moduli=True), (whole.abs() * x[:, None]).sum(-1), 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("block", "dtype", "scratch"),
+    [
+        ((1, 1), REAL, torch.float32),
+        ((3, 6), REAL, torch.float32),
+        ((6, 3), REAL, REAL),
+        ((2, 3), REAL, REAL),
+        ((4, 2), COMPLEX, torch.complex64),
+    ],
+)
+def test_sweeps_over_scaled_tiles(block, dtype, scratch, kernels, device):
+    """The vectors are far outside the range of single precision, and one slot is empty."""
+    nodes = 60 // block[0] * 3, 60 // block[1] * 3
+    a, n, tile = pattern(*nodes, 0), 180, tile_for(*block)
+    values, (rows, csr) = torch.randn(2, a.nnz, *block, dtype=dtype, device=device), indices(a, device)
+    left, right, scales = 1 + torch.rand(3, 2, n, dtype=REAL, device=device)
+    tiles = kernels.tile_blocks(rows, csr, values, left, right, tile, scratch)
+    places = torch.randperm(n, dtype=torch.int32, device=device) - 1
+    terms = {"factor": -2.0, "base": 0, "side": 0, "side_factor": 0.5}
+    steps = [
+        Gather(n, 0, GIVEN, places, scales),
+        Update(n, n, 0, tiled(csr, block[0] // tile, block[1] // tile), tiles, tile, **terms),
+        Scatter(n, RESULT, n, places, scales),
+    ]
+    r = 1e-100 * torch.randn(2, 3, n - 1, dtype=dtype, device=device)
+    z, room = torch.empty_like(r), r.new_zeros(2, 3, 2 * n, dtype=scratch)
+    kernels.run_sweeps(kernels.arrange_sweeps(steps, 2 * n, scratch, dtype), r, z, room)
+
+    M = 1.5 * torch.eye(n, device=device) - 2 * left[:, :, None] * dense(a, values) * right[:, None]
+    slots = places.argsort()[1:]
+    M = (scales[:, :, None] * M * scales[:, None])[:, slots][:, :, slots]
+    assert_near(1e100 * z, 1e100 * r @ M.mT, 20 * torch.finfo(scratch).eps)

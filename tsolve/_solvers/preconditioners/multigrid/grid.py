@@ -1,0 +1,134 @@
+"""The pattern of one level, which is one of blocks between nodes, and a matrix on it."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._kernels.indexing import Csr, tile_for, tiled
+from ...._kernels.interface import Counts
+from ...._operators.ranks import Ranks
+from ...._sparse.indices.structure import Structure
+from ...._torch.untracked import untracked
+from ..completion import narrow_structure
+from .partition import Partition, ghosts_of
+
+# A level with at most this many entries is gathered on every rank, since a pass over all of it takes about as long as
+# an exchange of ghosts.
+_GATHERED_ON_CPU, _GATHERED_ON_GPU = 2**18, 2**24
+
+
+class Tiling(NamedTuple):
+    """A pattern of blocks, as the sweeps take it."""
+
+    blocks: Structure
+    tiles: Csr
+    tile: int
+
+    @classmethod
+    def of(cls, blocks: Structure, height: int, width: int) -> "Tiling":
+        tile = tile_for(height, width)
+        return cls(blocks, tiled(blocks.by_rows.sorting.csr, height // tile, width // tile), tile)
+
+    def values(self, given: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        """Those of diag(left) A diag(right)."""
+        by_rows = self.blocks.by_rows
+        return by_rows.kernels.tile_blocks(by_rows.rows, by_rows.sorting.csr, given, left, right, self.tile, dtype)
+
+
+class Adjoint(NamedTuple):
+    """A rank's rows of Mᴴ. They are made from its own columns of M, in its own rows and its ghosts'."""
+
+    tiling: Tiling
+    sources: Tensor
+
+    @classmethod
+    def of(cls, extended: Structure, first: int, count: int, height: int, width: int) -> "Adjoint":
+        """`extended` has global columns, and the sizes are those of M's blocks."""
+        own = ((extended.cols >= first) & (extended.cols < first + count)).nonzero().squeeze(1)
+        cols, order = extended.cols[own].sort(stable=True)
+        pattern = narrow_structure(cols - first, extended.rows[own[order]], (count, extended.shape[0]))
+        return cls(Tiling.of(pattern, width, height), own[order].int())
+
+    def values(self, extended: Tensor) -> Tensor:
+        return take_blocks(extended, self.sources).mH.contiguous().resolve_conj()
+
+
+def take_blocks(values: Tensor, indices: Tensor) -> Tensor:
+    """values[:, indices]. Torch is several times slower on blocks of one number if it sees them as blocks."""
+    if values.shape[2:].numel() > 1:
+        return values.index_select(1, indices)
+    return values.flatten(1).index_select(1, indices).view(len(values), -1 if len(indices) else 0, *values.shape[2:])
+
+
+class Grid:
+    def __init__(self, pattern: Structure, nodes: Partition, block: int) -> None:
+        """`pattern` has the rank's rows, in row-major order with a whole diagonal, and the columns of `nodes`."""
+        self.pattern, self.nodes, self.block, self.kernels = pattern, nodes, block, pattern.by_rows.kernels
+        self.is_diagonal = pattern.rows + nodes.below == pattern.cols
+        self.diagonal = self.is_diagonal.nonzero().squeeze(1).int()
+        self.arrival = nodes
+        """The nodes as the level above has them. They differ from `nodes` on the level at which the ranks gather."""
+        self.arriving_blocks = Partition.whole(pattern.entries, pattern.rows.device)
+        """The same for the blocks."""
+
+    @property
+    def unknowns(self) -> int:
+        """On all ranks."""
+        return self.block * self.nodes.total
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        with untracked(self.diagonal.device):
+            return Tiling.of(self.pattern, self.block, self.block)
+
+    @cached_property
+    def adjoint(self) -> tuple[Adjoint, Partition]:
+        """With the partition of the blocks that it is made from."""
+        nodes = self.nodes
+        with untracked(self.diagonal.device):
+            extended, blocks = nodes.with_ghost_rows(nodes.with_global_columns(self.pattern))
+            return Adjoint.of(extended, nodes.first, nodes.count, self.block, self.block), blocks
+
+
+def grid_of(pattern: Structure, block: int, starts: Counts, ranks: Ranks, further: Tensor) -> Grid:
+    """From the rank's rows with global columns. The level above reads the nodes `further` too."""
+    device, total = pattern.rows.device, int(starts[-1])
+    most = _GATHERED_ON_CPU if device.type == "cpu" else _GATHERED_ON_GPU
+    if ranks.size == 1 or ranks.count(pattern.entries) * block**2 > most:
+        nodes = Partition(ranks, starts, ghosts_of(pattern, further, starts, ranks))
+        return Grid(nodes.with_own_columns(pattern), nodes, block)
+    every, (first, end) = torch.arange(total, device=device), starts[ranks.rank : ranks.rank + 2]
+    arrival = Partition(ranks, starts, torch.cat((every[:first], every[end:])))
+    whole, blocks = arrival.with_ghost_rows(pattern)
+    grid = Grid(whole, Partition.whole(total, device), block)
+    grid.arrival, grid.arriving_blocks = arrival, blocks
+    return grid
+
+
+class Matrix(NamedTuple):
+    """Its vectors are (systems, the rank's unknowns), in double precision."""
+
+    grid: Grid
+    values: Tensor
+    """(systems, blocks, size, size), in double precision."""
+
+    def extended(self, x: Tensor) -> Tensor:
+        return self.grid.nodes.extended(x, self.grid.block)
+
+    def times(self, x: Tensor, *, moduli: bool = False) -> Tensor:
+        """A x, or |A| x."""
+        csr, x = self.grid.pattern.by_rows.sorting.csr, self.extended(x.to(self.values.dtype)).contiguous()
+        product = self.grid.kernels.blocks_times(csr, self.values, x, moduli=moduli)
+        return product.real if moduli else product
+
+    def unit_scales(self) -> Tensor:
+        """The S that gives S A S a diagonal of modulus 1, where it is not zero."""
+        diagonal = take_blocks(self.values, self.grid.diagonal).diagonal(0, 2, 3).abs().flatten(1)
+        return diagonal.rsqrt_().nan_to_num_(posinf=1)
+
+    def l1_diagonal(self) -> Tensor:
+        """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|. No eigenvalue of D⁻¹ A exceeds 1, however the unknowns are scaled."""
+        scales = self.unit_scales()
+        return self.times(scales, moduli=True) / scales
