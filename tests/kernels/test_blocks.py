@@ -6,7 +6,8 @@ import torch
 from problems import assert_near
 
 from tsolve._kernels import kernels_for, portable
-from tsolve._kernels.indexing import Csr, expand_starts, tile_for, tiled
+from tsolve._kernels.blocks import Lumping, ProductPattern, tile_for, tiled
+from tsolve._kernels.indexing import Csr, expand_starts
 from tsolve._kernels.interface import GIVEN, RESULT
 from tsolve._kernels.sweeps import Gather, Scatter, Update
 
@@ -41,12 +42,12 @@ def dense(graph, values):
     ("sizes", "dtype"), [((1, 1, 1), REAL), ((6, 3, 6), REAL), ((2, 2, 3), REAL), ((2, 2, 2), COMPLEX)]
 )
 def test_a_product_of_two(sizes, dtype, kernels, device):
-    a, b = pattern(70, 90, 0), pattern(90, 50, 1)
+    a, b = pattern(70, 90, 0), pattern(90, 150, 1)
     c = (a @ b).sorted_indices()
     left = torch.randn(2, a.nnz, *sizes[:2], dtype=dtype, device=device)
     right = torch.randn(2, b.nnz, *sizes[1:], dtype=dtype, device=device)
     operands = indices(a, device)[1], left, indices(b, device)[1], right
-    product = kernels.multiply_blocks(*indices(c, device), 50, *operands)
+    product = kernels.multiply_blocks(ProductPattern(indices(c, device)[1], 150, 150), *operands)
     assert_near(dense(c, product), dense(a, left) @ dense(b, right), 1e-14)
 
 
@@ -56,7 +57,32 @@ def test_a_product_with_a_vector(size, dtype, kernels, device):
     values, csr = torch.randn(2, a.nnz, size, size, dtype=dtype, device=device), indices(a, device)[1]
     x, whole = torch.randn(2, 90 * size, dtype=dtype, device=device), dense(a, values)
     assert_near(kernels.blocks_times(csr, values, x), (whole @ x[..., None])[..., 0], 1e-14)
-    assert_near(kernels.blocks_times(csr, values, x, moduli=True), (whole.abs() * x[:, None]).sum(-1), 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("size", "lumps", "dtype"), [(1, False, REAL), (1, True, REAL), (1, True, COMPLEX), (3, False, REAL)]
+)
+def test_a_step_of_jacobi(size, lumps, dtype, kernels, device):
+    """These are rows 5 to 74 of a square matrix."""
+    a = (pattern(70, 90, 0) + sp.eye_array(70, 90, k=5)).sorted_indices()
+    (rows, csr), own = indices(a, device), slice(5 * size, 75 * size)
+    values = torch.randn(2, a.nnz, size, size, dtype=dtype, device=device)
+    (diagonal, vector), A = torch.randn(2, 2, 90 * size, dtype=dtype, device=device), dense(a, values)
+    diagonal[:, own], F = A[:, :, own].diagonal(0, 1, 2), A
+    is_kept = (rows + 5 == csr.cols) | (torch.rand(a.nnz, device=device) < (0.5 if lumps else 1))
+    places = (is_kept.cumsum(0) * is_kept - 1).int()
+    if lumps:
+        F = dense(a, values * is_kept[:, None, None])
+        F[:, :, own] += torch.diag_embed(((A - F) @ vector[..., None])[..., 0] / vector[:, own])
+    lumping = Lumping(places, int(is_kept.sum()), vector) if lumps else None
+    roots, scales, step = kernels.relaxation(csr, values, diagonal, 5, 0.7, lumping)
+
+    sizes = diagonal.abs().sqrt()
+    D, of_F = ((M.abs() / sizes[:, None]).sum(-1) * sizes[:, own] for M in (A, F))
+    assert_near(roots, D.sqrt(), 1e-14)
+    assert_near(scales, D.rsqrt(), 1e-14)
+    values[:, is_kept], values[:, ~is_kept] = step, 0
+    assert_near(dense(a, values), torch.eye(90 * size, device=device)[own] - 0.7 * F / of_F[..., None], 1e-14)
 
 
 @pytest.mark.parametrize(

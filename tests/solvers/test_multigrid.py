@@ -153,7 +153,7 @@ def test_graphs_that_are_no_grids_keep_a_small_hierarchy(matrix, device):
     A = sparse(matrix, device=device)
     assert steps(A) < 25
     ways = derived.once(pytest.fail, A.pattern._structure, key=(Multigrid, None))[A.dtype].plan.ways
-    assert sum(way.applied.own.entries + way.galerkin.entries for way in ways) < 12 * A.pattern.nnz
+    assert sum(way.applied.extended.entries + way.coarse.pattern.entries for way in ways) < 12 * A.pattern.nnz
 
 
 def test_fixed_rows_and_a_contrast_of_a_billion(device):

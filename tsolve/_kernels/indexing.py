@@ -36,24 +36,6 @@ def offset_dtype(csr: Csr) -> torch.dtype:
     return torch.int16 if torch.maximum(below, above) <= torch.iinfo(torch.int16).max else csr.cols.dtype
 
 
-def tile_for(height: int, width: int) -> int:
-    """The size of the square tiles into which kernels cut such a block."""
-    return next(size for size in (3, 2, 1) if height % size == width % size == 0)
-
-
-def tiled(csr: Csr, down: int, across: int) -> Csr:
-    """The pattern in which each entry has become that many."""
-    if down == across == 1:
-        return csr
-    lengths = csr.starts.diff().repeat_interleave(down)
-    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
-    count, device = down * len(csr.cols), lengths.device
-    shifts = (csr.starts[:-1].repeat_interleave(down) - starts[:-1]).repeat_interleave(lengths, output_size=count)
-    cols = csr.cols.index_select(0, shifts.add_(torch.arange(count, dtype=lengths.dtype, device=device)))
-    within = torch.arange(across, dtype=cols.dtype, device=device)
-    return Csr(across * starts, (across * cols[:, None] + within).flatten())
-
-
 def cut_ranges(begins: Tensor, ends: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cut each range into that many pieces of like length. Returns the range that each piece is from, and its ends."""
     owner, firsts = torch.repeat_interleave(counts.long()), counts.cumsum(0) - counts

@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .blocks import Lumping, ProductPattern, Relaxation
 from .indexing import Csr
 from .profile import Profile
 
@@ -398,21 +399,23 @@ class Kernels(Protocol):
     def run_sweeps(self, sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
         """z = M r for each task. `scratch` is (systems, columns, sweeps.scratch)."""
 
-    # The next three take a matrix of dense blocks as the int32 pattern of those, with (systems, blocks, height, width)
-    # values in double precision. `rows` has each block's row.
+    def blocks_times(self, csr: Csr, values: Tensor, x: Tensor) -> Tensor:
+        """A x, for square blocks as in `blocks.py`, and a vector of their dtype for each system."""
 
-    def blocks_times(self, csr: Csr, values: Tensor, x: Tensor, *, moduli: bool = False) -> Tensor:
-        """A x or |A| x, for square blocks and a vector of their dtype for each system."""
+    def relaxation(
+        self, csr: Csr, values: Tensor, diagonal: Tensor, shift: int, damping: float, lumping: Lumping | None
+    ) -> Relaxation:
+        """For square blocks, with that of row i's diagonal in column i + shift. `diagonal` has a number for each
+        column."""
 
-    def multiply_blocks(
-        self, rows: Tensor, c: Csr, width: int, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor
-    ) -> Tensor:
-        """The values of C = A B, whose pattern holds all that the product can have and is that many blocks wide."""
+    def multiply_blocks(self, c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+        """The values of C = A B."""
 
     def tile_blocks(
         self, rows: Tensor, csr: Csr, values: Tensor, left: Tensor, right: Tensor, tile: int, dtype: torch.dtype
     ) -> Tensor:
-        """diag(left) A diag(right) as the values of an `Update`, on the pattern that `indexing.tiled` gives."""
+        """diag(left) A diag(right) as the values of an `Update`, on the pattern that `blocks.tiled` gives. `rows` has
+        each block's row."""
 
     def factor_incompletely(self, csr: Csr, diagonal: Tensor, lower: Any, values: Tensor) -> Tensor:
         """ILU(0): U, and L without its ones, in A's places. `diagonal` is where each row's pivot is, and `lower` is

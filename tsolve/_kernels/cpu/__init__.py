@@ -30,14 +30,14 @@ from ..profile import Profile
 from . import balance, equilibrated, incomplete, products, triangular
 from . import matrix as matrix_kernels
 from . import sweeps as sweep_kernels
-from .blocks import blocks_times, multiply_blocks, tile_blocks
+from .blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
 from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
 from .memory import new_result
 from .openmp import available_threads
 from .sweeps import arrange_sweeps
 
-__all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "tile_blocks"]
+__all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "relaxation", "tile_blocks"]
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
 IS_ASYNCHRONOUS = False

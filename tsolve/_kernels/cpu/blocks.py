@@ -1,15 +1,19 @@
 """Matrices of dense blocks. A kernel takes each size of a block as the length of a tuple, which makes it a compile-time
 constant, and each system's values as one flat row."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..blocks import Lumping, ProductPattern, Relaxation
 from ..indexing import Csr
+from ..portable.blocks import unit_scales
 from .memory import new_result
 from .openmp import available_threads, thread_number
 from .rows import ONE, runs_of
-from .scalars import modulus, narrow
+from .scalars import modulus, narrow, quotient
 from .simd import load, store, zero_pack
 from .team import Array, LaunchDescriptor, join, kernel_in_order, share_rows
 
@@ -28,7 +32,7 @@ def _sizes(*sizes: int) -> tuple[Size, ...]:
 
 
 @kernel_in_order
-def _blocks_times(launch: LaunchDescriptor, matrix: Sparse, block: Size, moduli: bool, x: Array, y: Array) -> None:
+def _blocks_times(launch: LaunchDescriptor, matrix: Sparse, block: Size, x: Array, y: Array) -> None:
     (team, systems), (starts, cols, values), size = join(launch), matrix, np.uint64(len(block))
     for system in systems:
         a, source, result = values[system], x[system], y[system]
@@ -38,16 +42,77 @@ def _blocks_times(launch: LaunchDescriptor, matrix: Sparse, block: Size, moduli:
                 for at in runs_of(starts, row):
                     first, col, part = (at * size + i) * size, np.uint32(cols[at]) * size, narrow(a, 0)
                     for k in range(size):
-                        part += (modulus(a[first + k]) if moduli else a[first + k]) * source[col + k]
+                        part += a[first + k] * source[col + k]
                     total += part
                 result[row * size + i] = total
 
 
-def blocks_times(csr: Csr, values: Tensor, x: Tensor, *, moduli: bool = False) -> Tensor:
+def blocks_times(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
     y = x.new_empty(len(x), (len(csr.starts) - 1) * values.shape[2])
-    arguments = _sparse(csr, values), *_sizes(values.shape[2]), moduli, x.numpy(), y.numpy()
+    arguments = _sparse(csr, values), *_sizes(values.shape[2]), x.numpy(), y.numpy()
     _blocks_times(len(x), values[0].numel(), *arguments)
     return y
+
+
+@kernel_in_order
+def _relaxation(
+    launch: LaunchDescriptor,
+    matrix: Sparse,
+    block: Size,
+    unit_scales: Array,
+    shift: int,
+    damping: float,
+    lumping: tuple[Array, Array],
+    results: tuple[Array, Array, Array],
+) -> None:
+    """The arrays of `lumping` are empty if there is none."""
+    (team, systems), (starts, cols, values), size = join(launch), matrix, np.uint64(len(block))
+    places, lumps = lumping[0], len(block) == 1 and lumping[0].size > 0
+    for system in systems:
+        a, S, v, step = values[system], unit_scales[system], lumping[1][system], results[2][system]
+        for row in share_rows(team, starts):
+            node = row + np.uint64(shift)
+            for i in range(size):
+                whole, kept, lost, pivot = 0.0, 0.0, narrow(a, 0), np.uint64(0)
+                for at in runs_of(starts, row):
+                    col, part = np.uint64(cols[at]), 0.0
+                    for k in range(size):
+                        part += modulus(a[(at * size + i) * size + k]) * S[col * size + k]
+                    whole += part
+                    if col == node:
+                        pivot = at
+                    elif lumps:
+                        kept += part if places[at] >= 0 else 0.0
+                        lost += narrow(a, 0) if places[at] >= 0 else a[at] * v[col]
+                d = whole / S[node * size + i]
+                results[0][system, row * size + i] = math.sqrt(d)
+                results[1][system, row * size + i] = quotient(1.0, math.sqrt(d))
+                if damping == 0:
+                    continue
+                if lumps:
+                    lost = quotient(lost, v[node])
+                    lost = lost if math.isfinite(modulus(lost)) else narrow(a, 0)
+                    d = kept / S[node] + modulus(a[pivot] + lost)
+                weight = quotient(damping, d)
+                for at in runs_of(starts, row):
+                    place = np.int64(places[at]) if lumps else np.int64(at)
+                    for k in range(size if place >= 0 else np.uint64(0)):
+                        step[(np.uint64(place) * size + i) * size + k] = -weight * a[(at * size + i) * size + k]
+                pivot = np.uint64(places[pivot]) if lumps else pivot
+                step[(pivot * size + i) * size + i] += 1 - weight * lost
+
+
+def relaxation(
+    csr: Csr, values: Tensor, diagonal: Tensor, shift: int, damping: float, lumping: Lumping | None
+) -> Relaxation:
+    systems, blocks, size, _ = values.shape
+    places, entries, vector = lumping or (csr.cols[:0], blocks, values.new_empty(systems, 0))
+    roots, scales = values.new_empty(2, systems, (len(csr.starts) - 1) * size, dtype=torch.float64)
+    step = new_result(values, (systems, entries if damping else 0, size, size))
+    given = _sparse(csr, values), *_sizes(size), unit_scales(diagonal).numpy(), shift, damping
+    results = roots.numpy(), scales.numpy(), step.flatten(1).numpy()
+    _relaxation(systems, values[0].numel(), *given, (places.numpy(), vector.numpy()), results)
+    return Relaxation(roots, scales, step if damping else None)
 
 
 @kernel_in_order
@@ -75,12 +140,12 @@ def _multiply_blocks(
                         store(c, (place * height + i) * width, total)
 
 
-def multiply_blocks(rows: Tensor, c: Csr, width: int, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
     systems, _, height, inner = a_values.shape
-    result = new_result(a_values, (systems, len(c.cols), height, b_values.shape[3]))
-    operands = _sparse(c, result), _sparse(a, a_values), _sparse(b, b_values), _sizes(height, *b_values.shape[2:])
+    result = new_result(a_values, (systems, len(c.csr.cols), height, b_values.shape[3]))
+    operands = _sparse(c.csr, result), _sparse(a, a_values), _sparse(b, b_values), _sizes(height, *b_values.shape[2:])
     work = a_values[0].numel() * (1 + b_values[0].numel() // (inner * len(b.starts)))
-    _multiply_blocks(systems, work, *operands, np.empty((available_threads(), width), np.uint32))
+    _multiply_blocks(systems, work, *operands, np.empty((available_threads(), c.width), np.uint32))
     return result
 
 

@@ -24,7 +24,7 @@ from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
 from .krylov.small import plan
 from .preconditioners import arrange_sweeps, factor_incompletely, invert, run_sweeps
-from .preconditioners.blocks import blocks_times, multiply_blocks, tile_blocks
+from .preconditioners.blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
 from .products.entries import sampled_product, sampled_sparse_product, sum_runs
 from .products.multiplier import Multiplier, suits_blocks
 from .runtime.graphs import is_capturing, keep_for_replay
@@ -43,6 +43,7 @@ __all__ = [
     "keep_for_replay",
     "multiply_blocks",
     "read",
+    "relaxation",
     "run_sweeps",
     "sampled_product",
     "sampled_sparse_product",

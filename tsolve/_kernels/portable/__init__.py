@@ -11,7 +11,7 @@ from torch import Tensor
 from ..indexing import Csr, as_systems, expand_starts, product_shape
 from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Reals, Residual, Scaling, Step
 from ..profile import Profile
-from .blocks import blocks_times, multiply_blocks, tile_blocks
+from .blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
 from .residuals import equilibrated_residual_from, residual_from, widen
 from .sweeps import arrange_sweeps, factor_incompletely, run_sweeps
 from .triangular import schedule, substitute
@@ -21,6 +21,7 @@ __all__ = [
     "blocks_times",
     "factor_incompletely",
     "multiply_blocks",
+    "relaxation",
     "run_sweeps",
     "schedule",
     "substitute",

@@ -3,19 +3,47 @@
 import torch
 from torch import Tensor
 
+from ..blocks import Lumping, ProductPattern, Relaxation
 from ..indexing import Csr, expand_starts
 
 
-def blocks_times(csr: Csr, values: Tensor, x: Tensor, *, moduli: bool = False) -> Tensor:
-    factors = x.unflatten(1, (-1, 1, values.shape[3]))[:, csr.cols]
-    terms = ((values.abs() if moduli else values) * factors).sum(-1)
+def blocks_times(csr: Csr, values: Tensor, x: Tensor) -> Tensor:
+    terms = (values * x.unflatten(1, (-1, 1, values.shape[3]))[:, csr.cols]).sum(-1)
     sums = terms.new_zeros(len(values), len(csr.starts) - 1, values.shape[2])
     return sums.index_add_(1, expand_starts(csr.starts, len(csr.cols)), terms).flatten(1)
 
 
-def multiply_blocks(rows: Tensor, c: Csr, width: int, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    result = a_values.new_zeros(len(a_values), len(c.cols), a_values.shape[2], b_values.shape[3])
-    places, a_rows = rows.long() * width + c.cols, expand_starts(a.starts, len(a.cols))
+def unit_scales(diagonal: Tensor) -> Tensor:
+    """The S that gives S A S a diagonal of modulus 1, where it is not zero."""
+    return diagonal.abs().rsqrt_().nan_to_num_(posinf=1)
+
+
+def relaxation(
+    csr: Csr, values: Tensor, diagonal: Tensor, shift: int, damping: float, lumping: Lumping | None
+) -> Relaxation:
+    size, rows, S = values.shape[2], expand_starts(csr.starts, len(csr.cols)), unit_scales(diagonal)
+    own, is_diagonal = (
+        slice(shift * size, (shift + len(csr.starts) - 1) * size),
+        (rows + shift == csr.cols)[:, None, None],
+    )
+    D = blocks_times(csr, values.abs(), S) / S[:, own]
+    roots, scales, is_kept = D.sqrt(), D.rsqrt().nan_to_num_(0, 0), torch.ones_like(is_diagonal)
+    if not damping:
+        return Relaxation(roots, scales, None)
+    if lumping is not None:
+        is_kept, v = (lumping.places >= 0)[:, None, None], lumping.vector
+        lost = (blocks_times(csr, values * ~is_kept, v) / v[:, own]).nan_to_num_(0, 0, 0)
+        values = values * is_kept + lost[:, rows, None, None] * is_diagonal
+        D = blocks_times(csr, values.abs(), S) / S[:, own]
+    weights = (damping / D).nan_to_num_(0, 0).unflatten(1, (-1, size, 1))[:, rows]
+    step = is_diagonal * torch.eye(size, device=S.device) - weights * values
+    return Relaxation(roots, scales, step[:, is_kept.flatten()])
+
+
+def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
+    (starts, cols), width, _ = c
+    result = a_values.new_zeros(len(a_values), len(cols), a_values.shape[2], b_values.shape[3])
+    places, a_rows = expand_starts(starts, len(cols)).long() * width + cols, expand_starts(a.starts, len(a.cols))
     lengths, step = b.starts.diff()[a.cols], 0
     while len(live := (lengths > step).nonzero().squeeze(1)):
         at, step = b.starts[a.cols[live]] + step, step + 1

@@ -18,7 +18,7 @@ from ..triangular.schedule import Schedule
 # A warp's share of the sweeps' entries, below which another block would cost more than it saves.
 _WORK_FOR_A_WARP = 1024
 
-# As in sweeps.cuh.
+# As in sweep.cuh.
 _CODES = {Substitution: 0, DenseProduct: -1, Gather: -2, Scatter: -3}
 
 # A block inverts a larger matrix more slowly than the libraries, which use the whole device.

@@ -12,7 +12,7 @@ int64 first_of_tile(int tile) {
 }
 
 // The first place from `at` to `end` whose column is not below this one.
-inline int first_not_below(const int* __restrict__ cols, int at, int end, int col) {
+inline int first_not_below(const int* cols, int at, int end, int col) {
   while (at < end) {
     const int middle = at + (end - at) / 2;
     if (cols[middle] < col) at = middle + 1;

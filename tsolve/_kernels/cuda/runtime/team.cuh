@@ -68,6 +68,9 @@ class Team {
     __syncthreads();
   }
 
+  // After a copy of this team has passed some barriers in its place.
+  void catch_up_with(const Team& copy) { barriers_ = copy.barriers_; }
+
   // A barrier and a sum in a fixed order. Every thread gets the same bits, so all take the same branches, NaN or not,
   // and none is left waiting for the others. With a column block, a thread gets its own column's sum.
   template <class Terms>

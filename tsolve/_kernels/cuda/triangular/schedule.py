@@ -93,7 +93,7 @@ class Schedule:
             return SingleBlockSolver.of(self._steps[self._steps[:, 0] >= 0], self._sizes, self._cols, self._sources)
 
     def for_one_column(self) -> tuple[int, ...]:
-        """The fields of a Substitution in sweeps.cuh, but for the last."""
+        """The fields of a Substitution in sweep.cuh, but for the last."""
         step_bits = max(self._part_bits, self._fewest_lane_bits)
         return *self._struct, step_bits, self._part_bits, self.rows_under_way << step_bits
 

@@ -2,7 +2,7 @@
 
 Once for a pattern: `fields` says which unknowns form a node, and `nodes` turns the matrix into blocks. `grid` is the
 pattern of one level, with the `partition` of its nodes among any ranks. `strength` weighs its edges, `aggregation`
-groups its nodes, `tentative` cuts the near-nullspace into those groups, and `coarsening` finds the next pattern.
+groups its nodes, `coarsening` finds the next pattern, and `tentative` cuts the near-nullspace into the groups.
 `aggregates` is all that the pattern keeps, and `resetup` decides when to choose it anew.
 
 For each set of values: `levels` puts the numbers in, and `coarsest` inverts the last level. `cycle` turns them into

@@ -35,28 +35,31 @@ class Aggregates(NamedTuple):
         kinds = [None if each is None else (each.shape, each.dtype) for each in (source_of(options), self.source)]
         return self.numbering == numbering and kinds[0] == kinds[1]
 
-    def with_nullspace_of(self, options: AMG, A: StoredOperator) -> "Aggregates":
-        """Nodes that have moved keep their aggregates. A captured graph keeps the warm-up's near-nullspace too."""
+    def has_other_nullspace(self, options: AMG, A: StoredOperator) -> bool:
+        """A captured graph keeps that of its warm-up."""
         if (given := source_of(options)) is None or A.reader.is_capturing:
-            return self
-        if not A.reader.holds(AMG, A.ranks.total((given != self.source).any().int())):
-            return self
+            return False
+        return A.reader.holds(AMG, A.ranks.total((given != self.source).count_nonzero()) > 0)
+
+    def with_nullspace_of(self, options: AMG, A: StoredOperator) -> tuple["Aggregates", Numbers]:
+        """Nodes that have moved keep their aggregates."""
         A.reader.confirm("multigrid checks a new near-nullspace on the host")
-        with untracked(given.device):
-            plan = self.plan.with_nullspace(_nullspace(A, options, self.numbering, self.nodes), _eps(A))
-            return self._replace(source=given.clone(), plan=plan)
+        changed, numbers = choose(A, options, self.numbering, self.nodes, self.plan)
+        return changed._replace(rates=self.rates), numbers
 
     def numbers(self, A: StoredOperator) -> Numbers:
         found = levels.refresh(self.nodes.matrix(A.whole_rows()), _units(A, self.nodes), self.plan)
         return found, _inverse(A, found, self.plan)
 
 
-def choose(A: StoredOperator, options: AMG, numbering: Numbering, nodes: Nodes | None) -> tuple[Aggregates, Numbers]:
-    """From these values. `nodes` are those of earlier aggregates with this numbering."""
+def choose(
+    A: StoredOperator, options: AMG, numbering: Numbering, nodes: Nodes | None, plan: Plan | None = None
+) -> tuple[Aggregates, Numbers]:
+    """From these values. `nodes` and `plan` are what is kept of earlier aggregates with this numbering."""
     with untracked(A.values.device):
         nodes, source = nodes or nodes_of(A, numbering), source_of(options)
         nullspace, units = _nullspace(A, options, numbering, nodes), _units(A, nodes)
-        found, plan = levels.build(nodes.matrix(A.whole_rows()), units, nullspace, _eps(A))
+        found, plan = levels.build(nodes.matrix(A.whole_rows()), units, nullspace, _eps(A), plan)
         inverse = _inverse(A, found, plan)
         suits_single = not A.ranks.anywhere(not suits_single_precision(found, plan, units, inverse))
         source = None if source is None else source.clone()
@@ -94,4 +97,4 @@ def _units(A: StoredOperator, nodes: Nodes) -> Tensor | None:
 def _inverse(A: StoredOperator, found: list[Level], plan: Plan) -> Tensor | None:
     if not plan.has_inverse:
         return None
-    return coarsest.scaled_inverse(found[-1].A, found[-1].diagonal, found[0].A.grid.unknowns, _eps(A), A.reader)
+    return coarsest.scaled_inverse(found[-1].A, found[-1].scales, found[0].A.grid.unknowns, _eps(A), A.reader)

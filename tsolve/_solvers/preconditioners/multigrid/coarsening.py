@@ -16,16 +16,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._kernels.blocks import Lumping, ProductPattern
 from ...._kernels.probes import probe
 from ...._sparse.indices import symbolic
-from ...._sparse.indices.positions import flattened
 from ...._sparse.indices.structure import Structure
-from ..completion import narrow_structure, reciprocal_or_zero
+from ..completion import narrow_structure
 from .aggregation import aggregate
-from .grid import Adjoint, Grid, Matrix, Tiling, grid_of, take_blocks
+from .grid import Adjoint, Grid, Matrix, Tiling, grid_of
 from .partition import Partition, starts_of
-from .strength import STRONG, STRONG_FOR_BLOCKS, node_graph
-from .tentative import tentative_prolongator
+from .strength import STRONG, STRONG_FOR_BLOCKS, is_influential, node_graph
 
 # Beyond this share of the unknowns, a coarse level is not worth having.
 _MOST_KEPT = 0.8
@@ -38,21 +37,21 @@ _POWER_STEPS = 12
 
 
 class Filter(NamedTuple):
-    grid: Grid
-    sources: Tensor
-    """The entries of A that F keeps."""
+    pattern: Structure
+    places: Tensor
+    """Of each entry of A among F's, or −1."""
 
 
 class Rows(NamedTuple):
     """A pattern's rows on this rank, and the same with those of its ghosts."""
 
-    own: Structure
+    own: ProductPattern
     extended: Structure
     blocks: Partition
 
     @classmethod
     def of(cls, own: Structure, nodes: Partition) -> "Rows":
-        return cls(own, *nodes.with_ghost_rows(own))
+        return cls(_as_product(own), *nodes.with_ghost_rows(own))
 
 
 class Coarsening(NamedTuple):
@@ -60,55 +59,42 @@ class Coarsening(NamedTuple):
     """The aggregate of each of the rank's unknowns, or −1."""
     filter: Filter | None
     damping: float
+    """ω, which is zero if P is T."""
+    aggregated: Structure
+    """The rank's rows of T, which have one block or none."""
     tentative: Rows
-    places: Tensor
-    """Of T's blocks among P's."""
     prolongator: Rows
     applied: Rows
     """A P."""
     restriction: Adjoint
-    galerkin: Structure
+    galerkin: ProductPattern
     tiling: Tiling
     """Of P, with the columns of the coarse grid."""
     coarse: Grid
 
 
-class Basis(NamedTuple):
-    """What follows from a level's near-nullspace."""
-
-    first_vector: Tensor
-    tentative: Tensor
-    """T's (1, blocks, fine size, coarse size) values."""
-
-
-def basis_of(way: Coarsening, nullspace: Tensor, eps: float) -> tuple[Basis, Tensor]:
-    """With the near-nullspace of the next level."""
-    coarse, own = way.coarse, way.tentative.own
-    T, R = tentative_prolongator(way.members, coarse.arrival.count, nullspace, eps)
-    blocks = T.view(1, own.shape[0], len(T) // max(1, own.shape[0]), coarse.block)
-    R = R if coarse.arrival is coarse.nodes else coarse.arrival.extended(R[None], coarse.block)[0]
-    return Basis(nullspace[:, 0].contiguous(), take_blocks(blocks, own.rows)), R
-
-
-def filtered(A: Matrix, by: Filter | None, vector: Tensor) -> Matrix:
-    """What is dropped from a row goes to its diagonal, so that F acts on this near-null vector as A does."""
+def lumping(A: Matrix, by: Filter | None, vector: Tensor) -> Lumping | None:
     if by is None:
-        return A
-    F, vector = Matrix(by.grid, take_blocks(A.values, by.sources)), vector.expand(len(A.values), -1)
-    lost = A.times(vector).sub_(F.times(vector)).div_(vector).nan_to_num_(0, 0, 0)
-    F.values.flatten(1).index_add_(1, by.grid.diagonal, lost)
-    return F
+        return None
+    return Lumping(by.places, by.pattern.entries, A.extended(vector.expand(len(A.values), -1).contiguous()))
 
 
-def _damping(F: Matrix) -> float:
+def _damping(A: Matrix, by: Filter | None, vector: Tensor) -> float:
     """ω = 4 / 3ρ, for the spectral radius ρ of D⁻¹ F. A few powers fall short of it by about a twentieth."""
-    roots, ranks = reciprocal_or_zero(F.l1_diagonal()).sqrt(), F.grid.nodes.ranks
-    x = probe(roots, ranks.rank).expand_as(roots)
+    (roots, scales, step), ranks = A.relaxation(1.0, lumping(A, by, vector)), A.grid.nodes.ranks
+    assert step is not None
+    csr = (A.grid.pattern if by is None else by.pattern).by_rows.sorting.csr
+    x = (scales * probe(scales, ranks.rank)).to(step.dtype)
     for _ in range(_POWER_STEPS):
-        last, x = x, roots * F.times(roots * x)
-    squares, last_squares = ranks.total(torch.stack([each.abs().square().sum(1) for each in (x, last)]))
+        last, x = x, x - A.grid.kernels.blocks_times(csr, step, A.extended(x))
+    squares, last_squares = ranks.total(torch.stack([(roots * each).abs().square().sum(1) for each in (x, last)]))
     radius = float((squares / last_squares).sqrt().nan_to_num(0).max())
     return 4 / 3 / min(1, max(0.25, 1.05 * radius))
+
+
+def _as_product(pattern: Structure) -> ProductPattern:
+    csr = pattern.by_rows.sorting.csr
+    return ProductPattern(csr, pattern.shape[1], int(csr.starts.diff().max()) if pattern.entries else 0)
 
 
 def _product(a: Structure, b: Structure) -> Structure:
@@ -116,51 +102,58 @@ def _product(a: Structure, b: Structure) -> Structure:
 
 
 def _filter(grid: Grid, is_kept: Tensor) -> Filter | None:
-    pattern, kept = grid.pattern, (is_kept | grid.is_diagonal).nonzero().squeeze(1).int()
+    pattern, is_kept = grid.pattern, is_kept | grid.is_diagonal
+    kept = is_kept.nonzero().squeeze(1)
     if not grid.nodes.ranks.anywhere(len(kept) < pattern.entries):
         return None
-    return Filter(Grid(narrow_structure(pattern.rows[kept], pattern.cols[kept], pattern.shape), grid.nodes, 1), kept)
+    places = is_kept.cumsum(0, dtype=torch.int32).mul_(is_kept).sub_(1)
+    return Filter(narrow_structure(pattern.rows[kept], pattern.cols[kept], pattern.shape), places)
 
 
-def _aggregates(A: Matrix, vector: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each node's aggregate, whether each unknown needs one, and whether each block of A counts."""
-    graph, weights, is_coupled = node_graph(A, vector)
+def _aggregates(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> tuple[Tensor, Tensor, Filter | None]:
+    """Each node's aggregate, and whether each unknown needs one."""
+    graph, weights, is_coupled = node_graph(A, vector[0] if is_stretched else None)
     bar = (STRONG if A.grid.block == 1 else STRONG_FOR_BLOCKS) * graph.largest(weights)
     counts, takes_part = (weights > 0) & (weights >= bar[graph.rows]), is_coupled.view(-1, A.grid.block).any(1)
     is_edge, is_own = counts & takes_part[graph.rows], (graph.cols >= 0) & (graph.cols < graph.nodes)
-    own, weights = graph.where(is_edge & is_own), weights[is_edge & is_own]
+    own, weights = graph.where(is_inside := is_edge & is_own), weights[is_inside]
     aggregates = aggregate(own, weights, (weights >= bar[own.cols]) & takes_part[own.cols])
     # A node whose strong neighbours are all on other ranks is an aggregate by itself.
     is_alone = (aggregates < 0) & (graph.where(is_edge & ~is_own).degrees() > 0)
     count = int(aggregates.max()) + 1 if graph.nodes else 0
-    return aggregates.where(~is_alone, count + is_alone.cumsum(0) - 1), is_coupled, counts
+    aggregates = aggregates.where(~is_alone, count + is_alone.cumsum(0) - 1)
+    if A.grid.block > 1 or m > 1:  # A diagonal can make up for dropped entries on one vector only.
+        return aggregates, is_coupled, None
+    return (
+        aggregates,
+        is_coupled,
+        _filter(A.grid, counts if is_stretched else counts | is_influential(A, graph, vector)),
+    )
 
 
 def coarsen(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> Coarsening | None:
     """For a near-nullspace of m vectors, of which this is the first. None if there is nothing to gain."""
     grid, nodes, ranks, pattern = A.grid, A.grid.nodes, A.grid.nodes.ranks, A.grid.pattern
-    aggregates, is_coupled, counts = _aggregates(A, vector[0] if is_stretched else None)
+    aggregates, is_coupled, by = _aggregates(A, vector, m, is_stretched=is_stretched)
     starts = starts_of(count := int(aggregates.max()) + 1 if nodes.count else 0, ranks)
     first, total = int(starts[ranks.rank]), int(starts[-1])
     if not 0 < total * m <= _MOST_KEPT * grid.unknowns:
         return None
 
     rows = (aggregates >= 0).nonzero().squeeze(1)
-    T = Rows.of(narrow_structure(rows, first + aggregates[rows], (nodes.count, total)), nodes)
-    # A diagonal can make up for dropped entries on one vector only.
-    by = _filter(grid, counts) if grid.block == m == 1 else None
-    P = Rows.of(_product(pattern if by is None else by.grid.pattern, T.extended), nodes)
+    aggregated = narrow_structure(rows, first + aggregates[rows], (nodes.count, total))
+    T = Rows.of(aggregated, nodes)
+    P = Rows.of(own := _product(pattern if by is None else by.pattern, T.extended), nodes)
     products = int(P.extended.by_rows.sorting.csr.starts.diff().index_select(0, pattern.cols).sum())
     if ranks.count(products - _MOST_PRODUCTS * pattern.entries) > 0:
-        by, P, damping = None, T, 0.0
+        by, P, own, damping = None, T, aggregated, 0.0
     else:
-        damping = _damping(filtered(A, by, vector))
-    places = torch.searchsorted(*(flattened(each.rows, each.cols, each.shape) for each in (P.own, T.own)))
+        damping = _damping(A, by, vector)
 
     applied = Rows.of(_product(pattern, P.extended), nodes)
     R = Adjoint.of(P.extended, first, count, grid.block, m)
     galerkin = _product(R.tiling.blocks, applied.extended)
-    coarse = grid_of(galerkin, m, starts, ranks, P.own.cols)
-    tiling = Tiling.of(coarse.arrival.with_own_columns(P.own), grid.block, m)
+    coarse = grid_of(galerkin, m, starts, ranks, own.cols)
+    tiling = Tiling.of(coarse.arrival.with_own_columns(own), grid.block, m)
     members = aggregates.repeat_interleave(grid.block).where(is_coupled, -1)
-    return Coarsening(members, by, damping, T, places, P, applied, R, galerkin, tiling, coarse)
+    return Coarsening(members, by, damping, aggregated, T, P, applied, R, _as_product(galerkin), tiling, coarse)

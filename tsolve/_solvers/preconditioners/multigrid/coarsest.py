@@ -21,13 +21,12 @@ def is_small_enough(grid: Grid, finest_entries: int) -> bool:
     return grid.nodes.is_whole and grid.unknowns <= most
 
 
-def scaled_inverse(A: Matrix, diagonal: Tensor, finest: int, eps: float, reader: Reader) -> Tensor:
-    """Of D^-½ A D^-½. The rounding errors of the finest level's unknowns gather here, and each is about eps."""
-    pattern, n, size, is_empty = A.grid.pattern, A.grid.unknowns, A.grid.block, diagonal == 0
-    dense = A.values.new_zeros(len(diagonal), n, n)
+def scaled_inverse(A: Matrix, scales: Tensor, finest: int, eps: float, reader: Reader) -> Tensor:
+    """Of S A S, for these scales. The rounding errors of the finest level's unknowns gather here, each about eps."""
+    pattern, n, size = A.grid.pattern, A.grid.unknowns, A.grid.block
+    dense = A.values.new_zeros(len(scales), n, n)
     dense.view(len(dense), n // size, size, n // size, size).transpose(2, 3)[:, pattern.rows, pattern.cols] = A.values
-    roots = (diagonal + is_empty).rsqrt_()
-    dense.mul_(roots[:, :, None]).mul_(roots[:, None, :]).diagonal(0, 1, 2).add_(is_empty)
+    dense.mul_(scales[:, :, None]).mul_(scales[:, None, :]).diagonal(0, 1, 2).add_(scales == 0)
     return _bounded_inverse(dense, min(max(eps**0.75, eps * finest / n), _NEVER_NOISE), reader)
 
 
@@ -39,9 +38,9 @@ def _bounded_inverse(dense: Tensor, least: float, reader: Reader) -> Tensor:
     """
     invert = kernels_for(dense.device).invert
     inverse = invert(dense)
-    is_suspect = ~(torch.linalg.matrix_norm(inverse) < 1 / least)
-    if not reader.holds(_bounded_inverse, is_suspect.any()):
+    norms = torch.linalg.vector_norm(inverse, dim=(1, 2))
+    if not reader.decide(_bounded_inverse, norms, lambda found: int(not (found < 1 / least).all())):
         return inverse
     shifted = dense + least * torch.eye(dense.shape[-1], dtype=dense.dtype, device=dense.device)
     projector = torch.linalg.matrix_power(least * invert(shifted), _PROJECTOR_POWER)
-    return invert(dense + projector).nan_to_num_(0, 0, 0).where(is_suspect[:, None, None], inverse)
+    return invert(dense + projector).nan_to_num_(0, 0, 0).where(~(norms < 1 / least)[:, None, None], inverse)

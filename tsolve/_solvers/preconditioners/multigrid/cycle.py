@@ -21,9 +21,6 @@ from .grid import Grid, Tiling
 from .levels import Level
 from .partition import Partition
 
-# The top of a coarse level's spectrum is well under the bound.
-_COARSE_TOP = 0.9
-
 
 class Exchange(NamedTuple):
     """Between two sweeps, the ranks fill in the ghosts of this vector."""
@@ -38,7 +35,7 @@ class _Tiles(NamedTuple):
     values: Tensor
 
     def update(self, target: int, source: int, **terms: float) -> Update:
-        _, csr, tile = self.tiling
+        csr, tile = self.tiling.tiles, self.tiling.tile
         return Update(tile * (csr.starts.shape[0] - 1), target, source, csr, self.values, tile, **terms)  # type: ignore[arg-type]
 
 
@@ -66,7 +63,7 @@ class Cycle:
         """`inverse` is that of the last level's Â, and `places` is where each slot's unknown is in a given vector. No
         number of the levels is kept."""
         self._places, self._inverse, self._degree, self._stages = places, inverse, degree, list[_Stage]()
-        scales = [level.A.extended(level.diagonal.rsqrt().nan_to_num_(0, 0)) for level in levels]
+        scales = [level.A.extended(level.scales) for level in levels]
         self._scales = levels[0].A.grid.arrival.own(scales[0], levels[0].A.grid.block)
         for level, S, coarse_S in zip(levels, scales, [*scales[1:], None], strict=True):
             (grid, values), way = level.A, level.way
@@ -80,7 +77,7 @@ class Cycle:
             if way is None or level.P is None or level.R is None or coarse_S is None:
                 self._stages.append(_Stage(grid, matrices))
                 break
-            roots, coarse_own = level.diagonal.sqrt(), way.coarse.arrival.own(coarse_S, way.coarse.block)
+            roots, coarse_own = level.roots, way.coarse.arrival.own(coarse_S, way.coarse.block)
             P = way.tiling.values(level.P, roots, coarse_S, dtype)
             R = way.restriction.tiling.values(level.R, coarse_own, level.A.extended(roots), dtype)
             self._stages.append(_Stage(grid, matrices, _Tiles(way.tiling, P), _Tiles(way.restriction.tiling, R)))
@@ -114,7 +111,7 @@ class Cycle:
 
         # A step reads all of x, so x goes back and forth between two vectors, and ends in the result.
         A, x, other = matrices[adjoint], result, spare
-        first, second, *rest = lengths = step_lengths(self._degree, _COARSE_TOP if depth else 1)
+        first, second, *rest = lengths = step_lengths(self._degree)
         yield A.update(x + own, b, factor=-first * second, side=b + own, side_factor=first + second)
         for number, length in enumerate([*rest, *reversed(lengths)]):
             yield from share(x)

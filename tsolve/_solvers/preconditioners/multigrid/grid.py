@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._kernels.indexing import Csr, tile_for, tiled
+from ...._kernels import kernels_for, resolved
+from ...._kernels.blocks import Lumping, Relaxation, tile_for, tiled
+from ...._kernels.indexing import Csr
 from ...._kernels.interface import Counts
+from ...._kernels.portable.blocks import unit_scales
 from ...._operators.ranks import Ranks
 from ...._sparse.indices.structure import Structure
 from ...._torch.untracked import untracked
@@ -25,11 +28,12 @@ class Tiling(NamedTuple):
     blocks: Structure
     tiles: Csr
     tile: int
+    height: int
 
     @classmethod
     def of(cls, blocks: Structure, height: int, width: int) -> "Tiling":
         tile = tile_for(height, width)
-        return cls(blocks, tiled(blocks.by_rows.sorting.csr, height // tile, width // tile), tile)
+        return cls(blocks, tiled(blocks.by_rows.sorting.csr, height // tile, width // tile), tile, height)
 
     def values(self, given: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         """Those of diag(left) A diag(right)."""
@@ -52,14 +56,14 @@ class Adjoint(NamedTuple):
         return cls(Tiling.of(pattern, width, height), own[order].int())
 
     def values(self, extended: Tensor) -> Tensor:
-        return take_blocks(extended, self.sources).mH.contiguous().resolve_conj()
+        return resolved(take_blocks(extended, self.sources).mH)
 
 
 def take_blocks(values: Tensor, indices: Tensor) -> Tensor:
     """values[:, indices]. Torch is several times slower on blocks of one number if it sees them as blocks."""
     if values.shape[2:].numel() > 1:
         return values.index_select(1, indices)
-    return values.flatten(1).index_select(1, indices).view(len(values), -1 if len(indices) else 0, *values.shape[2:])
+    return kernels_for(values.device).take(values.flatten(1), indices)[..., None, None]
 
 
 class Grid:
@@ -67,7 +71,10 @@ class Grid:
         """`pattern` has the rank's rows, in row-major order with a whole diagonal, and the columns of `nodes`."""
         self.pattern, self.nodes, self.block, self.kernels = pattern, nodes, block, pattern.by_rows.kernels
         self.is_diagonal = pattern.rows + nodes.below == pattern.cols
-        self.diagonal = self.is_diagonal.nonzero().squeeze(1).int()
+        self.blocks_on_diagonal = self.is_diagonal.nonzero().squeeze(1).int()
+        within = (block + 1) * torch.arange(block).to(self.blocks_on_diagonal)
+        self.diagonal = (block**2 * self.blocks_on_diagonal[:, None] + within).flatten()
+        """Where each unknown's entry on the diagonal is among all the blocks' numbers."""
         self.arrival = nodes
         """The nodes as the level above has them. They differ from `nodes` on the level at which the ranks gather."""
         self.arriving_blocks = Partition.whole(pattern.entries, pattern.rows.device)
@@ -117,18 +124,17 @@ class Matrix(NamedTuple):
     def extended(self, x: Tensor) -> Tensor:
         return self.grid.nodes.extended(x, self.grid.block)
 
-    def times(self, x: Tensor, *, moduli: bool = False) -> Tensor:
-        """A x, or |A| x."""
-        csr, x = self.grid.pattern.by_rows.sorting.csr, self.extended(x.to(self.values.dtype)).contiguous()
-        product = self.grid.kernels.blocks_times(csr, self.values, x, moduli=moduli)
-        return product.real if moduli else product
+    def times(self, x: Tensor) -> Tensor:
+        x = self.extended(x.to(self.values.dtype)).contiguous()
+        return self.grid.kernels.blocks_times(self.grid.pattern.by_rows.sorting.csr, self.values, x)
+
+    def diagonal(self) -> Tensor:
+        return self.grid.kernels.take(self.values.flatten(1), self.grid.diagonal)
 
     def unit_scales(self) -> Tensor:
-        """The S that gives S A S a diagonal of modulus 1, where it is not zero."""
-        diagonal = take_blocks(self.values, self.grid.diagonal).diagonal(0, 2, 3).abs().flatten(1)
-        return diagonal.rsqrt_().nan_to_num_(posinf=1)
+        return unit_scales(self.diagonal())
 
-    def l1_diagonal(self) -> Tensor:
-        """The D with dᵢ = Σⱼ |aᵢⱼ| √|aᵢᵢ / aⱼⱼ|. No eigenvalue of D⁻¹ A exceeds 1, however the unknowns are scaled."""
-        scales = self.unit_scales()
-        return self.times(scales, moduli=True) / scales
+    def relaxation(self, damping: float = 0.0, lumping: Lumping | None = None) -> Relaxation:
+        grid, diagonal = self.grid, self.extended(self.diagonal())
+        csr = grid.pattern.by_rows.sorting.csr
+        return grid.kernels.relaxation(csr, self.values, diagonal, grid.nodes.below, damping, lumping)

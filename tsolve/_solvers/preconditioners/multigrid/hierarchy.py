@@ -16,11 +16,9 @@ from .fields import Numbering
 from .options import AMG
 from .precision import in_single_precision
 
-# Of the smoother. The bound on the spectrum is loose for a system of equations, which a longer polynomial makes up for.
-_DEGREE, _DEGREE_FOR_BLOCKS = 2, 3
-
-# Stretched elements have error that oscillates every way and yet has little energy, since a mass matrix weighs it.
-_DEGREE_IF_STRETCHED = 4
+# Of the smoother. Stretched elements have error that oscillates every way and yet has little energy, since a mass
+# matrix weighs it.
+_DEGREE, _DEGREE_IF_STRETCHED = 2, 4
 
 Latest = dict[torch.dtype, Aggregates]
 
@@ -45,14 +43,17 @@ class Hierarchy(SweepState):
         if A.ranks.anywhere(not (may_reuse and kept and kept.fit(*settings[:2]))) or kept is None:
             self.rebuild(A)
             return
-        latest[self.dtype] = kept = kept.with_nullspace_of(settings.options, A)
+        if kept.has_other_nullspace(settings.options, A):
+            kept, numbers = kept.with_nullspace_of(settings.options, A)
+            latest[self.dtype] = kept
+        else:
+            numbers = kept.numbers(A)
         self.kernels.keep_for_replay(kept)
-        self._adopt(kept, kept.numbers(A))
+        self._adopt(kept, numbers)
         self.is_reused = True
 
     def _adopt(self, aggregates: Aggregates, numbers: Numbers) -> None:
-        degree = _DEGREE if aggregates.numbering.block == 1 else _DEGREE_FOR_BLOCKS
-        degree = _DEGREE_IF_STRETCHED if aggregates.plan.is_stretched else degree
+        degree = _DEGREE_IF_STRETCHED if aggregates.plan.is_stretched else _DEGREE
         is_single = aggregates.suits_single and self._settings.may_round
         self.rates, self.scratch_dtype = aggregates.rates, in_single_precision(self.dtype) if is_single else self.dtype
         places, with_adjoint = aggregates.nodes.places, self._settings.with_adjoint

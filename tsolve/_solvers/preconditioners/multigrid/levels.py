@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...._kernels.blocks import ProductPattern
 from ...._sparse.indices.structure import Structure
-from ..completion import reciprocal_or_zero
 from . import strength
-from .coarsening import Basis, Coarsening, basis_of, coarsen, filtered
+from .coarsening import Coarsening, coarsen, lumping
 from .coarsest import is_small_enough
 from .grid import Matrix, take_blocks
+from .tentative import Basis, basis_of, decoupled
 
 
 class Level(NamedTuple):
     A: Matrix
-    diagonal: Tensor
-    """The smoother's D."""
+    roots: Tensor
+    scales: Tensor
+    """D^½ and D^-½, for the smoother's D."""
     way: Coarsening | None = None
     P: Tensor | None = None
     R: Tensor | None = None
@@ -35,52 +37,40 @@ class Plan(NamedTuple):
     ways: list[Coarsening]
     bases: list[Basis]
     is_stretched: bool
-    has_inverse: bool = False
+    has_inverse: bool
     """Whether the last level is small enough for one. If not, it is only smoothed."""
 
-    def with_nullspace(self, nullspace: Tensor, eps: float) -> "Plan":
-        """On the same aggregates."""
-        bases = []
-        for way in self.ways:
-            basis, nullspace = basis_of(way, nullspace, eps)
-            bases.append(basis)
-        return self._replace(bases=bases)
+
+def _multiply(c: ProductPattern, a: Structure, a_values: Tensor, b: Structure, b_values: Tensor) -> Tensor:
+    return a.by_rows.kernels.multiply_blocks(c, a.by_rows.sorting.csr, a_values, b.by_rows.sorting.csr, b_values)
 
 
-def _multiply(c: Structure, a: Structure, a_values: Tensor, b: Structure, b_values: Tensor) -> Tensor:
-    at_c, at_a, at_b = c.by_rows.sorting.csr, a.by_rows.sorting.csr, b.by_rows.sorting.csr
-    return c.by_rows.kernels.multiply_blocks(c.rows, at_c, c.shape[1], at_a, a_values, at_b, b_values)
-
-
-def _times_rows(pattern: Structure, values: Tensor, factors: Tensor) -> Tensor:
-    """The factors of each block's rows, in a shape that broadcasts to its own."""
-    return take_blocks(factors.view(len(factors), pattern.shape[0], values.shape[2], 1), pattern.rows)
-
-
-def _prolongator(A: Matrix, diagonal: Tensor, way: Coarsening, basis: Basis, units: Tensor | None) -> Tensor:
+def _level(A: Matrix, way: Coarsening, basis: Basis, units: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """D^½, D^-½ and P."""
     vector, T = basis
     if units is not None:
-        vector, T = vector * units, T * _times_rows(way.tentative.own, T, units)
-    T = T.expand(len(diagonal), -1, -1, -1).contiguous()
-    if not way.damping:
-        return T
-    F, pattern = filtered(A, way.filter, vector), way.prolongator.own
-    weights = reciprocal_or_zero(diagonal if F is A else F.l1_diagonal()).mul_(-way.damping)
-    P = _multiply(pattern, F.grid.pattern, F.values, way.tentative.extended, way.tentative.blocks.extended(T))
-    P.mul_(_times_rows(pattern, P, weights))
-    P.squeeze((2, 3)).index_add_(1, way.places, T.squeeze((2, 3)))
-    return P
+        of_nodes = units.view(len(units), A.grid.nodes.count, A.grid.block, 1)
+        vector, T = vector * units, T * take_blocks(of_nodes, way.aggregated.rows)
+    T = T.expand(len(A.values), -1, -1, -1).contiguous()
+    roots, scales, step = A.relaxation(way.damping, lumping(A, way.filter, vector))
+    if step is None:
+        return roots, scales, T
+    F, (_, tentative, blocks) = A.grid.pattern if way.filter is None else way.filter.pattern, way.tentative
+    return roots, scales, _multiply(way.prolongator.own, F, step, tentative, blocks.extended(T))
 
 
 def _descend(A: Matrix, way: Coarsening, basis: Basis, units: Tensor | None) -> tuple[Level, Matrix]:
     """The level, and the matrix of the next."""
-    diagonal, prolongator, applied = A.l1_diagonal(), way.prolongator, way.applied
-    P = _prolongator(A, diagonal, way, basis, units)
+    (roots, scales, P), prolongator, applied = _level(A, way, basis, units), way.prolongator, way.applied
     with_ghosts = prolongator.blocks.extended(P)
     AP = _multiply(applied.own, A.grid.pattern, A.values, prolongator.extended, with_ghosts)
     R = way.restriction.values(with_ghosts)
     coarse = _multiply(way.galerkin, way.restriction.tiling.blocks, R, applied.extended, applied.blocks.extended(AP))
-    return Level(A, diagonal, way, P, R), Matrix(way.coarse, way.coarse.arriving_blocks.extended(coarse))
+    return Level(A, roots, scales, way, P, R), Matrix(way.coarse, way.coarse.arriving_blocks.extended(coarse))
+
+
+def _last(A: Matrix) -> Level:
+    return Level(A, *A.relaxation()[:2])
 
 
 def refresh(A: Matrix, units: Tensor | None, plan: Plan) -> list[Level]:
@@ -88,23 +78,29 @@ def refresh(A: Matrix, units: Tensor | None, plan: Plan) -> list[Level]:
     for way, basis in zip(plan.ways, plan.bases, strict=True):
         (level, A), units = _descend(A, way, basis, units), None
         levels.append(level)
-    return [*levels, Level(A, A.l1_diagonal())]
+    return [*levels, _last(A)]
 
 
-def build(A: Matrix, units: Tensor | None, nullspace: Tensor, eps: float) -> tuple[list[Level], Plan]:
-    """`nullspace` is (n, m), and `eps` is that of the user's dtype."""
+def build(A: Matrix, units: Tensor | None, nullspace: Tensor, eps: float, old: Plan | None) -> tuple[list[Level], Plan]:
+    """`nullspace` is (n, m), and `eps` is that of the user's dtype. An old plan gives the aggregates."""
     m, entries = nullspace.shape[1], int(A.grid.nodes.ranks.count(A.values[0].numel()))
 
     def first_vector() -> Tensor:
         return nullspace[None, :, 0] if units is None else nullspace[:, 0] * units
 
-    levels, plan = [], Plan([], [], A.grid.block == m == 1 and strength.is_stretched(A, first_vector()[0]))
-    while not is_small_enough(A.grid, entries):
-        if (way := coarsen(A, first_vector(), m, is_stretched=plan.is_stretched)) is None:
-            return [*levels, Level(A, A.l1_diagonal())], plan
+    def next_way() -> Coarsening | None:
+        if old is not None:
+            return next(iter(old.ways[len(ways) :]), None)
+        return None if is_small_enough(A.grid, entries) else coarsen(A, first_vector(), m, is_stretched=is_stretched)
+
+    is_stretched = old.is_stretched if old else A.grid.block == m == 1 and strength.is_stretched(A, first_vector()[0])
+    levels, ways, bases = list[Level](), list[Coarsening](), list[Basis]()
+    while (way := next_way()) is not None:
         basis, nullspace = basis_of(way, nullspace, eps)
+        if m > 1:
+            basis, nullspace = decoupled(way, basis, nullspace, _descend(A, way, basis, units)[1])
         (level, A), units = _descend(A, way, basis, units), None
         levels.append(level)
-        plan.ways.append(way)
-        plan.bases.append(basis)
-    return [*levels, Level(A, A.l1_diagonal())], plan._replace(has_inverse=True)
+        ways.append(way)
+        bases.append(basis)
+    return [*levels, _last(A)], Plan(ways, bases, is_stretched, is_small_enough(A.grid, entries))

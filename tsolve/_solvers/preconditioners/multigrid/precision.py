@@ -22,14 +22,14 @@ def suits_single_precision(levels: list[Level], plan: Plan, units: Tensor | None
         return False
     # A coarse unknown stands for a vector v of the finest level. Its mass is vᴴ D v there, so mass over energy bounds κ
     # from below. That finds a stiff inclusion which has become one node, and the last level's inverse finds the rest.
-    masses, bounds = levels[0].diagonal * (1 if units is None else units.square()), []
+    masses, bounds = (levels[0].roots * (1 if units is None else units)).square(), []
     for level, way, (_, T) in zip(levels[1:], plan.ways, plan.bases, strict=True):
-        own, arrival, block = way.tentative.own, way.coarse.arrival, way.coarse.block
+        own, arrival, block = way.aggregated, way.coarse.arrival, way.coarse.block
         of_blocks = masses.view(len(masses), own.shape[0], T.shape[2], 1)[:, own.rows] * T.abs().square()
         masses = masses.new_zeros(len(masses), arrival.count, block)
         masses = masses.index_add_(1, own.cols - arrival.first, of_blocks.sum(2)).flatten(1)
         masses = masses if arrival is way.coarse.nodes else arrival.extended(masses, block)
-        bounds.append((masses / level.diagonal).nan_to_num(0, 0))
+        bounds.append(masses * level.scales.square())
     if bounds and inverse is not None:
         bounds.append((bounds[-1] * inverse.diagonal(0, 1, 2).abs()).sum(1))
     return not any(bool((bound > _MOST_CONDITION).any()) for bound in bounds)

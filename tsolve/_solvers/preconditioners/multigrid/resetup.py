@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...._kernels.interface import ITERATIONS, STATUS, Mask, Reals, Status
-from ...._kernels.portable import widen
-from ...._kernels.probes import probe
-from ...krylov.monitor import dot
+from ...._kernels.interface import ITERATIONS, STATUS, Reals, Status
 from ...protocol import Problem, Result
 from .hierarchy import Hierarchy
 
@@ -27,7 +24,7 @@ _USUAL_RATE = 3.0
 def run_watching_the_rate(
     hierarchy: Hierarchy, method: str, problem: Problem, run: Callable[[Problem], Result]
 ) -> Result:
-    """After a rebuild, refinement carries on from the result of the run that was cut short."""
+    """After a rebuild, refinement sends the tasks that were cut short here again."""
     if problem.is_fixed_budget:  # Poor aggregates would cost accuracy, and nothing would show it.
         if hierarchy.is_reused:
             hierarchy.rebuild(problem.A)
@@ -46,7 +43,9 @@ def run_watching_the_rate(
         if not is_cut_short.any():
             return None
         hierarchy.rebuild(problem.A)
-        if not (is_dropped := is_cut_short & _is_too_large(problem, x)).any():
+        # Aggregates from a nonsingular matrix can drive the iterate of a singular one far into its null space, from
+        # where no later step would bring it back. So a task starts again, if its budget allows.
+        if not (is_dropped := is_cut_short & (2 * table[..., ITERATIONS] <= problem.budget)).any():
             return None
         table = table.copy()
         table[is_dropped, STATUS] = Status.ITERATION_LIMIT
@@ -56,11 +55,3 @@ def run_watching_the_rate(
         return run(problem).then(note_the_rate)
     allowed = (_SLOWDOWN * hierarchy.rates.get(method, _USUAL_RATE) * decades).astype(np.int64) + _SPARE_STEPS
     return run(problem._replace(budget=np.minimum(problem.budgets, allowed))).then(rebuild_if_cut_short)
-
-
-def _is_too_large(problem: Problem, x: Tensor) -> Mask:
-    """Whether rounding x would alone leave more than the tolerance. Aggregates from a nonsingular matrix can drive
-    the iterate of a singular one far into its null space, from where no later step would bring it back."""
-    noise, r = widen(problem.A(x * probe(x, 0))) * torch.finfo(x.dtype).eps, widen(problem.b)
-    squares = problem.A.ranks.total(torch.stack([dot(noise, noise), dot(r, r)])).real.squeeze(-1).cpu().numpy()
-    return ~(squares[0] <= problem.tolerance**2 * squares[1])

@@ -24,7 +24,7 @@ _TEST_VECTORS, _SMOOTHINGS, _DEGREE = 24, 4, 4
 # A neighbour is far if its squared distance is over this many times that of the nearest one that counts.
 _FAR = 4
 
-STRONG, STRONG_FOR_BLOCKS = 0.15, 0.05
+STRONG, STRONG_FOR_BLOCKS = 0.15, 0.1
 """An entry counts if it is this share of the largest in its row, once the diagonal is scaled to 1. The entries of
 blocks vary more without being weak."""
 
@@ -59,10 +59,10 @@ def is_stretched(A: Matrix, vector: Tensor) -> bool:
 def _nearness(A: Matrix, vector: Tensor) -> Tensor:
     """For each entry, the reciprocal of the squared change of smooth error along it. That is the algebraic distance of
     Ron, Safro and Brandt (2011), from random vectors after some smoothing."""
-    pattern, nodes, inverse = A.grid.pattern, A.grid.nodes, reciprocal_or_zero(A.l1_diagonal())[..., None]
+    pattern, nodes, inverse = A.grid.pattern, A.grid.nodes, A.relaxation().scales.square()[..., None]
     seeds = range(nodes.ranks.rank * _TEST_VECTORS, (nodes.ranks.rank + 1) * _TEST_VECTORS)
     x = torch.stack([probe(vector, seed) for seed in seeds], 1) * A.unit_scales()[..., None]
-    for length in step_lengths(_DEGREE, 1) * _SMOOTHINGS:
+    for length in step_lengths(_DEGREE) * _SMOOTHINGS:
         x -= length * inverse * pattern.product(A.values.flatten(1), nodes.extended(x))
     distances, rows = inverse.new_zeros(pattern.entries), pattern.rows + nodes.below
     for error in nodes.extended(x * reciprocal_or_zero(vector)[:, None]).unbind(2):
@@ -70,11 +70,19 @@ def _nearness(A: Matrix, vector: Tensor) -> Tensor:
     return distances.reciprocal_()
 
 
+def is_influential(A: Matrix, graph: Graph, vector: Tensor) -> Tensor:
+    """Whether each entry of one field is large within its own row, as Ruge and Stüben (1987) measure it. A soft node
+    follows a stiff neighbour, though on a unit diagonal their entry is small. Without that entry, the coarse functions
+    of an inclusion would drop to zero within one cell."""
+    sizes = (A.values.flatten(1) * A.extended(vector).index_select(1, A.grid.pattern.cols)).abs().mean(0)
+    return sizes.masked_fill_(A.grid.is_diagonal, 0) > STRONG * graph.largest(sizes)[graph.rows]
+
+
 def node_graph(A: Matrix, vector: Tensor | None) -> tuple[Graph, Tensor, Tensor]:
     """The edges from the rank's nodes, their weights, and which of its unknowns need a coarse level. The systems of a
     batch share them. `vector` is the near-nullspace if the elements are stretched."""
     grid, scales = A.grid, A.unit_scales()
-    is_coupled = (A.times(scales, moduli=True) * scales).mean(0) > 1 + _COUPLED
+    is_coupled = (A.relaxation().roots * scales).square().mean(0) > 1 + _COUPLED
     left, right = _at_both_ends(A, scales, scales)
     sizes = A.values.abs().mul_(left).mul_(right)
     sizes = (sizes[0] if len(sizes) == 1 else sizes.mean(0)).flatten(1)
