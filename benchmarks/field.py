@@ -25,6 +25,8 @@ class System(NamedTuple):
     """(members, n, columns)."""
     kind: str
     """For a library that must be told, it is "definite", "symmetric" (complex ones too) or "general"."""
+    points: np.ndarray | None = None
+    """The coordinates of the nodes, if the unknowns are their displacements."""
 
     @classmethod
     def of(cls, kind: str, matrices: Sequence[sp.sparray], sides: Sequence[np.ndarray]) -> "System":
@@ -58,9 +60,11 @@ def _point_sources(rng: Generator, n: int, count: int) -> np.ndarray:
     return np.arange(n)[:, None] == rng.integers(n, size=count)
 
 
-def _tetrahedra(rng: Generator, shape: Sequence[int], components: int, moduli: np.ndarray) -> sp.csr_array:
+def _tetrahedra(
+    rng: Generator, shape: Sequence[int], components: int, moduli: np.ndarray
+) -> tuple[sp.csr_array, np.ndarray]:
     """Linear elements for diffusion or for elasticity, on a distorted grid of nodes with six to each cell. One face is
-    held, and the other nodes are numbered at random."""
+    held, and the other nodes are numbered at random. Their coordinates come with the matrix."""
     numbers = np.arange(math.prod(shape)).reshape(shape)
     points = np.indices(shape).reshape(3, -1).T + rng.uniform(-0.15, 0.15, (numbers.size, 3))
     paths = np.array([np.cumsum([0, *steps]) for steps in itertools.permutations(np.array(numbers.strides) // 8)])
@@ -80,23 +84,29 @@ def _tetrahedra(rng: Generator, shape: Sequence[int], components: int, moduli: n
         shears = [D[i][j] + D[j][i] for i, j in itertools.combinations(range(3), 2)]
         strains = [D[0][0] + D[1][1] + D[2][2], *(2**0.5 * D[i][i] for i in range(3)), *shears]
     stacked = sp.vstack(strains, "csr")
-    free = (components * rng.permutation(numbers[1:].ravel())[:, None] + np.arange(components)).ravel()
+    order = rng.permutation(numbers[1:].ravel())
+    free = (components * order[:, None] + np.arange(components)).ravel()
     stiffness = sp.csr_array(stacked.T @ stacked)[free][:, free]
-    return (stiffness + stiffness.T) / 2
+    return (stiffness + stiffness.T) / 2, points[order]
 
 
 def heat(rng: Generator, scale: float) -> System:
     """Tetrahedra, with a conductivity that spans four orders of magnitude."""
     shape = _grid(255_000 * scale, (1, 1, 1))
-    A = _tetrahedra(rng, shape, 1, np.exp(1.5 * _random_field(rng, shape, 4)))
+    A, _ = _tetrahedra(rng, shape, 1, np.exp(1.5 * _random_field(rng, shape, 4)))
     return System.of("definite", [A], [np.ones(A.shape[0])])
 
 
 def beam(rng: Generator, scale: float) -> System:
     """A cantilever of tetrahedra under its own weight."""
     shape = _grid(62_000 * scale, (5, 1, 1))
-    A = _tetrahedra(rng, shape, 3, np.ones(shape))
-    return System.of("definite", [A], [np.arange(A.shape[0]) % 3 == 2])
+    A, points = _tetrahedra(rng, shape, 3, np.ones(shape))
+    return System.of("definite", [A], [np.arange(A.shape[0]) % 3 == 2])._replace(points=points)
+
+
+def nodes_of(shape: Sequence[int]) -> np.ndarray:
+    """The coordinates that go with `gallery.elasticity`."""
+    return np.indices([size + 1 for size in shape], float)[:, 1:].reshape(len(shape), -1).T.copy()
 
 
 def _optimised(rng: Generator, shape: Sequence[int]) -> System:
@@ -108,7 +118,7 @@ def _optimised(rng: Generator, shape: Sequence[int]) -> System:
     A = gallery.elasticity(shape, torch.from_numpy(1e-6 + density**3)).to_scipy()
     load = np.zeros((shape[0], *(size + 1 for size in shape[1:]), len(shape)))
     load[-1, ..., 0, -1] = 1
-    return System.of("definite", [(A + A.T) / 2], [load])
+    return System.of("definite", [(A + A.T) / 2], [load])._replace(points=nodes_of(shape))
 
 
 def simp2d(rng: Generator, scale: float) -> System:

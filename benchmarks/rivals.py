@@ -1,7 +1,8 @@
-"""cuDSS 0.7 and MKL's PARDISO, called through ctypes with nothing in between.
+"""cuDSS 0.7 and MKL's PARDISO, called through ctypes with nothing in between, and PETSc's multigrid.
 
-They come from the wheels `nvidia-cudss-cu13==0.7.1.6` and `mkl`. A forward pass is a numeric factorisation and a solve,
-and a backward pass is another solve. cuDSS has no transposed solve, so both solve with A again.
+The first two come from the wheels `nvidia-cudss-cu13==0.7.1.6` and `mkl`, and petsc4py from conda-forge. A forward pass
+is a numeric set-up and a solve, and a backward pass is another solve. cuDSS has no transposed solve, so all solve with
+A again.
 """
 
 import ctypes
@@ -22,6 +23,8 @@ from .harness import Pass
 from .timing import seconds
 
 TOLERANCE = 1e-8
+
+_RUNS = itertools.count()
 
 
 def _library_path(wheel: str, name: str) -> str:
@@ -149,3 +152,41 @@ def pardiso(system: System) -> Pass:
     return _fastest(
         system, [lambda m=m, k=k: _Pardiso(system, matching=m, refinements=k).passes() for m, k in settings]
     )
+
+
+def _gamg(system: System, options: dict[str, object]) -> Pass:
+    from petsc4py import PETSc
+
+    block, given = 1 if system.points is None else system.points.shape[1], system.member(0)
+    indices = (array.astype(PETSc.IntType) for array in (given.indptr, given.indices))
+    A = PETSc.Mat().createAIJ(given.shape, block, csr=(*indices, given.data), comm=PETSc.COMM_SELF)
+    A.setOption(PETSc.Mat.Option.SPD, True)
+    A.setOption(PETSc.Mat.Option.SYMMETRY_ETERNAL, True)
+    if system.points is not None:
+        points = PETSc.Vec().createWithArray(system.points.ravel(), bsize=block, comm=PETSc.COMM_SELF)
+        A.setNearNullSpace(PETSc.NullSpace().createRigidBody(points))
+    solver, (x, b) = PETSc.KSP().create(PETSc.COMM_SELF), A.createVecs()
+    solver.setOptionsPrefix(prefix := f"run{next(_RUNS)}_")
+    usual = {"ksp_type": "cg", "pc_type": "gamg", "ksp_norm_type": "unpreconditioned", "ksp_rtol": TOLERANCE}
+    for name, value in (usual | options).items():
+        PETSc.Options(prefix)[name] = value
+    solver.setOperators(A)
+    solver.setFromOptions()
+    b.array[:] = system.b.ravel()
+
+    def solve(*_: Tensor) -> Tensor:
+        solver.solve(b, x)
+        return torch.tensor(x.array)
+
+    def forward() -> Tensor:
+        A.stateIncrease()  # As new values would.
+        return solve()
+
+    return Pass(forward, solve, lambda: " ".join([f"{solver.getIterationNumber()} steps", *options]))
+
+
+def gamg(system: System) -> Pass:
+    """CG with GAMG's defaults, given the block size and the rigid motions. New values keep the first prolongators. If
+    its smoother's estimate of the spectrum is too low to converge, it gets a safer one."""
+    converges = system.worst_residual(_gamg(system, {}).forward().numpy()) <= 2 * TOLERANCE
+    return _gamg(system, {} if converges else {"mg_levels_ksp_chebyshev_esteig": "0,0.1,0,1.3"})

@@ -52,6 +52,11 @@ def saddle_point():
     return sp.block_array([[poisson(6), constraints.T], [constraints, None]])
 
 
+def nodes_of(shape):
+    """The coordinates that go with `gallery.elasticity`."""
+    return torch.cartesian_prod(torch.arange(1, shape[0] + 1), *(torch.arange(size + 1) for size in shape[1:]))
+
+
 def graph_laplacian(side, weighted):
     """Singular: its null space is the constants."""
     weights = -sp.triu(poisson(side), 1).tocsr()

@@ -47,8 +47,27 @@ def test_a_product_of_two(sizes, dtype, kernels, device):
     left = torch.randn(2, a.nnz, *sizes[:2], dtype=dtype, device=device)
     right = torch.randn(2, b.nnz, *sizes[1:], dtype=dtype, device=device)
     operands = indices(a, device)[1], left, indices(b, device)[1], right
-    product = kernels.multiply_blocks(ProductPattern(indices(c, device)[1], 150, 150), *operands)
+    product = kernels.multiply_blocks(ProductPattern(*indices(c, device)[::-1], 150, 150), *operands)
     assert_near(dense(c, product), dense(a, left) @ dense(b, right), 1e-14)
+
+
+@pytest.mark.parametrize(("width", "density"), [(64, 0.1), (5000, 0.002), (100_000, 0.0001)])
+def test_the_pattern_of_a_product(width, density):
+    a, b = pattern(700, 900, 0), sp.random_array((900, width), density=density, rng=1, format="csr")
+    rows, cols = kernels_for(torch.device("cpu")).PRODUCT_PATTERN(indices(a, "cpu")[1], indices(b, "cpu")[1], width)
+    expected_rows, (_, expected_cols) = indices((a @ b).sorted_indices(), "cpu")
+    assert torch.equal(rows.int(), expected_rows) and torch.equal(cols, expected_cols)
+
+
+@pytest.mark.parametrize("dtype", [REAL, COMPLEX])
+def test_a_product_of_many_short_rows(dtype, device):
+    a, b = (sp.random_array((20_000, 20_000), density=2e-4, rng=seed, format="csr").sorted_indices() for seed in (0, 1))
+    c, left, right = (a @ b).sorted_indices(), *(torch.randn(2, each.nnz, 1, 1, dtype=dtype) for each in (a, b))
+    target = ProductPattern(*indices(c, device)[::-1], 20_000, int(c.count_nonzero(1).max()))
+    operands = indices(a, device)[1], left.to(device), indices(b, device)[1], right.to(device)
+    found = kernels_for(device).multiply_blocks(target, *operands)
+    a.data, b.data = left[1].flatten().numpy(), right[1].flatten().numpy()
+    assert_near(found[1].flatten().cpu(), torch.from_numpy((a @ b).sorted_indices().data), 1e-14)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1, REAL), (3, REAL), (2, COMPLEX)])

@@ -9,10 +9,22 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from problems import arrow, graph_laplacian, poisson, power_law, random_like, relative_residual, sparse, tridiagonal
+from problems import (
+    arrow,
+    assert_near,
+    graph_laplacian,
+    nodes_of,
+    poisson,
+    power_law,
+    random_like,
+    relative_residual,
+    sparse,
+    tridiagonal,
+)
 
 import tsolve
-from tsolve._solvers.preconditioners.multigrid import levels
+from tsolve._solvers.preconditioners.multigrid import levels, precision
+from tsolve._solvers.preconditioners.multigrid.cycle import Cycle
 from tsolve._solvers.preconditioners.multigrid.preconditioner import Multigrid
 from tsolve._sparse.indices import derived
 
@@ -34,10 +46,6 @@ def on_bricks(side, diffusivities):
     axes = range(len(diffusivities))
     terms = (functools.reduce(sp.kron, [stiffness if a == b else mass for b in axes]) for a in axes)
     return sp.csr_array(sum(size * term for size, term in zip(diffusivities, terms, strict=True)))
-
-
-def nodes_of(shape):
-    return torch.cartesian_prod(torch.arange(1, shape[0] + 1), *(torch.arange(size + 1) for size in shape[1:]))
 
 
 def rigid_motions(shape):
@@ -164,6 +172,59 @@ def test_fixed_rows_and_a_contrast_of_a_billion(device):
     assert steps(A) < 30
 
 
+def bilinear(kappa):
+    """Diffusion on square elements with a conductivity each, held along one side."""
+    element = (np.kron([[1, -1], [-1, 1]], [[2, 1], [1, 2]]) + np.kron([[2, 1], [1, 2]], [[1, -1], [-1, 1]])) / 6
+    side = len(kappa) + 1
+    corners = np.arange(side**2).reshape(side, side)[:-1, :-1].reshape(-1, 1) + np.array([0, 1, side, side + 1])
+    places = corners.repeat(4, 1).ravel(), np.tile(corners, 4).ravel()
+    return sp.csr_array(((kappa.reshape(-1, 1, 1) * element).ravel(), places))[side:, side:]
+
+
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+@pytest.mark.parametrize("contrast", [1e-6, 1e4, 1e6])
+def test_scattered_inclusions_of_high_contrast(contrast, device):
+    cells = np.where(np.random.default_rng(0).random((40, 40)) < 0.3, contrast, 1)
+    assert steps(sparse(bilinear(np.kron(cells, np.ones((4, 4)))), device=device), rtol=1e-6) <= 30
+
+
+def test_stiff_inclusions_in_an_elastic_body(device):
+    cells = torch.where(torch.rand(5, 5, 5) < 0.3, 1e4, 1).double()
+    A = tsolve.gallery.elasticity((15, 15, 15), torch.kron(cells, torch.ones(3, 3, 3)), device=device)
+    assert steps(A, tsolve.AMG(coordinates=nodes_of((15, 15, 15)).to(device))) <= 55
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """That of each cycle that is made. Even a small matrix may have single."""
+    dtypes, make = [], Cycle.__init__
+    monkeypatch.setattr(precision, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(Cycle, "__init__", lambda *a, **k: dtypes.append(a[5]) or make(*a, **k))
+    return dtypes
+
+
+@pytest.mark.parametrize("method", ["cg", "minres", "bicgstab"])
+@pytest.mark.parametrize("scale", [1.0, 1e-120])
+def test_single_precision_costs_no_steps_and_no_accuracy(method, scale, precisions, monkeypatch, device):
+    A = on_own_pattern(poisson(70), device)
+    expected = scale * random_like(A, 4900)
+    options = {"method": method, "preconditioner": "amg", "rtol": 1e-13}
+    x, info = tsolve.solve_ex(A, A @ expected, **options)
+    assert_near(x / scale, expected / scale, 1e-10)
+    monkeypatch.setattr(precision, "_MOST_CONDITION", 0)
+    in_double = tsolve.solve_ex(on_own_pattern(poisson(70), device), A @ expected, **options)[1]
+    assert precisions == [torch.float32, torch.float64] and info.iterations <= in_double.iterations + 1
+
+
+@pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
+def test_gmres_and_a_nearly_floating_inclusion_keep_double_precision(precisions, device):
+    steps(on_own_pattern(poisson(40), device), method="gmres")
+    kappa = np.ones((40, 40))
+    kappa[10:30, 10:30] = 1e11
+    assert steps(on_own_pattern(bilinear(kappa), device), rtol=1e-2) < 20
+    assert precisions == [torch.float64] * 2
+
+
 @pytest.fixture
 def builds(monkeypatch):
     calls, build = [], levels.build
@@ -210,6 +271,14 @@ def test_a_near_nullspace_that_changes_in_place_is_noticed(builds, device):
     assert steps(A, tsolve.AMG(vectors.clone())) == good and len(builds) == 1
     vectors[::2] = -1
     assert steps(A, tsolve.AMG(vectors)) > 2 * good
+
+
+def test_nodes_that_move_keep_their_aggregates(monkeypatch, device):
+    A, points = on_own_pattern(tsolve.gallery.elasticity((80, 8)).to_scipy(), device), nodes_of((80, 8)).to(device)
+    good = steps(on_own_pattern(A.to_scipy(), device), tsolve.AMG(coordinates=points))
+    assert steps(A, tsolve.AMG(coordinates=points[torch.randperm(len(points))])) > 1.5 * good
+    monkeypatch.setattr(levels, "coarsen", pytest.fail)
+    assert steps(A, tsolve.AMG(coordinates=points)) <= good + 8
 
 
 @pytest.mark.parametrize("preconditioner", ["amg", "ic0", "ilu0", tsolve.BlockJacobi(4)], ids=str)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .indexing import Csr
+from .indexing import Csr, some_rows
 
 
 class ProductPattern(NamedTuple):
     """It holds all the blocks that a product can have."""
 
     csr: Csr
+    rows: Tensor
+    """Of each block."""
     width: int
     longest_row: int
 
@@ -50,10 +52,14 @@ def tiled(csr: Csr, down: int, across: int) -> Csr:
     """The pattern in which each entry has become that many."""
     if down == across == 1:
         return csr
-    lengths = csr.starts.diff().repeat_interleave(down)
-    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
-    count, device = down * len(csr.cols), lengths.device
-    shifts = (csr.starts[:-1].repeat_interleave(down) - starts[:-1]).repeat_interleave(lengths, output_size=count)
-    cols = csr.cols.index_select(0, shifts.add_(torch.arange(count, dtype=lengths.dtype, device=device)))
-    within = torch.arange(across, dtype=cols.dtype, device=device)
-    return Csr(across * starts, (across * cols[:, None] + within).flatten())
+    (starts, cols), _ = some_rows(csr, torch.arange(len(csr.starts) - 1).repeat_interleave(down).to(csr.cols))
+    return Csr(across * starts, (across * cols[:, None] + torch.arange(across).to(cols)).flatten())
+
+
+def pattern_of_blocks(csr: Csr, size: int) -> Csr:
+    """From one that is made of dense, aligned blocks of that size."""
+    if size == 1:
+        return csr
+    top_rows = torch.arange(0, len(csr.starts) - 1, size, device=csr.cols.device)
+    (starts, cols), _ = some_rows(Csr(csr.starts // size, csr.cols[::size]), top_rows)
+    return Csr(starts, cols // size)

@@ -22,6 +22,15 @@ def expand_starts(starts: Tensor, entries: int) -> Tensor:
     return torch.repeat_interleave(starts.diff(), output_size=entries)
 
 
+def some_rows(csr: Csr, rows: Tensor) -> tuple[Csr, Tensor]:
+    """Those rows in that order, and where their entries are from."""
+    lengths = csr.starts.diff()[rows]
+    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
+    entries = (csr.starts[rows] - starts[:-1]).repeat_interleave(lengths)
+    entries += torch.arange(len(entries), dtype=entries.dtype, device=entries.device)
+    return Csr(starts, csr.cols.index_select(0, entries)), entries
+
+
 def offset_dtype(csr: Csr) -> torch.dtype:
     """The narrowest type that holds column − row for every entry.
 

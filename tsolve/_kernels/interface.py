@@ -115,6 +115,10 @@ ScaleRows = Callable[[Profile, Tensor, Tensor | None, int | None, Tensor], None]
 """scale_rows(profile, values, order, side, scales) fills one side of the scales for a factorisation, or else both."""
 
 
+FindPattern = Callable[[Csr, Csr, int], tuple[Tensor, Tensor]]
+"""product_pattern(a, b, width) is the rows and columns of A B in row-major order, for int32 patterns."""
+
+
 class Step(NamedTuple):
     """The iterate x + C · correction / unit, where None is zero. `unit` is the R_UNIT of the residual of x."""
 
@@ -294,6 +298,7 @@ class Kernels(Protocol):
     BALANCE: Balance | None
     EQUILIBRATE: Equilibrate | None
     SCALE_ROWS: ScaleRows | None
+    PRODUCT_PATTERN: FindPattern | None
     """Torch operations take the place of any that is None."""
     FINDS_OVERFLOW: bool
     """Whether a residual's norm is NaN for any x that is not finite, even where A has an empty column."""

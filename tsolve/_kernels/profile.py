@@ -57,7 +57,8 @@ def _is_made_of_blocks(csr: Csr, lengths: Tensor, size: int) -> bool:
     return torch.equal(runs[:, 0], runs[in_top_row, 0])
 
 
-def profile_of(csr: Csr, members: int = 1) -> Profile:
+def profile_of(csr: Csr, members: int = 1, block: int | None = None) -> Profile:
+    """`block` spares the search, if it is known."""
     lengths, entries = csr.starts.diff(), len(csr.cols)
     if entries == 0:
         return Profile(csr, members, 0, 0, 1)
@@ -65,5 +66,5 @@ def profile_of(csr: Csr, members: int = 1) -> Profile:
     longest, total = torch.stack((widths.max().long(), widths.sum())).tolist()
     sizes = _BLOCK_SIZES if entries >= _FEWEST_ENTRIES_FOR_BLOCKS else ()
     possible = (b for b in sizes if not (len(lengths) // members % b or longest % b or entries % (b * b)))
-    block = next((size for size in possible if _is_made_of_blocks(csr, lengths, size)), 1)
+    block = block or next((size for size in possible if _is_made_of_blocks(csr, lengths, size)), 1)
     return Profile(csr, members, longest, total * SLICE, block)

@@ -20,6 +20,10 @@ from .interface import Reals
 _REMEMBERED, _TO_AGREE = 6, 3
 
 
+def _is_set(flag: Reals) -> int:
+    return int(flag.item())
+
+
 class WrongAssumption(Exception):
     """All that was computed through this Reader must be discarded."""
 
@@ -32,11 +36,15 @@ class Reader:
         self._device, self._kernels, self._memory = device, kernels_for(device), memory
         self._may_assume, self.is_capturing = may_assume, self._kernels.is_capturing(device)
         self._assumed: list[tuple[Hashable, Tensor, Callable[[Reals], int], int]] = []
+        self._postponed: list[tuple[Hashable, Callable[[], Tensor], int]] = []
 
     def read(self, *tables: Tensor) -> list[Reals]:
         """Contiguous float64 tensors, as arrays that the caller must not change."""
         if self.is_capturing:
             refuse_capture(self._device, "the host would have to read a result of the device")
+        while self._postponed:
+            key, condition, assumed = self._postponed.pop(0)
+            self._assumed.append((key, condition().double(), _is_set, assumed))
         if not self._assumed:
             return self._kernels.read(*tables)
         distinct = {id(table): table for _, table, _, _ in self._assumed}
@@ -52,7 +60,7 @@ class Reader:
     @property
     def is_confirmed(self) -> bool:
         """Whether every assumption so far has been found true."""
-        return not self._assumed
+        return not (self._assumed or self._postponed)
 
     def on_next_read(self, table: Tensor, use: Callable[[Reals], None]) -> None:
         """Have use(table) called without a wait of its own. It is an assumption that cannot be wrong."""
@@ -67,7 +75,7 @@ class Reader:
         """Call this before work that cannot be discarded or captured. `obstacle` tells the user why not."""
         if self.is_capturing:
             refuse_capture(self._device, obstacle)
-        if self._assumed:
+        if not self.is_confirmed:
             self.read()
 
     def decide(self, key: Hashable, table: Tensor, rule: Callable[[Reals], int]) -> int:
@@ -83,7 +91,7 @@ class Reader:
             if not recent:
                 refuse_capture(self._device, NOT_WARMED_UP)
             return self._memory[Reader, key, "bits"]
-        if self._may_assume and len(set(recent[-_TO_AGREE:])) == 1:
+        if self._is_settled(recent):
             self._assumed.append((key, table, rule, recent[-1]))
             return recent[-1]
         self._note(key, outcome := rule(self.read(table)[0]))
@@ -91,7 +99,18 @@ class Reader:
 
     def holds(self, key: Hashable, condition: Tensor) -> bool:
         """The same for a condition of one element."""
-        return bool(self.decide(key, condition.double(), lambda flag: int(flag.item())))
+        return bool(self.decide(key, condition.double(), _is_set))
+
+    def will_hold(self, key: Hashable, condition: Callable[[], Tensor]) -> bool:
+        """As `holds`. If the outcome is assumed, the condition's operations are queued only before the next read, when
+        the device is busy and the host has time."""
+        if not self._kernels.IS_ASYNCHRONOUS or self.is_capturing or not self._is_settled(recent := self.recall(key)):
+            return self.holds(key, condition())
+        self._postponed.append((key, condition, recent[-1]))
+        return bool(recent[-1])
+
+    def _is_settled(self, recent: tuple[int, ...]) -> bool:
+        return self._may_assume and len(set(recent[-_TO_AGREE:])) == 1
 
     def _note(self, key: Hashable, outcome: int) -> None:
         self._memory[Reader, key, "bits"] = self._memory.get((Reader, key, "bits"), 0) | outcome

@@ -20,8 +20,6 @@ from . import kernels_for
 from .indexing import Csr
 from .interface import ABSENT, Sweeps
 
-_ROW_WIDTH = 16
-
 
 class Update(NamedTuple):
     """target = base + side_factor · side + factor · A source. The source is never the target."""
@@ -62,7 +60,7 @@ class Gather(NamedTuple):
     """target = unit · values · source[indices], for real values in double precision. An index of −1 gives zero, and
     None stands for 0, 1, 2, …
 
-    The unit is the power of two that brings the target's mean modulus near 1, so that it suits single precision.
+    The unit is a power of two that brings the target's mean modulus well within the range of single precision.
     """
 
     rows: int
@@ -87,20 +85,22 @@ class Scatter(NamedTuple):
 Sweep = Update | Substitution | DenseProduct | Gather | Scatter
 
 
-def _address(tensor: Tensor | None) -> int:
-    assert tensor is None or (tensor.is_contiguous() and not tensor.is_conj())
-    return 0 if tensor is None else tensor.data_ptr()
+# After its code, every sweep's row has its rows, target, source, and the address and the count of its values.
+_ROW, _UPDATE = struct.Struct("16q"), struct.Struct("6q 2q2d3q 24x")
 
 
-def _own_fields(sweep: Sweep, describe: Callable[[Any], Sequence[int]]) -> Sequence[int]:
+def _row(sweep: Sweep, code: int, describe: Callable[[Any], Sequence[int]]) -> bytes:
+    assert sweep.values.is_contiguous() and not sweep.values.is_conj()
+    shared = code, sweep.rows, sweep.target, sweep.source, sweep.values.data_ptr(), sweep.values.shape[1]
     if isinstance(sweep, Update):
-        factors = struct.unpack("2q", struct.pack("2d", sweep.factor, sweep.side_factor))
-        return sweep.base, sweep.side, *factors, *map(_address, sweep.csr), len(sweep.csr.cols), sweep.tile
+        (starts, cols), terms = sweep.csr, (sweep.base, sweep.side, sweep.factor, sweep.side_factor)
+        return _UPDATE.pack(*shared, *terms, starts.data_ptr(), cols.data_ptr(), cols.shape[0])
+    own: Sequence[int] = ()
     if isinstance(sweep, Substitution):
-        return describe(sweep.schedule)
-    if isinstance(sweep, DenseProduct):
-        return ()
-    return _address(sweep.indices), isinstance(sweep, Gather) and sweep.finds_unit
+        own = describe(sweep.schedule)
+    elif not isinstance(sweep, DenseProduct):
+        own = 0 if sweep.indices is None else sweep.indices.data_ptr(), isinstance(sweep, Gather) and sweep.finds_unit
+    return _ROW.pack(*shared, *own, *[0] * (10 - len(own)))
 
 
 def tabulate(
@@ -112,12 +112,7 @@ def tabulate(
 ) -> Sweeps:
     """A row of eight-byte fields for each sweep. It starts with the `code` by which the device knows what to run, and
     `describe` gives the fields of a schedule."""
-    table, work = [], 0
-    for sweep in sweeps:
-        numbers = sweep.values.shape[1]
-        row = [code(sweep), sweep.rows, sweep.target, sweep.source, _address(sweep.values), numbers]
-        row += _own_fields(sweep, describe)
-        table.append(row + [0] * (_ROW_WIDTH - len(row)))
-        work += numbers + sweep.rows
-    device = sweeps[0].values.device
-    return Sweeps(kernels_for(device).upload(np.array(table, np.int64), device), scratch, dtype, work, tuple(sweeps))
+    rows = bytearray().join([_row(sweep, code(sweep), describe) for sweep in sweeps])
+    table, device = np.frombuffer(rows, np.int64).reshape(len(sweeps), -1), sweeps[0].values.device
+    work = int(table[:, 1].sum() + table[:, 5].sum())
+    return Sweeps(kernels_for(device).upload(table, device), scratch, dtype, work, tuple(sweeps))

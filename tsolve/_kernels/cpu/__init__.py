@@ -14,6 +14,7 @@ from ..interface import (
     ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
     Balance,
+    FindPattern,
     Loops,
     Packed,
     Product,
@@ -35,6 +36,7 @@ from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
 from .memory import new_result
 from .openmp import available_threads
+from .product_pattern import product_pattern
 from .sweeps import arrange_sweeps
 
 __all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "relaxation", "tile_blocks"]
@@ -201,6 +203,7 @@ def _balance(layouts: Sequence[OffsetCsr], moduli: Sequence[Tensor], logs: Tenso
 
 
 BALANCE: Balance | None = _balance
+PRODUCT_PATTERN: FindPattern | None = product_pattern
 EQUILIBRATE = SCALE_ROWS = None
 FINDS_OVERFLOW = False
 

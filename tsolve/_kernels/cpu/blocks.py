@@ -117,27 +117,29 @@ def relaxation(
 
 @kernel_in_order
 def _multiply_blocks(
-    launch: LaunchDescriptor, result: Sparse, left: Sparse, right: Sparse, sizes: tuple[Size, ...], places: Array
+    launch: LaunchDescriptor, result: Sparse, left: Sparse, right: Sparse, sizes: tuple[Size, ...], accumulators: Array
 ) -> None:
-    """Gustavson's algorithm. `places` tells each thread where its row has each column. A block's row is a SIMD pack."""
+    """Gustavson's algorithm. Each thread adds up in a dense row of blocks, which is zero before and after. A block's
+    row is a SIMD pack."""
     team, systems = join(launch)
     height, inner, width = np.uint64(len(sizes[0])), np.uint64(len(sizes[1])), np.uint64(len(sizes[2]))
-    place_of, zero = places[thread_number() if launch.threads > 1 else 0], zero_pack(result[2], sizes[2])
+    sums, zero = accumulators[thread_number() if launch.threads > 1 else 0], zero_pack(accumulators, sizes[2])
     for system in systems:
         c, a, b = result[2][system], left[2][system], right[2][system]
         for row in share_rows(team, left[0]):
-            for at in runs_of(result[0], row):
-                place_of[np.uint32(result[1][at])] = at
-                for i in range(height):
-                    store(c, (at * height + i) * width, zero)
             for at in runs_of(left[0], row):
                 for theirs in runs_of(right[0], np.uint64(left[1][at])):
-                    place = np.uint64(place_of[np.uint32(right[1][theirs])])
+                    col = np.uint32(right[1][theirs])
                     for i in range(height):
-                        total = load(c, (place * height + i) * width, zero)
+                        total = load(sums, (col * height + i) * width, zero)
                         for k in range(inner):
                             total += a[(at * height + i) * inner + k] * load(b, (theirs * inner + k) * width, zero)
-                        store(c, (place * height + i) * width, total)
+                        store(sums, (col * height + i) * width, total)
+            for at in runs_of(result[0], row):
+                col = np.uint32(result[1][at])
+                for i in range(height):
+                    store(c, (at * height + i) * width, load(sums, (col * height + i) * width, zero))
+                    store(sums, (col * height + i) * width, zero)
 
 
 def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
@@ -145,7 +147,8 @@ def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_value
     result = new_result(a_values, (systems, len(c.csr.cols), height, b_values.shape[3]))
     operands = _sparse(c.csr, result), _sparse(a, a_values), _sparse(b, b_values), _sizes(height, *b_values.shape[2:])
     work = a_values[0].numel() * (1 + b_values[0].numel() // (inner * len(b.starts)))
-    _multiply_blocks(systems, work, *operands, np.empty((available_threads(), c.width), np.uint32))
+    accumulators = np.zeros((available_threads(), c.width * result.shape[2:].numel()), result.numpy().dtype)
+    _multiply_blocks(systems, work, *operands, accumulators)
     return result
 
 

@@ -41,9 +41,9 @@ def relaxation(
 
 
 def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    (starts, cols), width, _ = c
+    (_, cols), rows, width, _ = c
     result = a_values.new_zeros(len(a_values), len(cols), a_values.shape[2], b_values.shape[3])
-    places, a_rows = expand_starts(starts, len(cols)).long() * width + cols, expand_starts(a.starts, len(a.cols))
+    places, a_rows = rows.long() * width + cols, expand_starts(a.starts, len(a.cols))
     lengths, step = b.starts.diff()[a.cols], 0
     while len(live := (lengths > step).nonzero().squeeze(1)):
         at, step = b.starts[a.cols[live]] + step, step + 1

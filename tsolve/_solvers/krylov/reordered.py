@@ -16,7 +16,7 @@ def loop_in_order(
     (inverse_diagonal, sweeps), kernels, take = compiled, A.kernels, A.structure.by_rows.take
     assert kernels.LOOPS is not None
     if (matrix := A.states.get(Order)) is None:
-        layout, entries = reordered(A.structure, order)
+        _, layout, entries = reordered(A.structure, order)
         matrix = A.states[Order] = kernels.pack(layout, take(A.row_major(), entries), test_symmetry=False)[0]
     side = take(r, order.unknowns)
     shadow = None if method.shadow is None or method.shadow is r else take(method.shadow, order.unknowns)

@@ -13,6 +13,10 @@ def narrow_structure(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Stru
     return check_narrow(Structure.from_coordinates(rows, cols, shape))
 
 
+def sorted_structure(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structure:
+    return check_narrow(Structure.from_sorted(rows, cols, shape))
+
+
 def check_narrow(structure: Structure) -> Structure:
     if structure.rows.dtype != torch.int32:
         raise ValueError("of the built-in preconditioners, only 'jacobi' can have 2³¹ rows or entries")

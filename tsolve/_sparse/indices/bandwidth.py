@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.indexing import Csr
+from ..._kernels.blocks import pattern_of_blocks
+from ..._kernels.indexing import Csr, expand_starts, some_rows
 from ..._kernels.profile import profile_of
 from ..._torch.untracked import untracked
-from .positions import distinct_entries
 from .structure import Structure
 
 # A shorter vector stays in the nearest cache whatever the order.
@@ -36,6 +36,7 @@ class Order(NamedTuple):
 class Reordered(NamedTuple):
     """A pattern in its new order."""
 
+    csr: Csr
     layout: Any
     entries: Tensor
     """Where each of its entries is in the user's row-major order."""
@@ -66,24 +67,14 @@ def _cuthill_mckee(structure: Structure) -> Tensor | None:
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    (starts, cols), block = structure.by_rows.sorting.csr, structure.by_rows.profile.block
-    top_rows = _some_rows(Csr(starts // block, cols[::block]), torch.arange(0, len(starts) - 1, block).to(starts))[0]
-    arrays = np.ones(len(top_rows.cols), bool), (top_rows.cols // block).cpu().numpy(), top_rows.starts.cpu().numpy()
-    graph = csr_array(arrays, shape=(structure.shape[0] // block,) * 2)
+    block = structure.by_rows.profile.block
+    starts, cols = (indices.cpu().numpy() for indices in pattern_of_blocks(structure.by_rows.sorting.csr, block))
+    graph = csr_array((np.ones(len(cols), bool), cols, starts), shape=(structure.shape[0] // block,) * 2)
     graph = graph + graph.T
     if np.diff(graph.indptr).max() > _MOST_NEIGHBOURS:
         return None
     nodes = reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int64)
-    return torch.from_numpy(block * nodes[:, None] + np.arange(block)).flatten().to(starts)
-
-
-def _some_rows(csr: Csr, rows: Tensor) -> tuple[Csr, Tensor]:
-    """Those rows in that order, and where their entries are from."""
-    lengths = csr.starts.diff()[rows]
-    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
-    entries = (csr.starts[rows] - starts[:-1]).repeat_interleave(lengths)
-    entries += torch.arange(len(entries), dtype=entries.dtype, device=entries.device)
-    return Csr(starts, csr.cols.index_select(0, entries)), entries
+    return torch.from_numpy(block * nodes[:, None] + np.arange(block)).flatten().to(structure.rows)
 
 
 def reordered(structure: Structure, order: Order) -> Reordered:
@@ -95,11 +86,24 @@ def reordered(structure: Structure, order: Order) -> Reordered:
 
 
 def _in_order(structure: Structure, order: Order) -> Reordered:
-    """The entries are sorted a block's row at a time."""
-    (rows, cols), block, n = distinct_entries(structure), structure.by_rows.profile.block, structure.shape[0]
-    rows, cols = (order.places.index_select(0, indices[::block]) for indices in (rows, cols))
-    runs, within = (rows.long() * n + cols).argsort().to(cols.dtype), torch.arange(block).to(cols)
-    lengths = structure.by_rows.sorting.csr.starts.diff()[order.unknowns]
-    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
-    csr = Csr(starts, (cols.index_select(0, runs)[:, None] + within).flatten())
-    return Reordered(structure.by_rows.kernels.arrange(profile_of(csr)), (block * runs[:, None] + within).flatten())
+    """The entries move in runs, each of which is one row of a block."""
+    (starts, cols), block = structure.by_rows.sorting.csr, structure.by_rows.profile.block
+    (starts, cols), runs = some_rows(Csr(starts // block, cols[::block]), order.unknowns)
+    cols, places = _sorted_in_rows(Csr(starts, order.places.index_select(0, cols)))
+    within = torch.arange(block).to(cols)
+    csr, entries = Csr(block * starts, (cols[:, None] + within).flatten()), block * runs.index_select(0, places)
+    layout = structure.by_rows.kernels.arrange(profile_of(csr, block=block))
+    return Reordered(csr, layout, (entries[:, None] + within).flatten())
+
+
+def _sorted_in_rows(csr: Csr) -> tuple[Tensor, Tensor]:
+    """The columns of a square pattern, and where each was. On the host, sorting each row by itself is much faster."""
+    (starts, cols), n = csr, len(csr.starts) - 1
+    if not cols.is_cpu:
+        places = (expand_starts(starts, len(cols)).long() * n + cols).argsort()
+        return cols[places], places
+    from scipy.sparse import csr_array
+
+    matrix = csr_array((np.arange(len(cols), dtype=cols.numpy().dtype), cols.numpy(), starts.numpy()), shape=(n, n))
+    matrix.sort_indices()
+    return torch.from_numpy(matrix.indices).to(cols.dtype), torch.from_numpy(matrix.data)

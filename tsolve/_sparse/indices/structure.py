@@ -24,6 +24,10 @@ _MANY_COLUMNS = 16
 _QUICK_TO_ANALYSE = 2**22
 
 
+def _index_dtype(shape: tuple[int, int], entries: int) -> torch.dtype:
+    return torch.int32 if max(*shape, entries) <= _LARGEST_FOR_INT32 else torch.int64
+
+
 class Orientation:
     """A pattern read by rows or by columns, with all that follows from its indices alone.
 
@@ -137,12 +141,21 @@ class Structure:
     @classmethod
     def from_coordinates(cls, rows: Tensor, cols: Tensor, shape: tuple[int, int], members: int = 1) -> "Structure":
         rows, cols = unwrap(rows), unwrap(cols)
-        dtype = torch.int32 if max(*shape, len(rows)) <= _LARGEST_FOR_INT32 else torch.int64
+        dtype = _index_dtype(shape, len(rows))
         with untracked(rows.device):
             check_range("rows", rows, shape[0])
             check_range("cols", cols, shape[1])
             rows, cols = (t.to(dtype, copy=True, memory_format=torch.contiguous_format) for t in (rows, cols))
         return cls(Orientation(rows, cols, shape[0], members), Orientation(cols, rows, shape[1], members))
+
+    @classmethod
+    def from_sorted(cls, rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> "Structure":
+        """Of distinct entries in row-major order that tsolve itself has found, so they need no check or copy."""
+        rows, cols = (indices.to(_index_dtype(shape, len(rows))).contiguous() for indices in (rows, cols))
+        structure = cls(Orientation(rows, cols, shape[0], 1), Orientation(cols, rows, shape[1], 1))
+        starts = torch.nn.functional.pad(torch.bincount(rows, minlength=shape[0]).cumsum(0, dtype=rows.dtype), (1, 0))
+        structure.by_rows.sorting = Sorting(Csr(starts, cols), None, None)
+        return structure
 
     def transposed(self) -> "Structure":
         return Structure(self.by_cols, self.by_rows)

@@ -1,14 +1,5 @@
-// Matrices of dense blocks, from which multigrid makes its levels. Each block is in row-major order.
-#include "flat.cuh"
-#include "tiles.cuh"
-
-struct Blocks {
-  int64 rows, count, height, width;
-  const int *starts, *cols;
-  const Value* values;
-
-  const Value* of(int64 system) const { return values + system * count * height * width; }
-};
+// The kernels that make multigrid's levels from matrices of dense blocks.
+#include "block_products.cuh"
 
 // Row i of numbers, in a matrix of square blocks. A group of 2^lane_bits lanes shares out its blocks. A group beyond the
 // last row repeats that one, so that all lanes of a warp take part in its sums.
@@ -97,80 +88,6 @@ FLAT_KERNEL relaxation(Flat flat, Blocks a, int64 lane_bits, Columns columns, do
   }
 }
 
-inline void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
-// Gustavson's algorithm. A group of 2^lane_bits lanes makes SIZE rows of numbers of C = A B, in shared memory. It takes
-// A's blocks in turn, and its lanes share out the columns of numbers in B's row. So the sums are in a fixed order, and no
-// table of the multiplications is needed. A row with more blocks than `window` is made a part at a time.
-template <int SIZE>
-void multiply_rows(Flat flat, Blocks a, Blocks b, Blocks c, int lane_bits, int window) {
-  alignas(16) extern __shared__ char memory[];
-  const int lanes = 1 << lane_bits, own_lane = threadIdx.x & (lanes - 1), group = threadIdx.x >> lane_bits;
-  const int height = a.height, inner = a.width, width = b.width, area = SIZE * width, down = height / SIZE;
-  Value* sums = reinterpret_cast<Value*>(memory) + group * window * area;
-  int* cols = reinterpret_cast<int*>(memory + (blockDim.x >> lane_bits) * window * area * sizeof(Value)) + group * window;
-
-  const bool exists = flat.thread() >> lane_bits < a.rows * down;
-  const int part = exists ? flat.thread() >> lane_bits : 0, row = part / down, top = part % down * SIZE;
-  const int a_begin = a.starts[row], a_end = exists ? a.starts[row + 1] : 0, c_end = exists ? c.starts[row + 1] : 0;
-  const Value *left = a.of(flat.system()) + top * inner, *right = b.of(flat.system());
-  Value* result = const_cast<Value*>(c.of(flat.system())) + top * width;
-  const int first_block = own_lane / width, first_column = own_lane % width;
-  const int more_blocks = lanes / width, more_columns = lanes % width;
-
-  for (int first = c.starts[row]; __any_sync(ALL_LANES, first < c_end); first += window) {
-    const int count = max(0, min(window, c_end - first)), end = count ? a_end : 0;
-    for (int k = own_lane; k < count; k += lanes) cols[k] = c.cols[first + k];
-    for (int k = own_lane; k < count * area; k += lanes) sums[k] = Value(0);
-    __syncwarp();
-    for (int base = a_begin; __any_sync(ALL_LANES, base < end); base += lanes) {
-      Pair<int, int> mine{};  // Each lane finds one of the next rows of B.
-      if (base + own_lane < end) {
-        const int middle = a.cols[base + own_lane];
-        mine = {b.starts[middle], b.starts[middle + 1]};
-        if (mine.first < mine.second) prefetch(b.cols + mine.first), prefetch(right + int64(mine.first) * inner * width);
-      }
-      for (int step = 0; step < lanes && __any_sync(ALL_LANES, base + step < end); ++step) {
-        const auto [b_begin, b_end] = from_lane(mine, step, lanes);
-        const Value* of_a = left + int64(base + step) * height * inner;
-        for (int at = b_begin + first_block, j = first_column; at < b_end;) {
-          const Value* of_b = right + int64(at) * inner * width + j;
-          const int col = b.cols[at];
-          Value terms[SIZE] = {};
-#pragma unroll SIZE
-          for (int k = 0; k < inner; ++k) {
-#pragma unroll
-            for (int i = 0; i < SIZE; ++i) terms[i] = multiply_add(of_a[i * inner + k], of_b[k * width], terms[i]);
-          }
-          if (const int place = first_not_below(cols, 0, count, col); place < count && cols[place] == col) {
-#pragma unroll
-            for (int i = 0; i < SIZE; ++i) sums[place * area + i * width + j] = sums[place * area + i * width + j] + terms[i];
-          }
-          at += more_blocks, j += more_columns;
-          if (j >= width) ++at, j -= width;
-        }
-        __syncwarp();
-      }
-    }
-    for (int k = own_lane; k < count * area; k += lanes) {
-      const int block = unsigned(k) / area;
-      result[int64(first + block) * height * width + (k - block * area)] = sums[k];
-    }
-    __syncwarp();
-  }
-}
-
-// Which tile of which block a number stands for, if each block's tiles are counted by rows.
-template <int SIZE>
-struct Tile {
-  int block, top, left;
-
-  Tile(unsigned number, int height, int width) {
-    const unsigned across = width / SIZE, each = height / SIZE * across, within = number % each;
-    block = number / each, top = within / across * SIZE, left = within % across * SIZE;
-  }
-};
-
 struct Scales {
   const double* values;
   int64 length;
@@ -201,8 +118,8 @@ void scale_tiles(Flat flat, Blocks a, const int* rows, Scales left, Scales right
 }
 
 #define FOR_TILES_OF(SIZE)                                                                                        \
-  FLAT_KERNEL multiply_blocks_##SIZE(Flat flat, Blocks a, Blocks b, Blocks c, int64 lane_bits, int64 window) {    \
-    multiply_rows<SIZE>(flat, a, b, c, lane_bits, window);                                                        \
+  FLAT_KERNEL multiply_by_tiles_##SIZE(Flat flat, Blocks a, Blocks b, Blocks c, const int* rows, int64 bits) {    \
+    multiply_by_tiles<SIZE>(flat, a, b, c, rows, bits);                                                           \
   }                                                                                                               \
   FLAT_KERNEL tile_blocks_##SIZE(Flat flat, Blocks a, const int* rows, Scales left, Scales right, Tiles result) { \
     scale_tiles<SIZE>(flat, a, rows, left, right, result);                                                        \

@@ -1,5 +1,6 @@
 """The host's side of blocks.cu."""
 
+import functools
 import struct
 
 import torch
@@ -7,33 +8,33 @@ from torch import Tensor
 
 from ...blocks import Lumping, ProductPattern, Relaxation, tile_for
 from ...indexing import Csr
-from ..runtime.compiler import FLAT_THREADS, Program
-from ..runtime.launcher import WARP, Argument, Word, kernel, lane_bits
+from ..runtime.compiler import FLAT_THREADS, MAX_THREADS, Program
+from ..runtime.launcher import WARP, Argument, Kernel, Word, kernel, lane_bits, multiprocessors
 
-# The blocks of a row that one lane takes.
-_BLOCKS_PER_LANE = 4
+# The blocks of a row that one lane takes, or that it looks up in a product.
+_BLOCKS_PER_LANE, _LOOKUPS_PER_LANE = 4, 32
 
-# A block of threads gets this much shared memory on any card. In a product it is shared among four warps.
-_SHARED_BYTES, _THREADS_FOR_PRODUCTS = 48 * 1024, 4 * WARP
+# A block of threads gets this much shared memory on any card.
+_SHARED_BYTES = 48 * 1024
 
-# That leaves a thread 64 registers.
-_BLOCKS_AT_ONCE = 4
+# That leaves a thread 80 registers.
+_BLOCKS_AT_ONCE = 3
+
+
+@functools.cache
+def _kernel(name: str, dtype: torch.dtype, scratch: torch.dtype | None, device: torch.device) -> Kernel:
+    """Only `tile_blocks` has any use for `scratch`, so the others share the usual program."""
+    scratch = scratch or (torch.complex64 if dtype.is_complex else torch.float32)
+    return kernel(Program("blocks", dtype, torch.int32, scratch=scratch, blocks_at_once=_BLOCKS_AT_ONCE), name, device)
 
 
 def _launch(
-    name: str,
-    values: Tensor,
-    threads: int,
-    *arguments: Argument,
-    scratch: torch.dtype | None = None,
-    block: int = FLAT_THREADS,
-    shared: int = 0,
+    name: str, values: Tensor, threads: int, *arguments: Argument, scratch: torch.dtype | None = None, shared: int = 0
 ) -> None:
-    """With that many threads for each system. Only `tile_blocks` has any use for `scratch`."""
-    scratch = scratch or (torch.complex64 if values.is_complex() else torch.float32)
-    program = Program("blocks", values.dtype, torch.int32, scratch=scratch, blocks_at_once=_BLOCKS_AT_ONCE)
-    if blocks := -(-threads // block):
-        kernel(program, name, values.device).launch(values.shape[0] * blocks, block, blocks, *arguments, shared=shared)
+    """With that many threads for each system."""
+    if blocks := -(-threads // FLAT_THREADS):
+        function = _kernel(name, values.dtype, scratch, values.device)
+        function.launch(values.shape[0] * blocks, FLAT_THREADS, blocks, *arguments, shared=shared)
 
 
 def _blocks(csr: Csr, values: Tensor) -> tuple[Word, ...]:
@@ -64,21 +65,24 @@ def relaxation(
 
 
 def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
-    """A group has a lane for each column of numbers in a row of B, or more lanes if its sums need more memory."""
-    height, width = a_values.shape[2], b_values.shape[3]
-    result, tile = a_values.new_empty(a_values.shape[0], c.csr.cols.shape[0], height, width), tile_for(height, height)
-    for_a_block = tile * width * result.itemsize + c.csr.cols.itemsize
-    for_a_thread, usual = _SHARED_BYTES // _THREADS_FOR_PRODUCTS, min(c.longest_row, 2 * _mean_row(c.csr))
-    bits = lane_bits(max(width * _mean_row(b), 2 * usual * for_a_block / for_a_thread))
-    window = max(1, min(c.longest_row, (for_a_thread << bits) // for_a_block))
-    threads, shared = (
-        (a.starts.shape[0] - 1) * height // tile << bits,
-        window * for_a_block * _THREADS_FOR_PRODUCTS >> bits,
+    (systems, _, height, inner), width, count = a_values.shape, b_values.shape[3], c.rows.shape[0]
+    result, rows = a_values.new_empty(systems, count, height, width), a.starts.shape[0] - 1
+    operands, lanes = (
+        (_blocks(a, a_values), _blocks(b, b_values), _blocks(c.csr, result)),
+        multiprocessors(result.device) * MAX_THREADS,
     )
-    operands = _blocks(a, a_values), _blocks(b, b_values), _blocks(c.csr, result)
-    _launch(
-        f"multiply_blocks_{tile}", result, threads, *operands, bits, window, block=_THREADS_FOR_PRODUCTS, shared=shared
-    )
+    # A group has a lane for each entry in a row of B, or more lanes if it needs their share of the memory.
+    for_a_row = c.longest_row * (result.itemsize + c.rows.itemsize)
+    needed = for_a_row / (_SHARED_BYTES // FLAT_THREADS)
+    bits = lane_bits(max(_mean_row(b), needed))
+    if height == inner == width == 1 and needed <= WARP and 4 * systems * rows << bits >= lanes:
+        shared = for_a_row * FLAT_THREADS >> bits
+        _launch("multiply_by_rows", result, rows << bits, *operands, bits, c.longest_row, shared=shared)
+        return result
+    tile, length = tile_for(height, width), _mean_row(a)
+    tiles = count * height * width // tile**2
+    bits = lane_bits(max(length / _LOOKUPS_PER_LANE, min(length, lanes / max(1, systems * tiles))))
+    _launch(f"multiply_by_tiles_{tile}", result, tiles << bits, *operands, c.rows, bits)
     return result
 
 

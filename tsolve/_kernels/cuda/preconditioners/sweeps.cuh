@@ -86,12 +86,18 @@ struct Sweeps {
       return Pair<double, Value>{scales[i], at < 0 ? Value(0) : source[at]};
     };
     double unit = 1, magnitude = 0;
+    const auto finish = [&](Index i, Pair<double, Value> its) {
+      const Wide scaled = unit * its.first * widen(its.second);
+      target[i] = Scratch(scaled), magnitude += modulus(scaled);
+    };
     team.wait();
-    if (own.finds_unit) {
-      team.for_each<4>(n, fetch, [&](Index, Pair<double, Value> its) { magnitude += its.first * modulus(widen(its.second)); });
-      unit = unit_of(team.sum(magnitude) / n);
+    team.for_each<4>(n, fetch, finish);
+    if (!own.finds_unit) return unit;
+    // Where 1 is near enough, that pass was the only one.
+    if (const double found = unit_of(team.sum(magnitude) / n); found > 0x1p40 || found < 0x1p-20) {
+      unit = found;
+      team.for_each<4>(n, fetch, finish);
     }
-    team.for_each<4>(n, fetch, [=](Index i, Pair<double, Value> its) { target[i] = Scratch(unit * its.first * widen(its.second)); });
     return unit;
   }
 

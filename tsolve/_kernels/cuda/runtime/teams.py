@@ -22,6 +22,9 @@ _ALONE, _AMONG_MANY = (512, 1), (256, 2)
 # A column block needs twice the registers.
 _THREADS_FOR_COLUMN_BLOCKS = 512
 
+# With sweeps, a thread needs 80 registers.
+_THREADS_FOR_SWEEPS = 768
+
 # A block of a large team gets at least this many units, since each further block slows the barrier a little.
 MIN_UNITS_PER_BLOCK = 4
 
@@ -152,7 +155,8 @@ class Storage:
         # column blocks, whose teams find in the cache what the others have just read of the matrix.)
         numbers = systems // self.members * self.slots + 4 * systems * columns * self.n
         footprint = numbers * program.stored.itemsize + self.slots // program.block * program.offset.itemsize
-        return program._replace(streaming=footprint > cache_bytes(self._device))
+        threads = _THREADS_FOR_SWEEPS if program.sweeps else program.threads
+        return program._replace(streaming=footprint > cache_bytes(self._device), threads=threads)
 
     def _form_teams(self, program: Program, name: str, tasks: int) -> Teams:
         function, blocks = kernel(program, name, self._device), 1

@@ -1,5 +1,8 @@
 """The problems for which multigrid offers itself to "auto"."""
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,10 +49,23 @@ def _skew_share(A: StoredOperator) -> Tensor:
     return (skew_squares / squares).sqrt().nan_to_num(0).max()
 
 
-def _is_under(name: str, A: StoredOperator, sizes: Tensor, bound: float, share: float) -> bool:
-    """Whether that share of the rows have a size under `bound` times their diagonal entry."""
+def _holds(name: str, A: StoredOperator, condition: Callable[[StoredOperator], Tensor]) -> bool:
+    """The reader may keep the condition for later, and A refers to the reader."""
+    return A.reader.will_hold(name, partial(condition, weakref.proxy(A)))
+
+
+def _are_under(A: StoredOperator, sizes: Tensor, bound: float, share: float) -> Tensor:
+    """Whether the sizes are under `bound` times the diagonal in that share of the rows."""
     rows = (sizes.squeeze(1) / A.packed.diagonal).abs() < bound
-    return A.reader.holds(name, A.ranks.total(rows.count_nonzero()) >= share * len(A.like) * A.n)
+    return A.ranks.total(rows.count_nonzero()) >= share * len(A.like) * A.n
+
+
+def _sums_to_zero(A: StoredOperator, numbering: Numbering | None = None) -> Tensor:
+    """Given a numbering, every other field changes its sign."""
+    signs = torch.ones_like(A.like[:, None])
+    if numbering is not None:
+        signs.masked_fill_(numbering.fields(A) % 2 == 1, -1)
+    return _are_under(A, A(signs), _NEARLY_ZERO, _MOST_ROWS)
 
 
 def diffuses(A: StoredOperator, workload: Workload, method: Any) -> bool:
@@ -59,21 +75,19 @@ def diffuses(A: StoredOperator, workload: Workload, method: Any) -> bool:
     is_unsuited = structure.n < structure.shape[0] or structure.rows.dtype != torch.int32
     if not ranks.anywhere(is_large) or ranks.anywhere(is_unsuited):
         return False
-    if not _is_under("sums to zero", A, A(torch.ones_like(A.like[:, None])), _NEARLY_ZERO, _MOST_ROWS):
+    if not _holds("sums to zero", A, _sums_to_zero) or ranks.anywhere(not _has_room(A, workload)):
         return False
-    if ranks.anywhere(not _has_room(A, workload)):
-        return False
-    return method.requires != Symmetry.GENERAL or not A.reader.holds("is convective", _skew_share(A) > _MOST_SKEW)
+    return method.requires != Symmetry.GENERAL or not _holds("is convective", A, lambda A: _skew_share(A) > _MOST_SKEW)
 
 
 def several_fields(A: StoredOperator) -> Numbering | None:
-    """If the pattern suggests fields, and the rows also sum to zero when every other field changes sign."""
-    if (numbering := likely_numbering(A)) is None:
-        return None
-    signs = (1 - 2 * (numbering.fields(A) % 2)).to(A.like.dtype).expand_as(A.like)
-    return numbering if _is_under("has fields", A, A(signs[:, None]), _NEARLY_ZERO, _MOST_ROWS) else None
+    """If the pattern suggests fields, and a shift of each by itself costs no energy."""
+    numbering = likely_numbering(A)
+    return numbering if numbering and _holds("has fields", A, partial(_sums_to_zero, numbering=numbering)) else None
 
 
 def is_like_an_m_matrix(A: StoredOperator) -> bool:
     """Whether the other entries of a row have about the diagonal's weight, as in diffusion on well-shaped elements."""
-    return _is_under("is like an M-matrix", A, A.magnitudes(torch.ones_like(A.like[:, None])), 3, 0.9)
+    return _holds(
+        "is like an M-matrix", A, lambda A: _are_under(A, A.magnitudes(torch.ones_like(A.like[:, None])), 3, 0.9)
+    )

@@ -39,7 +39,7 @@ class Aggregates(NamedTuple):
         """A captured graph keeps that of its warm-up."""
         if (given := source_of(options)) is None or A.reader.is_capturing:
             return False
-        return A.reader.holds(AMG, A.ranks.total((given != self.source).count_nonzero()) > 0)
+        return A.reader.will_hold(AMG, lambda: A.ranks.total((given != self.source).count_nonzero()) > 0)
 
     def with_nullspace_of(self, options: AMG, A: StoredOperator) -> tuple["Aggregates", Numbers]:
         """Nodes that have moved keep their aggregates."""

@@ -1,7 +1,8 @@
 """Group a graph's nodes into aggregates, in operations on whole arrays that any device can run.
 
 Roots are a maximal set of nodes at least three edges apart (Bell, Dalton and Olson, 2012), and each takes its
-neighbours. That leaves wide gaps, so the larger gaps get roots of their own, and the rest join a neighbour.
+neighbours. That leaves wide gaps, so in a sparse graph the larger gaps get roots of their own. The rest join a
+neighbour.
 """
 
 from typing import NamedTuple
@@ -14,15 +15,24 @@ _ROOT = torch.iinfo(torch.int32).max
 # A node in a gap may be a root if at least two of its neighbours, and this share of them, are in the gap too.
 _GAP_SHARE = 0.3
 
+# With more strong neighbours, as in 3D, further aggregates fill the coarse matrix by more than they save in steps.
+_FEW_NEIGHBOURS = 8
+
 
 class Graph(NamedTuple):
     nodes: int
     rows: Tensor
     cols: Tensor
 
-    def where(self, mask: Tensor) -> "Graph":
+    def where(self, mask: Tensor, *of_edges: Tensor) -> tuple["Graph", *tuple[Tensor, ...]]:
+        """Those edges, and their part of each tensor."""
         kept = mask.nonzero().squeeze(1)
-        return Graph(self.nodes, self.rows[kept], self.cols[kept])
+        rows, cols, *parts = (each.index_select(0, kept) for each in (self.rows, self.cols, *of_edges))
+        return Graph(self.nodes, rows, cols), *parts
+
+    def from_and_to(self, sources: Tensor, targets: Tensor) -> Tensor:
+        """Whether each edge goes from a node in the first mask to one in the second."""
+        return sources.index_select(0, self.rows) & targets.index_select(0, self.cols)
 
     def largest(self, of_edges: Tensor) -> Tensor:
         """For each node, over its edges. Zero if it has none."""
@@ -58,19 +68,19 @@ def _around_roots(graph: Graph, priorities: Tensor) -> Tensor:
 
 def _attached(labels: Tensor, graph: Graph, weights: Tensor) -> Tensor:
     """Each node without a label takes that of its strongest neighbour with one."""
-    usable = (labels[graph.rows] == 0) & (labels[graph.cols] > 0)
-    graph, weights = graph.where(usable), weights[usable]
-    return graph.where(weights == graph.largest(weights)[graph.rows]).spread(labels)
+    graph, weights = graph.where(graph.from_and_to(labels == 0, labels > 0), weights)
+    return graph.where(weights == graph.largest(weights)[graph.rows])[0].spread(labels)
 
 
 def aggregate(graph: Graph, weights: Tensor, is_strong: Tensor) -> Tensor:
     """Each node's aggregate, numbered in the order of their roots, or −1 for a node that is in none."""
-    strong, priorities = graph.where(is_strong), _priorities(graph.nodes, weights.device)
+    (strong,), priorities = graph.where(is_strong), _priorities(graph.nodes, weights.device)
     degrees = strong.degrees()
     labels = _around_roots(strong, priorities * (degrees > 0))
 
-    gaps = strong.where((labels[strong.rows] == 0) & (labels[strong.cols] == 0))
-    labels += _around_roots(gaps, priorities * (gaps.degrees() >= (_GAP_SHARE * degrees).clamp(min=2)))
+    (gaps,) = strong.where(strong.from_and_to(labels == 0, labels == 0))
+    may_be_root = (gaps.degrees() >= (_GAP_SHARE * degrees).clamp(min=2)) & (degrees <= _FEW_NEIGHBOURS)
+    labels += _around_roots(gaps, priorities * may_be_root)
     labels = _attached(labels, graph, weights)
 
     is_root = labels == torch.arange(1, graph.nodes + 1, device=labels.device)

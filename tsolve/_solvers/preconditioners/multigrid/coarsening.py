@@ -20,7 +20,7 @@ from ...._kernels.blocks import Lumping, ProductPattern
 from ...._kernels.probes import probe
 from ...._sparse.indices import symbolic
 from ...._sparse.indices.structure import Structure
-from ..completion import narrow_structure
+from ..completion import sorted_structure
 from .aggregation import aggregate
 from .grid import Adjoint, Grid, Matrix, Tiling, grid_of
 from .partition import Partition, starts_of
@@ -94,11 +94,14 @@ def _damping(A: Matrix, by: Filter | None, vector: Tensor) -> float:
 
 def _as_product(pattern: Structure) -> ProductPattern:
     csr = pattern.by_rows.sorting.csr
-    return ProductPattern(csr, pattern.shape[1], int(csr.starts.diff().max()) if pattern.entries else 0)
+    return ProductPattern(csr, pattern.rows, pattern.shape[1], int(csr.starts.diff().max()) if pattern.entries else 0)
 
 
 def _product(a: Structure, b: Structure) -> Structure:
-    return narrow_structure(*symbolic.product(a, b, 1)[:3])
+    if (product_pattern := a.by_rows.kernels.PRODUCT_PATTERN) is None:
+        return sorted_structure(*symbolic.product(a, b, 1)[:3])
+    rows, cols = product_pattern(a.by_rows.sorting.csr, b.by_rows.sorting.csr, b.shape[1])
+    return sorted_structure(rows, cols, (a.shape[0], b.shape[1]))
 
 
 def _filter(grid: Grid, is_kept: Tensor) -> Filter | None:
@@ -107,19 +110,23 @@ def _filter(grid: Grid, is_kept: Tensor) -> Filter | None:
     if not grid.nodes.ranks.anywhere(len(kept) < pattern.entries):
         return None
     places = is_kept.cumsum(0, dtype=torch.int32).mul_(is_kept).sub_(1)
-    return Filter(narrow_structure(pattern.rows[kept], pattern.cols[kept], pattern.shape), places)
+    return Filter(
+        sorted_structure(*(each.index_select(0, kept) for each in (pattern.rows, pattern.cols)), pattern.shape), places
+    )
 
 
 def _aggregates(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> tuple[Tensor, Tensor, Filter | None]:
     """Each node's aggregate, and whether each unknown needs one."""
     graph, weights, is_coupled = node_graph(A, vector[0] if is_stretched else None)
     bar = (STRONG if A.grid.block == 1 else STRONG_FOR_BLOCKS) * graph.largest(weights)
-    counts, takes_part = (weights > 0) & (weights >= bar[graph.rows]), is_coupled.view(-1, A.grid.block).any(1)
-    is_edge, is_own = counts & takes_part[graph.rows], (graph.cols >= 0) & (graph.cols < graph.nodes)
-    own, weights = graph.where(is_inside := is_edge & is_own), weights[is_inside]
-    aggregates = aggregate(own, weights, (weights >= bar[own.cols]) & takes_part[own.cols])
+    counts = (weights > 0) & (weights >= bar.index_select(0, graph.rows))
+    takes_part, is_own = is_coupled.view(-1, A.grid.block).any(1), (graph.cols >= 0) & (graph.cols < graph.nodes)
+    is_edge = counts & takes_part.index_select(0, graph.rows)
+    own, weights = graph.where(is_edge & is_own, weights)
+    is_strong = weights >= bar.where(takes_part, torch.inf).index_select(0, own.cols)
+    aggregates = aggregate(own, weights, is_strong)
     # A node whose strong neighbours are all on other ranks is an aggregate by itself.
-    is_alone = (aggregates < 0) & (graph.where(is_edge & ~is_own).degrees() > 0)
+    is_alone = (aggregates < 0) & (graph.where(is_edge & ~is_own)[0].degrees() > 0)
     count = int(aggregates.max()) + 1 if graph.nodes else 0
     aggregates = aggregates.where(~is_alone, count + is_alone.cumsum(0) - 1)
     if A.grid.block > 1 or m > 1:  # A diagonal can make up for dropped entries on one vector only.
@@ -141,7 +148,7 @@ def coarsen(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> Coarsen
         return None
 
     rows = (aggregates >= 0).nonzero().squeeze(1)
-    aggregated = narrow_structure(rows, first + aggregates[rows], (nodes.count, total))
+    aggregated = sorted_structure(rows, first + aggregates[rows], (nodes.count, total))
     T = Rows.of(aggregated, nodes)
     P = Rows.of(own := _product(pattern if by is None else by.pattern, T.extended), nodes)
     products = int(P.extended.by_rows.sorting.csr.starts.diff().index_select(0, pattern.cols).sum())

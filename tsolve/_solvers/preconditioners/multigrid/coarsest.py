@@ -8,7 +8,7 @@ from ...._kernels.readback import Reader
 from .grid import Grid, Matrix
 
 # Beyond the first of these sizes, n³ may be this many times the entries of the finest level, up to the second.
-_ALWAYS_INVERTED, _NEVER_INVERTED, _CUBE_FOR_AN_ENTRY = 200, 1500, 4
+_ALWAYS_INVERTED, _NEVER_INVERTED, _CUBE_FOR_AN_ENTRY = 200, 1500, 24
 
 # Singular values from this share of the largest are inverted, whatever the rounding errors.
 _NEVER_NOISE = 1e-3

@@ -62,19 +62,23 @@ class Numbering(NamedTuple):
 
 
 def _places_in_runs(csr: Csr) -> Tensor:
-    """For each row, how many just before it have the same columns, as far as their count and their sum show."""
+    """For each row, how many just before it begin and end at the same columns. Zeros that were dropped in between do
+    not matter then."""
     starts, cols = csr
-    sums = torch.nn.functional.pad(cols.cumsum(0), (1, 0))[starts].diff()
-    index = torch.arange(len(sums), device=sums.device)
-    is_same = (sums == sums.roll(1)) & (starts.diff() == starts.diff().roll(1))
-    return index - index.masked_fill(is_same, 0).cummax(0).values
+    index, padded = torch.arange(len(starts) - 1, device=cols.device), torch.nn.functional.pad(cols, (0, 1))
+    ends = torch.stack((padded[starts[:-1]], padded[starts[1:] - 1]))
+    return index - index.masked_fill((ends == ends.roll(1, 1)).all(0), 0).cummax(0).values
 
 
-def _rows_that_fit(csr: Csr, slots: Tensor, block: int) -> int:
+def _rows_that_fit(A: StoredOperator, numbering: Numbering) -> int:
     """Those in whole nodes whose rows all begin at one node and end at one node. A unit row says nothing against it."""
-    (starts, cols), nodes = csr, slots // block
-    rows = (starts.diff() > 1).nonzero().squeeze(1)
-    ends = nodes[cols[starts[rows]]] * (len(slots) + 1) + nodes[cols[starts[rows + 1] - 1]]
+    (starts, cols), block = A.given.by_rows.sorting.csr, numbering.block
+    nodes, rows = numbering.slots(A) // block, (starts.diff() > 1).nonzero().squeeze(1)
+    first, last = cols[starts[rows]].long(), cols[starts[rows + 1] - 1].long()
+    # By field, the two halves of one field's grid would also pass that test. So there the very columns must agree.
+    if numbering.arrangement is not Arrangement.BY_FIELD:
+        first, last = nodes[first], nodes[last]
+    ends = first * (len(nodes) + 1) + last
     zeros = torch.zeros_like(sizes := torch.bincount(nodes))
     low, high = (zeros.scatter_reduce(0, nodes[rows], ends, way, include_self=False) for way in ("amin", "amax"))
     return block * int(((low == high) & (sizes == block)).sum())
@@ -96,7 +100,7 @@ def _best_numbering(A: StoredOperator) -> Numbering | None:
         return None
 
     def share(numbering: Numbering) -> float:
-        return float(ranks.count(_rows_that_fit(csr, numbering.slots(A), numbering.block))) / n
+        return float(ranks.count(_rows_that_fit(A, numbering))) / n
 
     shares = {Numbering(block): share(Numbering(block)) for block in (3, 2) if n % block == 0}
     if max(shares.values(), default=0) < _CERTAIN:

@@ -14,7 +14,7 @@ from ...._kernels.portable.blocks import unit_scales
 from ...._operators.ranks import Ranks
 from ...._sparse.indices.structure import Structure
 from ...._torch.untracked import untracked
-from ..completion import narrow_structure
+from ..completion import sorted_structure
 from .partition import Partition, ghosts_of
 
 # A level with at most this many entries is gathered on every rank, since a pass over all of it takes about as long as
@@ -52,7 +52,7 @@ class Adjoint(NamedTuple):
         """`extended` has global columns, and the sizes are those of M's blocks."""
         own = ((extended.cols >= first) & (extended.cols < first + count)).nonzero().squeeze(1)
         cols, order = extended.cols[own].sort(stable=True)
-        pattern = narrow_structure(cols - first, extended.rows[own[order]], (count, extended.shape[0]))
+        pattern = sorted_structure(cols - first, extended.rows[own[order]], (count, extended.shape[0]))
         return cls(Tiling.of(pattern, width, height), own[order].int())
 
     def values(self, extended: Tensor) -> Tensor:

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._kernels.blocks import pattern_of_blocks
+from ...._kernels.indexing import expand_starts
 from ...._kernels.portable import widen
+from ...._operators.ranks import ALONE
 from ...._operators.stored import StoredOperator
-from ...._sparse.indices.bandwidth import internal_order
-from ..completion import narrow_structure
-from .fields import Numbering
+from ...._sparse.indices.bandwidth import Order, internal_order, reordered
+from ..completion import sorted_structure
+from .fields import Arrangement, Numbering
 from .grid import Grid, Matrix, grid_of
-from .partition import starts_of
+from .partition import Partition, starts_of
 
 # The entries are sorted into blocks this many at a time, which bounds the memory.
 _CHUNK = 2**24
@@ -44,10 +47,6 @@ class Nodes(NamedTuple):
         return x if arrival is self.grid.nodes else arrival.extended(x, block)
 
 
-def _unless_counting(indices: Tensor, count: int) -> Tensor | None:
-    return None if torch.equal(indices, torch.arange(count, dtype=indices.dtype, device=indices.device)) else indices
-
-
 def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     """As `torch.unique` with its inverse, but quick for keys that come in runs or in order."""
     keys, in_runs = keys.unique_consecutive(return_inverse=True)
@@ -57,8 +56,26 @@ def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     return keys, inverse.int()[in_runs]
 
 
-def nodes_of(A: StoredOperator, numbering: Numbering) -> Nodes:
-    slots, block, order = numbering.slots(A), numbering.block, internal_order(A.structure)
+def _from_dense_blocks(A: StoredOperator, block: int, order: Order | None) -> Nodes | None:
+    """If the pattern is made of these blocks, they need no sorting. None if one is missing from the diagonal."""
+    csr, _, entries = (A.structure.by_rows.sorting.csr, None, None) if order is None else reordered(A.structure, order)
+    starts, cols = pattern_of_blocks(csr, block)
+    rows, count = expand_starts(starts, len(cols)), len(starts) - 1
+    if int((rows == cols).sum()) < count:
+        return None
+    if block > 1:
+        within, (begins, lengths) = (
+            torch.arange(block).to(cols),
+            (each.index_select(0, rows) for each in (starts, starts.diff())),
+        )
+        firsts = block * (torch.arange(len(cols), dtype=cols.dtype, device=cols.device) + (block - 1) * begins)
+        places = ((firsts[:, None] + block * lengths[:, None] * within)[..., None] + within).flatten()
+        entries = places if entries is None else entries.index_select(0, places)
+    grid = Grid(sorted_structure(rows, cols, (count, count)), Partition.whole(count, cols.device), block)
+    return Nodes(grid, None if order is None else order.places.long(), None, entries, has_gaps=False)
+
+
+def _from_slots(A: StoredOperator, slots: Tensor, block: int, order: Order | None) -> Nodes:
     n, device = len(slots), slots.device
     count = int(slots.max()) // block + 1 if n else 0
     places = torch.arange(n, device=device) if order is None else order.places.long()
@@ -68,33 +85,33 @@ def nodes_of(A: StoredOperator, numbering: Numbering) -> Nodes:
     starts = starts_of(count, A.ranks)
     first, total = int(starts[A.ranks.rank]), max(1, int(starts[-1]))
 
+    # A block's key is its position in the rank's rows, counted in row-major order.
     rows, cols, of_columns = A.whole_row_indices(slots + first * block)
-    (row_keys, row_offsets), (col_keys, col_offsets) = (
-        (slots // block * total, (slots % block * block).int()),
-        (of_columns // block, (of_columns % block).int()),
-    )
     chunks = list(zip(rows.split(_CHUNK), cols.split(_CHUNK), strict=True))
-    found = [_distinct(row_keys.index_select(0, i).add_(col_keys.index_select(0, j))) for i, j in chunks]
-    diagonal = torch.arange(count, device=device) * (total + 1) + first
+    of_rows, of_cols = slots // block * total, of_columns // block
+    found = [_distinct(of_rows.index_select(0, i).add_(of_cols.index_select(0, j))) for i, j in chunks]
     keys = _distinct(torch.cat([own for own, _ in found]))[0]
     if int((keys // total + first == keys % total).sum()) < count:
-        keys = torch.cat((keys, diagonal)).unique()
-    if len(keys) * block**2 >= 2**31:
+        keys = torch.cat((keys, torch.arange(count, device=device) * (total + 1) + first)).unique()
+    if A.ranks.anywhere(len(keys) * block**2 >= 2**31):
         raise ValueError(f"with blocks of {block} × {block}, multigrid's matrix would have 2³¹ entries or more")
 
     sources, done = rows.new_full((len(keys) * block**2,), len(rows)), 0
+    of_rows, of_cols = (slots % block * block).int(), (of_columns % block).int()
     for (i, j), (own, inverse) in zip(chunks, found, strict=True):
         targets = (block**2 * torch.searchsorted(keys, own, out_int32=True)).index_select(0, inverse)
-        targets += row_offsets.index_select(0, i).add_(col_offsets.index_select(0, j))
+        targets += of_rows.index_select(0, i).add_(of_cols.index_select(0, j))
         sources[targets], done = torch.arange(done, done + len(i), dtype=rows.dtype, device=device), done + len(i)
-
-    grid = grid_of(narrow_structure(keys // total, keys % total, (count, total)), block, starts, A.ranks, rows[:0])
+    grid = grid_of(sorted_structure(keys // total, keys % total, (count, total)), block, starts, A.ranks, rows[:0])
     places = places.new_full((count * block,), -1).index_copy_(0, slots, places).int()
-    is_whole = count * block == n
-    return Nodes(
-        grid,
-        _unless_counting(slots, n) if is_whole else slots,
-        _unless_counting(places, n),
-        _unless_counting(sources, len(rows)) if len(sources) == len(rows) else sources,
-        len(sources) > len(rows),
+    return Nodes(grid, slots, places, sources, has_gaps=len(sources) > len(rows))
+
+
+def nodes_of(A: StoredOperator, numbering: Numbering) -> Nodes:
+    (block, arrangement), order = numbering, internal_order(A.structure)
+    is_dense = (
+        A.ranks is ALONE and arrangement is Arrangement.BY_NODE and block in (1, A.structure.by_rows.profile.block)
+    )
+    return (_from_dense_blocks(A, block, order) if is_dense else None) or _from_slots(
+        A, numbering.slots(A), block, order
     )

@@ -14,7 +14,7 @@ from ...._operators.ranks import ALONE, Ranks
 from ...._operators.sharded.group import Group
 from ...._operators.sharded.halo import Halo
 from ...._sparse.indices.structure import Structure
-from ..completion import narrow_structure
+from ..completion import sorted_structure
 
 
 def starts_of(count: int, ranks: Ranks) -> Counts:
@@ -70,12 +70,12 @@ class Partition:
         if self.is_whole:
             return pattern
         cols = torch.searchsorted(self._visible, pattern.cols.long())
-        return narrow_structure(pattern.rows, cols, (pattern.shape[0], self.width))
+        return sorted_structure(pattern.rows, cols, (pattern.shape[0], self.width))
 
     def with_global_columns(self, pattern: Structure) -> Structure:
         if self.is_whole:
             return pattern
-        return narrow_structure(pattern.rows, self._visible[pattern.cols], (pattern.shape[0], self.total))
+        return sorted_structure(pattern.rows, self._visible[pattern.cols], (pattern.shape[0], self.total))
 
     def with_ghost_rows(self, pattern: Structure) -> tuple[Structure, "Partition"]:
         """From the rank's rows of a pattern, in row-major order and with global columns. The partition that comes with
@@ -89,7 +89,7 @@ class Partition:
         rows = expand_starts(places, int(places[-1]))
         visible = (begins - places[:-1])[rows] + torch.arange(len(rows), device=rows.device)
         entries = Partition(self.ranks, starts, visible[(rows < self.below) | (rows >= self.below + self.count)])
-        return narrow_structure(rows, entries.extended(pattern.cols[None])[0], (self.width, pattern.shape[1])), entries
+        return sorted_structure(rows, entries.extended(pattern.cols[None])[0], (self.width, pattern.shape[1])), entries
 
 
 def ghosts_of(pattern: Structure, further: Tensor, starts: Counts, ranks: Ranks) -> Tensor:

@@ -25,7 +25,7 @@ _SET_UP, _SOLVE, _SOLVE_FOR_FIELDS = 8, 13, 50
 # The steps after which it has failed: on a definite matrix, on one of several fields, and on any other.
 _TRIAL_IF_DEFINITE, _TRIAL_FOR_FIELDS, _TRIAL = 100, 600, 30
 
-# With less work, several fields are first tried with Jacobi.
+# With less work, several fields are first tried with Jacobi. Several ranks have no second advice.
 _LEAST_WORK_FOR_FIELDS = 1_500_000
 
 
@@ -75,7 +75,7 @@ class Multigrid(SweepPreconditioner):
             time = (_SET_UP / workload.columns + 2 * _SOLVE) * step
             trial = _TRIAL_IF_DEFINITE if is_definite else _TRIAL
             return Advice(self, trial, time) if advice.is_like_an_m_matrix(A) else None
-        if not is_definite or (A.ranks.count(workload.work) < _LEAST_WORK_FOR_FIELDS and A.ranks is ALONE):
+        if not is_definite or (A.ranks is ALONE and workload.work < _LEAST_WORK_FOR_FIELDS):
             return None
         time = (_SET_UP / workload.columns + 2 * _SOLVE_FOR_FIELDS) * step
         return Advice(self.configured(numbering=numbering), _TRIAL_FOR_FIELDS, time, is_slow_if_flat=True)

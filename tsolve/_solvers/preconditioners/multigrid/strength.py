@@ -36,19 +36,20 @@ def _at_both_ends(A: Matrix, left: Tensor, right: Tensor) -> tuple[Tensor, Tenso
     return at_rows, take_blocks(A.extended(right).reshape(len(right), nodes.width, 1, block), pattern.cols)
 
 
-def _signed(A: Matrix, entries: Tensor, vector: Tensor) -> Tensor:
-    """The entries of one field, as they would be if this near-null vector were positive."""
-    left, right = _at_both_ends(A, vector.sgn().conj_physical()[None], vector.sgn()[None])
-    return (entries * left * right).real.flatten()
+def _signed(A: Matrix, entries: Tensor, scales: Tensor) -> Tensor:
+    """The entries of one field, scaled on both sides and summed over the batch. If the scales have a near-null vector's
+    signs, the result is as if that vector were positive."""
+    left, right = _at_both_ends(A, scales.conj_physical(), scales)
+    return (entries * left).mul_(right).real.sum(0).flatten()
 
 
 def is_stretched(A: Matrix, vector: Tensor) -> bool:
     """Whether the sizes of the entries would mislead. With bilinear elements, diffusion along x alone is K ⊗ M, and the
     mass matrix M couples the nodes along y and along the diagonals too. Its large positive entries give it away."""
     grid, scales, count = A.grid, A.unit_scales(), A.grid.nodes.ranks.count
-    left, right = _at_both_ends(A, scales, scales)
-    is_large = _signed(A, left.mul_(right).mul(A.values).mean(0), vector) > _LARGE_POSITIVE
-    if count(len(grid.pattern.rows[is_large & ~grid.is_diagonal].unique())) <= _SHARE_OF_STRETCHED_ROWS * grid.unknowns:
+    is_large = _signed(A, A.values, scales * vector.sgn()) > _LARGE_POSITIVE * len(scales)
+    rows = grid.pattern.rows[is_large & ~grid.is_diagonal].unique_consecutive()
+    if count(len(rows)) <= _SHARE_OF_STRETCHED_ROWS * grid.unknowns:
         return False
     # Systems of equations have positive entries for other reasons, and so have matrices that are not like diffusion.
     sums = A.times(vector.expand(len(scales), -1)) * scales.square()
@@ -74,8 +75,8 @@ def is_influential(A: Matrix, graph: Graph, vector: Tensor) -> Tensor:
     """Whether each entry of one field is large within its own row, as Ruge and Stüben (1987) measure it. A soft node
     follows a stiff neighbour, though on a unit diagonal their entry is small. Without that entry, the coarse functions
     of an inclusion would drop to zero within one cell."""
-    sizes = (A.values.flatten(1) * A.extended(vector).index_select(1, A.grid.pattern.cols)).abs().mean(0)
-    return sizes.masked_fill_(A.grid.is_diagonal, 0) > STRONG * graph.largest(sizes)[graph.rows]
+    sizes = A.values.flatten(1).abs().mul_(A.extended(vector).abs().index_select(1, A.grid.pattern.cols)).sum(0)
+    return sizes.masked_fill_(A.grid.is_diagonal, 0) > (STRONG * graph.largest(sizes)).index_select(0, graph.rows)
 
 
 def node_graph(A: Matrix, vector: Tensor | None) -> tuple[Graph, Tensor, Tensor]:
@@ -91,5 +92,5 @@ def node_graph(A: Matrix, vector: Tensor | None) -> tuple[Graph, Tensor, Tensor]
     if vector is not None:
         nearness, counts = _nearness(A, vector), weights > STRONG * graph.largest(weights)[graph.rows]
         is_near = _FAR * nearness >= graph.largest(nearness.where(counts, 0))[graph.rows]
-        weights *= is_near & (_signed(A, A.values.sgn().sum(0), vector) < 0)
+        weights *= is_near & (_signed(A, A.values.sgn(), vector.sgn()[None]) < 0)
     return graph, weights, is_coupled
