@@ -1,4 +1,4 @@
-"""CG on several ranks beside one, the memory of a rank, and the terms of the cost model.
+"""CG on several ranks beside one, multigrid's steps, the memory of a rank, and the terms of the cost model.
 
 torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed speed
 
@@ -15,14 +15,17 @@ from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import tsolve
 from tsolve._operators.sharded.group import Group
+from tsolve._solvers.preconditioners.multigrid.partition import Partition
 from tsolve.distributed import ShardedMatrix
 
+from .field import nodes_of
 from .peaks import resident, return_free_memory
 from .problems import GRIDS, Problem, laplacian
 from .results import describe_machine
@@ -38,10 +41,10 @@ _M_MMAP_THRESHOLD = -3
 Work = Callable[[], object]
 
 
-def block_of(problem: Problem, rank: int, ranks: int) -> tuple[tsolve.SparseMatrix, Tensor]:
+def block_of(problem: Problem, rank: int, ranks: int, block: int = 1) -> tuple[tsolve.SparseMatrix, Tensor]:
     """Copies, so that the whole problem can be freed."""
     n = len(problem.b)
-    first, end = n * rank // ranks, n * (rank + 1) // ranks
+    first, end = (n // block * part // ranks * block for part in (rank, rank + 1))
     own = slice(int(problem.crow[first]), int(problem.crow[end]))
     pattern = tsolve.Pattern(problem.rows[own] - first, problem.cols[own], (end - first, n))
     return tsolve.SparseMatrix(pattern, problem.values[own].clone()), problem.b[first:end].clone()
@@ -96,6 +99,22 @@ def speed(device: str) -> None:
         print(f"  {name:30}{time / STEPS * 1e3:8.2f} ms a step{time / next(iter(times.values())):7.2f} ×")
 
 
+def multigrid_steps(device: str) -> None:
+    rank, ranks, gallery = dist.get_rank(), dist.get_world_size(), tsolve.gallery
+    print(f"\nSteps of CG with multigrid, in one process and on {ranks} ranks")
+    cases = [(gallery.poisson, shape) for shape in ((256,) * 2, (1024,) * 2, (40,) * 3, (100,) * 3)]
+    for make, shape in cases + [(gallery.elasticity, (side,) * 3) for side in (20, 40)]:
+        torch.manual_seed(0)
+        problem = Problem.of(make(shape, device=device))
+        points = torch.from_numpy(nodes_of(shape)).to(device) if make is gallery.elasticity else None
+        rows, b = block_of(problem, rank, ranks, 1 if points is None else 3)
+        own = None if points is None else points[len(points) * rank // ranks : len(points) * (rank + 1) // ranks]
+        shared = tsolve.solve_ex(ShardedMatrix(rows), b, preconditioner=tsolve.AMG(coordinates=own))[1]
+        if rank == 0:
+            alone = tsolve.solve_ex(problem.matrix(), problem.b, preconditioner=tsolve.AMG(coordinates=points))[1]
+            print(f"  {make.__name__:12}{shape!s:18}{int(alone.iterations):4}{int(shared.iterations):4}")
+
+
 def peak_bytes(prepare: Callable[[Problem], tuple[object, Tensor]], name: str, options: dict[str, object]) -> int:
     """Resident, above the interpreter's: the pattern's analysis, then a forward and a backward pass. Linux only."""
     return_free_memory()
@@ -123,21 +142,37 @@ def memory(device: str) -> None:
             print(f"  {title:8}one process {whole / 1e6:5.0f} MB, a rank of {ranks} {part / 1e6:5.0f} MB: {share}")
 
 
+def _multigrid_step(problem: Problem, group: dist.ProcessGroup | None) -> tuple[Work, int]:
+    """A solve whose hierarchy is set up already, and its steps."""
+    A, b = sharded(problem, group)
+    solver = tsolve.Solver(A, method="cg", preconditioner="amg")
+    return partial(solver.solve, b), int(solver.solve_ex(b)[1].iterations)
+
+
 def terms(device: str) -> None:
-    """A step takes about max(host, row · rows) + 2 reductions + the part of the halo that the product does not hide."""
+    """Those of the cost model in docs/distributed.md."""
     group, alone, is_first = Group(None, None), dist.new_group([0]), dist.get_rank() == 0
-    print(f"\nJacobi CG in ms a step, on one rank and on {group.size}")
+    print(f"\nCG in ms a step, on one rank and on {group.size}")
     for name in ("small", "512²", "1M") if device == "cpu" else ("small", "1M", "16M"):
         problem = laplacian(name, torch.float64, device)
-        one = partial(tsolve.solve, *sharded(problem, alone), **JACOBI) if is_first else None
-        every = {"all": partial(tsolve.solve, *sharded(problem), **JACOBI)} if group.size > 1 else {}
-        times = slowest_seconds({"one": one} | every, 3)
-        print(f"  {name:8}{len(problem.b):12,} rows", *(f"{time / STEPS * 1e3:8.3f}" for time in times.values()))
-    sums, sent, received = (torch.zeros(size, device=device).double() for size in (2, *[GRIDS["1M"].side] * 2))
-    ahead, behind = ((group.rank + step) % group.size for step in (1, -1))
+        for title, prepare in {
+            "Jacobi": lambda problem, ranks: (partial(tsolve.solve, *sharded(problem, ranks), **JACOBI), STEPS),
+            "multigrid": _multigrid_step,
+        }.items():
+            runs = {"one": prepare(problem, alone) if is_first else (None, 1)}
+            runs |= {"all": prepare(problem, None)} if group.size > 1 else {}
+            times = slowest_seconds({ranks: work for ranks, (work, _) in runs.items()}, 3)
+            figures = (f"{times[ranks] / steps * 1e3:8.3f} ({steps} steps)" for ranks, (_, steps) in runs.items())
+            print(f"  {name:8}{len(problem.b):12,} rows  {title:10}", *figures)
+    side, sums = GRIDS["1M"].side, torch.zeros(2, device=device).double()
     calls = {"a reduction": lambda: [group.total(sums) for _ in range(STEPS)]}
     if group.size > 1:
-        calls["a halo of 8 kB"] = lambda: [group.exchange({ahead: sent}, {behind: received})() for _ in range(STEPS)]
+        ghosts = torch.arange(side, device=device) + (group.rank + 1) % group.size * side
+        nodes, x = (
+            Partition(group, side * np.arange(group.size + 1), ghosts),
+            torch.zeros(1, 2 * side, 1, device=device),
+        )
+        calls["an exchange of 4 kB"] = lambda: [nodes.fill_ghosts(x) for _ in range(STEPS)]
     for name, time in slowest_seconds(calls, 3).items():
         print(f"  {name}: {time / STEPS * 1e6:.0f} µs")
 
@@ -145,7 +180,7 @@ def terms(device: str) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="torch_sla")
-    parts = {"speed": speed, "terms": terms, "memory": memory}
+    parts = {"speed": speed, "steps": multigrid_steps, "terms": terms, "memory": memory}
     with (
         open(os.devnull, "w") as silence,
         redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else silence),

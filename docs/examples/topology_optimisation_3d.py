@@ -30,17 +30,15 @@ def filtered(design: Tensor) -> Tensor:
     return design
 
 
-def compliance(design: Tensor) -> tuple[Tensor, tsolve.Info]:
+def compliance(design: Tensor) -> Tensor:
     """Clamped at one end, and pulled down along the lower edge of the other."""
     length, width, height = design.shape
     K = gallery.elasticity(design.shape, VOID + (1 - VOID) * filtered(design) ** 3)
     nodes = torch.cartesian_prod(torch.arange(1, length + 1), torch.arange(width + 1), torch.arange(height + 1))
     f = design.new_zeros(length, width + 1, height + 1, 3)
     f[-1, :, 0, 2] = -1 / (width + 1)
-    u, info = tsolve.solve_ex(K, f := f.flatten(), preconditioner=tsolve.AMG(coordinates=nodes.to(f)), rtol=1e-6)
-    if not info.converged:
-        raise RuntimeError(f"the solve failed: {info}")
-    return f @ u, info
+    multigrid = tsolve.AMG(coordinates=nodes.to(f))
+    return f.flatten() @ tsolve.solve(K, f.flatten(), preconditioner=multigrid, rtol=1e-6)
 
 
 def updated(design: Tensor, gradient: Tensor) -> Tensor:
@@ -58,13 +56,13 @@ def optimise(design: Tensor, steps: int) -> tuple[Tensor, list[float]]:
     """Returns the densities, and the compliance at each step."""
     history, start = [], time.perf_counter()
     for step in range(1, steps + 1):
-        loss, info = compliance(design.requires_grad_())
+        loss = compliance(design.requires_grad_())
         (gradient,) = torch.autograd.grad(loss, design)  # The adjoint solve.
         design = updated(design.detach(), gradient)
         history.append(loss.item())
         if step in (1, steps) or step % 10 == 0:
-            work = f"{int(info.iterations)} steps of CG, {time.perf_counter() - start:.1f} s so far"
-            print(f"step {step:3d}/{steps}   compliance {history[-1]:8.3f}   {work}", flush=True)
+            seconds = time.perf_counter() - start
+            print(f"step {step:3d}/{steps}   compliance {history[-1]:8.3f}   {seconds:.1f} s so far", flush=True)
     return filtered(design), history
 
 
@@ -85,10 +83,10 @@ def draw(density: Tensor, history: list[float]) -> Figure:
     faces = outer_faces(density.numpy() > 0.4)
     normals = np.ptp(faces, axis=1).argmin(1)
     shades = np.array([[0.42, 0.52, 0.58], [0.27, 0.38, 0.45], [0.76, 0.83, 0.86]])[normals]
-    left.add_collection3d(Poly3DCollection(faces, facecolors=shades, edgecolors=shades, linewidths=0.2))
+    left.add_collection3d(Poly3DCollection(faces, facecolors=shades, edgecolors=shades, linewidths=0.2, clip_on=False))
     length, width, height = density.shape
     left.set(xlim=(0, length), ylim=(0, width), zlim=(0, height))
-    left.set_box_aspect(density.shape, zoom=1.3)
+    left.set_box_aspect(density.shape, zoom=1.2)
     left.view_init(22, -58)
     left.set_axis_off()
     figure.suptitle(f"{3 * length * (width + 1) * (height + 1):,} unknowns, with {VOLUME:.0%} of the material")

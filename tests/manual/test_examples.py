@@ -8,6 +8,7 @@ import darcy_newton
 import helmholtz_inversion
 import pytest
 import topology_optimisation
+import topology_optimisation_3d
 import torch
 from matplotlib.image import imread
 from problems import assert_near
@@ -54,6 +55,16 @@ def test_the_compliance_gradient_of_a_design_with_void(device):
 
 def test_topology_optimisation_stiffens_the_beam(run):
     first, *_, last = run(topology_optimisation, "compliance", "--length=30", "--height=10", "--steps=20")
+    assert last < 0.4 * first
+
+
+def test_the_compliance_gradient_in_three_dimensions(device):
+    design = 0.1 + 0.8 * torch.rand(8, 4, 4, dtype=torch.float64, device=device)
+    assert_gradient(topology_optimisation_3d.compliance, design, 1e-4)
+
+
+def test_topology_optimisation_stiffens_the_box(run):
+    first, *_, last = run(topology_optimisation_3d, "compliance", "--height=6", "--steps=12")
     assert last < 0.4 * first
 
 
