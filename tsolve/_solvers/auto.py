@@ -248,17 +248,19 @@ class Auto(LinearSolver):
         least = max(_MOMENT, factorisation.time_to_analyse(workload), factorisation.least_time(workload))
         if is_cost_known and least < few_steps and factorisation.time(A, workload, symmetry) < few_steps:
             return self._factoring(method, patient)
-        if advice is not None:
-            may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload, advice)
+        advised = method if advice is None else method.with_preconditioner(advice.preconditioner)
+        if advice is not None and advice.expected_time is not None:
+            may_factor = not options.asks_to_iterate and factorisation.may_be_fastest(A, workload)
             if may_factor and factorisation.time(A, workload, symmetry) < advice.expected_time:
                 return self._factoring(method, patient)
-            first = Refined(method.with_preconditioner(advice.preconditioner), options, advice.trial)
+            first = Refined(advised, options, advice.trial)
         else:
             # A pattern is analysed once iterating on it has taken about as long as that would.
             debt = factorisation.time_to_analyse(workload) - (spent or 0)
-            trial = _steps_in(max(_MOMENT, factorisation.least_time(workload), debt), method, workload)
-            step_time = method.step_time(workload) * (is_cost_known and spent is not None and debt > _MOMENT)
-            first = Refined(method, options, trial if is_cost_known else max(trial, patient))
+            trial = _steps_in(max(_MOMENT, factorisation.least_time(workload), debt), advised, workload)
+            trial = trial if advice is None else max(trial, advice.trial)
+            step_time = advised.step_time(workload) * (is_cost_known and spent is not None and debt > _MOMENT)
+            first = Refined(advised, options, trial if is_cost_known else max(trial, patient))
         if_singular = functools.partial(self._if_singular, method, patient if (first.trial or 0) < patient else 0)
         after = functools.partial(self._after, first, methods, default, workload, is_free)
         return Plan(first, after, if_singular, step_time=step_time)

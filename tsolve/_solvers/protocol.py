@@ -315,8 +315,8 @@ class Factorisation(LinearSolver):
         """To factor and solve once. It is infinite if the factors would not fit in memory."""
 
     @abstractmethod
-    def may_be_fastest(self, A: Any, workload: Workload, rival: "Advice") -> bool:
-        """Whether it has enough of a chance against that preconditioner to be worth an estimate."""
+    def may_be_fastest(self, A: Any, workload: Workload) -> bool:
+        """Whether it has enough of a chance against the best preconditioner to be worth an estimate."""
 
     def start(self, state: Any, columns: int) -> Callable[[Problem], Result] | None:
         """Have the device factor every system. Returns a `solve` for every task that needs no wait, if there is one."""
@@ -337,10 +337,9 @@ class Advice(NamedTuple):
     preconditioner: "Preconditioner"
     trial: int
     """The steps after which it has failed."""
-    expected_time: float
-    """Of its set-up, a solve and an adjoint solve."""
-    is_slow_if_flat: bool = False
-    """Whether factors may beat it on a mesh in 2D even on a GPU."""
+    expected_time: float | None
+    """Of its set-up, a solve and an adjoint solve. If that cannot be told, it competes with the factors as a plain
+    method does, and `trial` is only the least that it gets."""
 
 
 Compiled = tuple[Tensor | None, Sweeps | None]

@@ -178,12 +178,12 @@ def _dense_product(dtype: Any, double: Any) -> Run:
 
 
 @inline
-def _index(fields: Array, i: np.uint64) -> int:
+def _index(fields: Array, i: np.uint64) -> np.int64:
     return np.int64(_indices(fields[_OWN])[i]) if fields[_OWN] else np.int64(i)
 
 
 @inline
-def _element(source: Any, index: int) -> Any:
+def _element(source: Any, index: np.int64) -> Any:
     return wide(source[index] if index >= 0 else narrow(source, 0))
 
 

@@ -15,7 +15,7 @@ from ..._operators.stored import StoredOperator
 from ..._sparse.indices import derived
 from ..._sparse.indices.structure import Structure
 from ..info import Record
-from ..protocol import Advice, Factorisation, Problem, Result, Workload, table_of
+from ..protocol import Factorisation, Problem, Result, Workload, table_of
 from . import captured, cost
 from .factors import Factors
 from .pinning import pinned
@@ -102,7 +102,7 @@ class Direct(Factorisation):
     def _time(self, A: StoredOperator, workload: Workload, symmetry: Symmetry) -> float:
         return cost.multifrontal_time(A, workload, symmetry)
 
-    def may_be_fastest(self, A: StoredOperator, workload: Workload, rival: Advice) -> bool:
-        if not (workload.on_cpu or rival.is_slow_if_flat) or workload.entries > _CHEAP_TO_ANALYSE:
+    def may_be_fastest(self, A: StoredOperator, workload: Workload) -> bool:
+        if not workload.on_cpu or workload.entries > _CHEAP_TO_ANALYSE:
             return False
         return workload.columns >= _MANY_COLUMNS or derived.once(cost.is_flat, A.structure)

@@ -42,9 +42,13 @@ class SweepState(ABC):
         """On contiguous vectors of the whole pattern."""
         sweeps = self.arranged(A, adjoint=adjoint)
 
+        @functools.cache
+        def scratch_for(tasks: torch.Size) -> Tensor:
+            return A.values.new_empty(*tasks, sweeps.scratch, dtype=sweeps.dtype)
+
         def apply(r: Tensor) -> Tensor:
             z = torch.empty_like(r)
-            self.kernels.run_sweeps(sweeps, r, z, r.new_empty(*r.shape[:2], sweeps.scratch, dtype=sweeps.dtype))
+            self.kernels.run_sweeps(sweeps, r, z, scratch_for(r.shape[:2]))
             return z
 
         return apply

@@ -56,11 +56,13 @@ def relaxation(
     csr: Csr, values: Tensor, diagonal: Tensor, shift: int, damping: float, lumping: Lumping | None
 ) -> Relaxation:
     (systems, blocks, size, _), bits = values.shape, lane_bits(_mean_row(csr) / _BLOCKS_PER_LANE)
-    lumped, n = tuple(lumping or (None, blocks, None)), (csr.starts.shape[0] - 1) * size
+    lumped, n = lumping or (None, blocks, None), (csr.starts.shape[0] - 1) * size
     roots, scales = (values.new_empty(systems, n, dtype=torch.float64) for _ in range(2))
     result = Relaxation(roots, scales, values.new_empty(systems, lumped[1], size, size) if damping else None)
     columns, (damping_bits,) = (diagonal, diagonal.shape[1], shift), struct.unpack("q", struct.pack("d", damping))
-    _launch("relaxation", values, n << bits, _blocks(csr, values), bits, columns, damping_bits, lumped, tuple(result))
+    _launch(
+        "relaxation", values, n << bits, _blocks(csr, values), bits, columns, damping_bits, tuple(lumped), tuple(result)
+    )
     return result
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ def _skew_share(A: StoredOperator) -> Tensor:
 
 def _holds(name: str, A: StoredOperator, condition: Callable[[StoredOperator], Tensor]) -> bool:
     """The reader may keep the condition for later, and A refers to the reader."""
-    return A.reader.will_hold(name, partial(condition, weakref.proxy(A)))
+    return A.reader.will_hold(name, partial(condition, cast(StoredOperator, weakref.proxy(A))))
 
 
 def _are_under(A: StoredOperator, sizes: Tensor, bound: float, share: float) -> Tensor:

@@ -37,9 +37,10 @@ class Aggregates(NamedTuple):
 
     def has_other_nullspace(self, options: AMG, A: StoredOperator) -> bool:
         """A captured graph keeps that of its warm-up."""
-        if (given := source_of(options)) is None or A.reader.is_capturing:
+        given, old = source_of(options), self.source
+        if given is None or old is None or A.reader.is_capturing:
             return False
-        return A.reader.will_hold(AMG, lambda: A.ranks.total((given != self.source).count_nonzero()) > 0)
+        return A.reader.will_hold(AMG, lambda: A.ranks.total((given != old).count_nonzero()) > 0)
 
     def with_nullspace_of(self, options: AMG, A: StoredOperator) -> tuple["Aggregates", Numbers]:
         """Nodes that have moved keep their aggregates."""

@@ -24,11 +24,14 @@ class Graph(NamedTuple):
     rows: Tensor
     cols: Tensor
 
-    def where(self, mask: Tensor, *of_edges: Tensor) -> tuple["Graph", *tuple[Tensor, ...]]:
-        """Those edges, and their part of each tensor."""
+    def where(self, mask: Tensor) -> "Graph":
+        return self.with_weights(mask, mask)[0]
+
+    def with_weights(self, mask: Tensor, weights: Tensor) -> tuple["Graph", Tensor]:
+        """Those edges, and their part of the weights."""
         kept = mask.nonzero().squeeze(1)
-        rows, cols, *parts = (each.index_select(0, kept) for each in (self.rows, self.cols, *of_edges))
-        return Graph(self.nodes, rows, cols), *parts
+        rows, cols, weights = (each.index_select(0, kept) for each in (self.rows, self.cols, weights))
+        return Graph(self.nodes, rows, cols), weights
 
     def from_and_to(self, sources: Tensor, targets: Tensor) -> Tensor:
         """Whether each edge goes from a node in the first mask to one in the second."""
@@ -68,17 +71,17 @@ def _around_roots(graph: Graph, priorities: Tensor) -> Tensor:
 
 def _attached(labels: Tensor, graph: Graph, weights: Tensor) -> Tensor:
     """Each node without a label takes that of its strongest neighbour with one."""
-    graph, weights = graph.where(graph.from_and_to(labels == 0, labels > 0), weights)
-    return graph.where(weights == graph.largest(weights)[graph.rows])[0].spread(labels)
+    graph, weights = graph.with_weights(graph.from_and_to(labels == 0, labels > 0), weights)
+    return graph.where(weights == graph.largest(weights)[graph.rows]).spread(labels)
 
 
 def aggregate(graph: Graph, weights: Tensor, is_strong: Tensor) -> Tensor:
     """Each node's aggregate, numbered in the order of their roots, or −1 for a node that is in none."""
-    (strong,), priorities = graph.where(is_strong), _priorities(graph.nodes, weights.device)
+    strong, priorities = graph.where(is_strong), _priorities(graph.nodes, weights.device)
     degrees = strong.degrees()
     labels = _around_roots(strong, priorities * (degrees > 0))
 
-    (gaps,) = strong.where(strong.from_and_to(labels == 0, labels == 0))
+    gaps = strong.where(strong.from_and_to(labels == 0, labels == 0))
     may_be_root = (gaps.degrees() >= (_GAP_SHARE * degrees).clamp(min=2)) & (degrees <= _FEW_NEIGHBOURS)
     labels += _around_roots(gaps, priorities * may_be_root)
     labels = _attached(labels, graph, weights)

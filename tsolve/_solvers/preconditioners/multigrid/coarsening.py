@@ -110,9 +110,8 @@ def _filter(grid: Grid, is_kept: Tensor) -> Filter | None:
     if not grid.nodes.ranks.anywhere(len(kept) < pattern.entries):
         return None
     places = is_kept.cumsum(0, dtype=torch.int32).mul_(is_kept).sub_(1)
-    return Filter(
-        sorted_structure(*(each.index_select(0, kept) for each in (pattern.rows, pattern.cols)), pattern.shape), places
-    )
+    rows, cols = pattern.rows.index_select(0, kept), pattern.cols.index_select(0, kept)
+    return Filter(sorted_structure(rows, cols, pattern.shape), places)
 
 
 def _aggregates(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> tuple[Tensor, Tensor, Filter | None]:
@@ -122,11 +121,11 @@ def _aggregates(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> tup
     counts = (weights > 0) & (weights >= bar.index_select(0, graph.rows))
     takes_part, is_own = is_coupled.view(-1, A.grid.block).any(1), (graph.cols >= 0) & (graph.cols < graph.nodes)
     is_edge = counts & takes_part.index_select(0, graph.rows)
-    own, weights = graph.where(is_edge & is_own, weights)
+    own, weights = graph.with_weights(is_edge & is_own, weights)
     is_strong = weights >= bar.where(takes_part, torch.inf).index_select(0, own.cols)
     aggregates = aggregate(own, weights, is_strong)
     # A node whose strong neighbours are all on other ranks is an aggregate by itself.
-    is_alone = (aggregates < 0) & (graph.where(is_edge & ~is_own)[0].degrees() > 0)
+    is_alone = (aggregates < 0) & (graph.where(is_edge & ~is_own).degrees() > 0)
     count = int(aggregates.max()) + 1 if graph.nodes else 0
     aggregates = aggregates.where(~is_alone, count + is_alone.cumsum(0) - 1)
     if A.grid.block > 1 or m > 1:  # A diagonal can make up for dropped entries on one vector only.

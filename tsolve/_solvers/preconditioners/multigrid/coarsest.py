@@ -23,9 +23,9 @@ def is_small_enough(grid: Grid, finest_entries: int) -> bool:
 
 def scaled_inverse(A: Matrix, scales: Tensor, finest: int, eps: float, reader: Reader) -> Tensor:
     """Of S A S, for these scales. The rounding errors of the finest level's unknowns gather here, each about eps."""
-    pattern, n, size = A.grid.pattern, A.grid.unknowns, A.grid.block
-    dense = A.values.new_zeros(len(scales), n, n)
-    dense.view(len(dense), n // size, size, n // size, size).transpose(2, 3)[:, pattern.rows, pattern.cols] = A.values
+    systems, n = scales.shape
+    dense = A.values.new_zeros(systems, n * n).index_copy_(1, A.grid.dense_places, A.values.flatten(1))
+    dense = dense.view(systems, n, n)
     dense.mul_(scales[:, :, None]).mul_(scales[:, None, :]).diagonal(0, 1, 2).add_(scales == 0)
     return _bounded_inverse(dense, min(max(eps**0.75, eps * finest / n), _NEVER_NOISE), reader)
 

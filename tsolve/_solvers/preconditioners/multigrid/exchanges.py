@@ -1,5 +1,6 @@
 """A cycle on several ranks. The sweeps between two exchanges of ghosts are one launch."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...._kernels.interface import Sweeps
-from ...._kernels.portable import widen
 from ...._kernels.portable.residuals import unit_of
 from ...._kernels.sweeps import Sweep
 from ...._operators.stored import StoredOperator
@@ -23,10 +23,14 @@ def on_ranks(
         some: list = list(group)
         runs += some if is_exchange else [A.kernels.arrange_sweeps(some, length, dtype, A.values.dtype)]
 
+    @functools.cache
+    def scratch_for(tasks: torch.Size) -> Tensor:
+        return A.values.new_empty(*tasks, length, dtype=dtype)
+
     def apply(r: Tensor) -> Tensor:
-        unit = unit_of(widen(A.ranks.largest(r)))[..., None] if dtype != r.dtype else None
+        unit = unit_of(A.ranks.total(torch.linalg.vector_norm(r, 1, -1)) / A.n)[..., None] if dtype != r.dtype else None
         r = r if unit is None else r * unit
-        z, scratch = torch.empty_like(r), r.new_empty(*r.shape[:2], length, dtype=dtype)
+        z, scratch = torch.empty_like(r), scratch_for(r.shape[:2])
         for run in runs:
             if isinstance(run, Sweeps):
                 A.kernels.run_sweeps(run, r, z, scratch)

@@ -91,6 +91,15 @@ class Grid:
             return Tiling.of(self.pattern, self.block, self.block)
 
     @cached_property
+    def dense_places(self) -> Tensor:
+        """Of all the blocks' numbers, in the matrix as a dense one."""
+        pattern, block = self.pattern, self.block
+        with untracked(self.diagonal.device):
+            within = torch.arange(block, device=self.diagonal.device)
+            rows, cols = (block * nodes.long()[:, None] + within for nodes in (pattern.rows, pattern.cols))
+            return (self.unknowns * rows[:, :, None] + cols[:, None, :]).flatten()
+
+    @cached_property
     def adjoint(self) -> tuple[Adjoint, Partition]:
         """With the partition of the blocks that it is made from."""
         nodes = self.nodes

@@ -97,7 +97,7 @@ def ghosts_of(pattern: Structure, further: Tensor, starts: Counts, ranks: Ranks)
     second kind lets a rank make its rows of a transpose from the rows that it sees."""
     if not isinstance(ranks, Group) or ranks.size == 1:
         return further[:0].long()
-    first, end, total = *starts[ranks.rank : ranks.rank + 2].tolist(), int(starts[-1])
+    first, end, total = (int(starts[k]) for k in (ranks.rank, ranks.rank + 1, -1))
     is_outside = (pattern.cols < first) | (pattern.cols >= end)
     rows, cols = pattern.rows[is_outside].long() + first, pattern.cols[is_outside].long()
     owners = torch.searchsorted(torch.from_numpy(starts).to(cols.device), cols, right=True) - 1

@@ -19,11 +19,18 @@ from .hierarchy import Hierarchy, Latest, Settings
 from .options import AMG, check_fit
 from .resetup import run_watching_the_rate
 
-# In its steps with CG: a set-up on a known pattern, and a usual solve. Several fields lack their rotations.
-_SET_UP, _SOLVE, _SOLVE_FOR_FIELDS = 8, 13, 50
+# The time of a step with it over a plain one's, for one field and for the cheaper blocks of several.
+_SLOWDOWN, _SLOWDOWN_FOR_FIELDS = 7, 4
 
-# The steps after which it has failed: on a definite matrix, on one of several fields, and on any other.
-_TRIAL_IF_DEFINITE, _TRIAL_FOR_FIELDS, _TRIAL = 100, 600, 30
+# In its steps with CG: a set-up on a known pattern, and a usual solve.
+_SET_UP, _SOLVE = 12, 13
+
+# The steps after which it has failed, on a definite matrix and on any other.
+_TRIAL_IF_DEFINITE, _TRIAL = 100, 30
+
+# Without their rotations, several fields take from 30 steps in a compact body to hundreds in a slender one. Up to this
+# many, factors are no match.
+_TRIAL_FOR_FIELDS = 60
 
 # With less work, several fields are first tried with Jacobi. Several ranks have no second advice.
 _LEAST_WORK_FOR_FIELDS = 1_500_000
@@ -31,7 +38,7 @@ _LEAST_WORK_FOR_FIELDS = 1_500_000
 
 class Multigrid(SweepPreconditioner):
     name, option_type, options, usage = "amg", AMG, AMG(), "AMG(...)"
-    slowdown, advises_from, takes_internal_order, is_collective = 10, advice.LEAST_ROWS, True, True
+    slowdown, advises_from, takes_internal_order, is_collective = _SLOWDOWN, advice.LEAST_ROWS, True, True
 
     numbering: Numbering | None = None
     """What "auto" has recognised, in place of the options' block size."""
@@ -67,18 +74,20 @@ class Multigrid(SweepPreconditioner):
             return run(problem)
         return run_watching_the_rate(state, method, problem, run)
 
+    def _for_fields(self, numbering: Numbering | None) -> "Multigrid":
+        return self if numbering is None else self.configured(numbering=numbering, slowdown=_SLOWDOWN_FOR_FIELDS)
+
     def first_advice(self, A: StoredOperator, workload: Workload, method: Any) -> Advice | None:
         if not advice.diffuses(A, workload, method):
             return None
-        is_definite, step = method.requires == Symmetry.DEFINITE, self.slowdown * workload.product_time()
+        is_definite = method.requires == Symmetry.DEFINITE
         if (numbering := advice.several_fields(A)) is None:
-            time = (_SET_UP / workload.columns + 2 * _SOLVE) * step
+            time = (_SET_UP / workload.columns + 2 * _SOLVE) * self.slowdown * workload.product_time()
             trial = _TRIAL_IF_DEFINITE if is_definite else _TRIAL
             return Advice(self, trial, time) if advice.is_like_an_m_matrix(A) else None
-        if not is_definite or (A.ranks is ALONE and workload.work < _LEAST_WORK_FOR_FIELDS):
-            return None
-        time = (_SET_UP / workload.columns + 2 * _SOLVE_FOR_FIELDS) * step
-        return Advice(self.configured(numbering=numbering), _TRIAL_FOR_FIELDS, time, is_slow_if_flat=True)
+        # Two fields mean a flat mesh, whose factors are cheap.
+        has_rivals = A.ranks is ALONE and (numbering.block == 2 or workload.work < _LEAST_WORK_FOR_FIELDS)
+        return Advice(self._for_fields(numbering), _TRIAL_FOR_FIELDS, None) if is_definite and not has_rivals else None
 
     def second_advice(self, A: StoredOperator, workload: Workload, method: Any) -> Preconditioner | None:
         """Where Jacobi has proved slow, it is worth a try on any definite matrix that diffuses."""
@@ -86,4 +95,4 @@ class Multigrid(SweepPreconditioner):
             return None
         if isinstance(method.preconditioner, Multigrid):
             return method.preconditioner
-        return self.configured(numbering=advice.several_fields(A)) if advice.diffuses(A, workload, method) else None
+        return self._for_fields(advice.several_fields(A)) if advice.diffuses(A, workload, method) else None
