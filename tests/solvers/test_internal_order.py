@@ -7,12 +7,12 @@ import torch
 from problems import HERMITIAN_ONLY, KRYLOV, assert_near, nodes_of, random_like, sparse
 
 import tsolve
-from tsolve._sparse.indices import bandwidth
+from tsolve._sparse.indices import structure
 
 
 @pytest.fixture(autouse=True)
 def small_meshes_count(monkeypatch):
-    monkeypatch.setattr(bandwidth, "_FEWEST_ROWS", 500)
+    monkeypatch.setattr(structure, "_FEWEST_TO_REORDER", 500)
     monkeypatch.setattr("tsolve._solvers.krylov.method.MOST_WORK", 0)  # A small solve keeps the user's order.
 
 
@@ -32,7 +32,7 @@ def assert_solves_like_dense_torch(A, **options):
     (x, info), expected = tsolve.solve_ex(A, b, rtol=1e-11, **options), torch.linalg.solve(A.to_dense(), b)
     assert_near(x, expected, 1e-7)
     assert_near(*(torch.autograd.grad(y, A.values, expected.detach())[0] for y in (x, expected)), 1e-7)
-    assert bandwidth.internal_order(A.pattern._structure) is not None
+    assert A.pattern._structure.internal_order is not None
     return info
 
 
@@ -62,7 +62,7 @@ def test_a_pattern_that_is_not_symmetric_and_a_run_of_many_launches(device):
 def test_it_narrows_a_mesh_and_leaves_other_graphs_alone(device):
     grid = tsolve.gallery.poisson((60, 60), device=device)
     A, _ = renumbered(grid)
-    places = bandwidth.internal_order(A.pattern._structure).places
+    places = A.pattern._structure.internal_order.places
     assert (places[A.pattern.rows] - places[A.pattern.cols]).abs().max() <= 120
     tangle = sparse(sp.random_array((2000, 2000), density=0.005, rng=np.random.default_rng(0)), device=device)
-    assert all(bandwidth.internal_order(each.pattern._structure) is None for each in (grid, tangle))
+    assert all(each.pattern._structure.internal_order is None for each in (grid, tangle))

@@ -17,13 +17,13 @@ from tsolve._kernels.multifrontal import analysis
 from tsolve._kernels.multifrontal.layout import Kind
 from tsolve._kernels.multifrontal.portable import cholesky
 from tsolve._kernels.multifrontal.portable.factors import PortableFactors
-from tsolve._solvers.direct import factors, multifrontal
+from tsolve._solvers.direct import factors, placing
 
 
 @pytest.fixture(autouse=True, scope="module")
 def no_kernels():
     with pytest.MonkeyPatch.context() as patch:
-        for module in (factors, multifrontal):
+        for module in (factors, placing):
             patch.setattr(module, "has_own_kernels", lambda device: False)
         yield
 

@@ -44,19 +44,23 @@ def can_equilibrate(reader: Reader) -> bool:
 
 def equilibration(A: "StoredOperator") -> tuple[Tensor, Scaling]:
     """The values of R A C and their scaling, for A as it was given."""
-    moduli, scaling = moduli_of(widen(A.given_values)).nan_to_num_(0, 0), None
-    if A.ranks is ALONE and (in_one_launch := A.kernels.EQUILIBRATE) is not None:
-        *_, zeros_on_diagonal, _ = A.statistics_table
-        if (
-            scaling := in_one_launch(*_by_rows_and_columns(A, moduli), A.unscaled.diagonal, zeros_on_diagonal)
-        ) is not None:
-            A.reader.remember(_ITERATES, True)
-    scaling = scaling or _scaling_of(A, moduli)
-    at_entries = A.whole.sampled_product(
-        *(side.view(len(moduli), side.numel() // len(moduli), 1) for side in scaling[:2])
-    )
+    moduli = moduli_of(widen(A.given_values)).nan_to_num_(0, 0)
+    scaling = _in_one_launch(A, moduli) or _scaling_of(A, moduli)
+    sides = (side.view(len(moduli), side.numel() // len(moduli), 1) for side in scaling[:2])
+    at_entries = A.whole.sampled_product(*sides)
     scaled = at_entries * A.given_values if A.given_values.is_complex() else at_entries.mul_(A.given_values)
     return scaled.to(A.given_values.dtype), scaling
+
+
+def _in_one_launch(A: "StoredOperator", moduli: Tensor) -> Scaling | None:
+    """If the device has a kernel for it that suits the pattern."""
+    if A.ranks is not ALONE or A.kernels.EQUILIBRATE is None:
+        return None
+    *_, zeros_on_diagonal, _ = A.statistics_table
+    scaling = A.kernels.EQUILIBRATE(*_by_rows_and_columns(A, moduli), A.unscaled.diagonal, zeros_on_diagonal)
+    if scaling is not None:
+        A.reader.remember(_ITERATES, True)
+    return scaling
 
 
 def _by_rows_and_columns(A: "StoredOperator", moduli: Tensor) -> tuple[list[Any], list[Tensor]]:

@@ -10,7 +10,8 @@ from ..._kernels.readback import Reader
 from ..._operators.stored import StoredOperator
 from ..._torch.capture import NOT_WARMED_UP, refuse_capture
 from .analysis import Matching, latest_analysis
-from .multifrontal import HOST, LARGEST_ERROR, Multifrontal, Variant, itemsize_for, place_to_factor
+from .multifrontal import LARGEST_ERROR, Multifrontal
+from .placing import HOST, Variant, itemsize_for, place_to_factor
 
 _ON_HOST = "the host has factored"
 

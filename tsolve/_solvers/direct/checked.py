@@ -20,7 +20,8 @@ from ..._sparse.indices.structure import Structure
 from ..._sparse.operands import is_single
 from . import superlu
 from .factors import Factors, require_memory_for_superlu
-from .multifrontal import Multifrontal, Variant, scales_for
+from .multifrontal import Multifrontal, scales_for
+from .placing import Variant
 from .worker import interruptibly
 
 # Backward errors: that of partial pivoting, and the most for a matrix that was given in double and in single precision.

@@ -15,7 +15,7 @@ from ..._sparse.indices.structure import Structure
 from .. import memory
 from ..protocol import Rates, Workload
 from .analysis import Matching, analysis_for, first_matching
-from .multifrontal import HOST, bytes_to_factor, place_to_factor
+from .placing import HOST, bytes_to_factor, place_to_factor
 
 # A smaller batch is factored in about a millisecond whatever its fill, so its cost is not worth an analysis.
 _WORTH_ANALYSING = 2000

@@ -24,7 +24,8 @@ from ..sharing import SHARING
 from . import cost, superlu
 from .analysis import Matching, analysis_for, first_matching, has_own_kernels
 from .captured import Choice
-from .multifrontal import HOST, Multifrontal, Variant, itemsize_for, place_to_factor
+from .multifrontal import Multifrontal
+from .placing import HOST, Variant, itemsize_for, place_to_factor
 from .precision import passes_allowed, remember_loss
 from .separate import SeparateFactors, Solve
 

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,15 +18,13 @@ from ..._kernels.readback import Reader
 from ..._sparse.indices.members import stacked, unstacked
 from ..._sparse.indices.structure import Structure
 from .. import memory
-from .analysis import has_own_kernels
+from .placing import HOST, Variant, bytes_to_factor, itemsize_for, kernels_on, place_to_factor
 from .worker import interruptibly
 
 if TYPE_CHECKING:
     from ..._kernels.multifrontal.analysis import Analysis
 
 T = TypeVar("T")
-
-HOST = torch.device("cpu")
 
 # Fewer multiply-adds take a moment, so Ctrl-C need not be heard meanwhile.
 _QUICK = 2e9
@@ -56,52 +53,6 @@ def scales_for(structure: Structure, values: Tensor, kind: Kind, norms: Tensor |
 
 def _where(systems: Mask, x: Tensor, other: Tensor | int) -> Tensor:
     return x if systems.all() else x.where(torch.from_numpy(systems[:, None, None]).to(x.device), other)
-
-
-class Variant(Enum):
-    """The first two are made on the matrix's device if they fit there, and the others on the host."""
-
-    USUAL = auto()
-    SINGLE = auto()
-    """In single precision. Vectors are in double precision in any case."""
-    ON_HOST = auto()
-    UNPERTURBED = auto()
-    """With no pivot replaced."""
-
-
-def _kernels_on(device: torch.device, variant: Variant = Variant.USUAL) -> Any:
-    """Imported on first use, since they load Numba."""
-    if not has_own_kernels(device):
-        from ..._kernels.multifrontal.portable.factors import PortableFactors
-
-        return PortableFactors
-    if device != HOST:
-        from ..._kernels.cuda.direct import factors as cuda
-
-        return cuda.SingleDeviceFactors if variant is Variant.SINGLE else cuda.DeviceFactors
-    from ..._kernels.multifrontal.host import factors as host
-
-    return {Variant.SINGLE: host.SingleHostFactors, Variant.UNPERTURBED: host.UnperturbedHostFactors}.get(
-        variant, host.HostFactors
-    )
-
-
-def itemsize_for(values: Tensor, variant: Variant = Variant.USUAL) -> int:
-    return (4 if variant is Variant.SINGLE else 8) * (1 + values.is_complex())
-
-
-def bytes_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> int:
-    """The peak, on that device."""
-    working = _kernels_on(device).working_entries(analysis, kind, copies)
-    return itemsize * (copies * kind.sides * analysis.entries + working) + analysis.bytes_to_lay_out
-
-
-def place_to_factor(analysis: "Analysis", kind: Kind, copies: int, itemsize: int, device: torch.device) -> torch.device:
-    """The matrix's own, or else the host."""
-    if device == HOST:
-        return HOST
-    needed = bytes_to_factor(analysis, kind, copies, itemsize, device)
-    return device if memory.is_negligible(needed) or memory.fits(needed, device) else HOST
 
 
 class Multifrontal:
@@ -161,7 +112,7 @@ class Multifrontal:
                 # After Ctrl-C, a thread may still be writing to the factors, so they are kept only on success.
                 factors, was_factored = self._factors, self._is_factored
                 self._factors, self._is_factored = None, np.zeros_like(wanted)
-                kernels = _kernels_on(self.device, self.variant)
+                kernels = kernels_on(self.device, self.variant)
                 factors = factors or kernels(self.analysis, self.kind, self._values, self.scales)
                 self._run(lambda is_cancelled: factors.factor(missing, is_cancelled))
                 self._factors, self._is_factored = factors, was_factored | wanted

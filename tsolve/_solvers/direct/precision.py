@@ -12,7 +12,7 @@ from .. import memory
 from ..protocol import Workload
 from . import cost
 from .analysis import has_own_kernels
-from .multifrontal import HOST, bytes_to_factor, itemsize_for, place_to_factor
+from .placing import HOST, bytes_to_factor, itemsize_for, place_to_factor
 
 if TYPE_CHECKING:
     from ..._kernels.multifrontal.analysis import Analysis

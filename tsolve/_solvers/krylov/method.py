@@ -26,7 +26,6 @@ from ..._kernels.probes import probe
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
 from ..._operators.ranks import ALONE
-from ..._sparse.indices.bandwidth import internal_order
 from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
@@ -122,7 +121,7 @@ class Krylov(LinearSolver):
         return probe(r, problem.restarts).expand_as(r).contiguous() if self.has_shadow and problem.restarts else r
 
     def _loop(self, recurrence: Recurrence, A: Any, compiled: Compiled, r: Tensor, table: Tensor) -> Loop:
-        if self.preconditioner.takes_internal_order and (order := internal_order(A.structure)) is not None:
+        if self.preconditioner.takes_internal_order and (order := A.structure.internal_order) is not None:
             return loop_in_order(order, recurrence, A, compiled, r, table)
         return A.kernels.LOOPS.prepare(recurrence, A.packed, *compiled, r, table)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._kernels.interface import Loop, Mask, Recurrence
 from ..._operators.stored import StoredOperator
-from ..._sparse.indices.bandwidth import Order, reordered
+from ..._sparse.indices.bandwidth import Order
 from ..protocol import Compiled
 
 
@@ -16,7 +16,7 @@ def loop_in_order(
     (inverse_diagonal, sweeps), kernels, take = compiled, A.kernels, A.structure.by_rows.take
     assert kernels.LOOPS is not None
     if (matrix := A.states.get(Order)) is None:
-        _, layout, entries = reordered(A.structure, order)
+        _, layout, entries = A.structure.reordered(order)
         matrix = A.states[Order] = kernels.pack(layout, take(A.row_major(), entries), test_symmetry=False)[0]
     side = take(r, order.unknowns)
     shadow = None if method.shadow is None or method.shadow is r else take(method.shadow, order.unknowns)

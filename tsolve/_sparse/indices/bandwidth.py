@@ -10,14 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kernels import kernels_for
 from ..._kernels.blocks import pattern_of_blocks
 from ..._kernels.indexing import Csr, expand_starts, some_rows
-from ..._kernels.profile import profile_of
-from ..._torch.untracked import untracked
-from .structure import Structure
-
-# A shorter vector stays in the nearest cache whatever the order.
-_FEWEST_ROWS = 2**14
+from ..._kernels.profile import Profile, profile_of
 
 # In a random order, the median entry is 0.29 n from the diagonal. A new order must bring it this much nearer.
 _FAR, _LEAST_GAIN, _SAMPLES = 1 / 16, 4, 4096
@@ -42,57 +38,40 @@ class Reordered(NamedTuple):
     """Where each of its entries is in the user's row-major order."""
 
 
-def internal_order(structure: Structure) -> Order | None:
-    """None if the user's serves. A pattern and its transpose have the same."""
-    if structure.shape[0] < _FEWEST_ROWS or structure.members > 1 or not structure.entries:
-        return None
-    if Order not in (kept := structure.by_rows.kept):
-        with untracked(structure.rows.device):
-            structure.by_cols.kept.setdefault(Order, kept.setdefault(Order, _better_order(structure)))
-    return kept[Order]
-
-
-def _better_order(structure: Structure) -> Order | None:
-    device, n = structure.rows.device, structure.shape[0]
-    sample = torch.from_numpy(np.random.default_rng(0).integers(structure.entries, size=_SAMPLES)).to(device)
-    rows, cols = structure.rows[sample], structure.cols[sample]
-    if (distance := (rows - cols).abs().median()) < _FAR * n or (unknowns := _cuthill_mckee(structure)) is None:
+def better_order(rows: Tensor, cols: Tensor, profile: Profile) -> Order | None:
+    """For a square pattern with these entries. None if the user's order serves."""
+    device, n = rows.device, profile.height
+    sample = torch.from_numpy(np.random.default_rng(0).integers(len(rows), size=_SAMPLES)).to(device)
+    rows, cols = rows[sample], cols[sample]
+    if (distance := (rows - cols).abs().median()) < _FAR * n or (unknowns := _cuthill_mckee(profile)) is None:
         return None
     places = torch.empty_like(unknowns).index_put_((unknowns,), torch.arange(n, dtype=unknowns.dtype, device=device))
     return Order(unknowns, places) if _LEAST_GAIN * (places[rows] - places[cols]).abs().median() < distance else None
 
 
-def _cuthill_mckee(structure: Structure) -> Tensor | None:
+def _cuthill_mckee(profile: Profile) -> Tensor | None:
     """Reversed, and on the graph of the pattern's blocks, which thus stay whole."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    block = structure.by_rows.profile.block
-    starts, cols = (indices.cpu().numpy() for indices in pattern_of_blocks(structure.by_rows.sorting.csr, block))
-    graph = csr_array((np.ones(len(cols), bool), cols, starts), shape=(structure.shape[0] // block,) * 2)
+    block = profile.block
+    starts, cols = (indices.cpu().numpy() for indices in pattern_of_blocks(profile.csr, block))
+    graph = csr_array((np.ones(len(cols), bool), cols, starts), shape=(profile.height // block,) * 2)
     graph = graph + graph.T
     if np.diff(graph.indptr).max() > _MOST_NEIGHBOURS:
         return None
     nodes = reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int64)
-    return torch.from_numpy(block * nodes[:, None] + np.arange(block)).flatten().to(structure.rows)
+    return torch.from_numpy(block * nodes[:, None] + np.arange(block)).flatten().to(profile.csr.cols)
 
 
-def reordered(structure: Structure, order: Order) -> Reordered:
-    if Reordered not in (kept := structure.by_rows.kept):
-        with untracked(structure.rows.device):
-            twin = structure.by_cols.kept.get(Reordered)
-            kept.setdefault(Reordered, twin if twin and structure.is_symmetric else _in_order(structure, order))
-    return kept[Reordered]
-
-
-def _in_order(structure: Structure, order: Order) -> Reordered:
+def in_order(profile: Profile, order: Order) -> Reordered:
     """The entries move in runs, each of which is one row of a block."""
-    (starts, cols), block = structure.by_rows.sorting.csr, structure.by_rows.profile.block
+    (starts, cols), block = profile.csr, profile.block
     (starts, cols), runs = some_rows(Csr(starts // block, cols[::block]), order.unknowns)
     cols, places = _sorted_in_rows(Csr(starts, order.places.index_select(0, cols)))
     within = torch.arange(block).to(cols)
     csr, entries = Csr(block * starts, (cols[:, None] + within).flatten()), block * runs.index_select(0, places)
-    layout = structure.by_rows.kernels.arrange(profile_of(csr, block=block))
+    layout = kernels_for(cols.device).arrange(profile_of(csr, block=block))
     return Reordered(csr, layout, (entries[:, None] + within).flatten())
 
 

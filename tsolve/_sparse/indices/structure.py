@@ -11,6 +11,7 @@ from ..._kernels.indexing import Csr, expand_starts
 from ..._kernels.interface import Kernels
 from ..._kernels.profile import Profile, profile_of
 from ..._torch.untracked import untracked, unwrap
+from .bandwidth import Order, Reordered, better_order, in_order
 from .sorting import Sorting, sort_entries
 from .triangle import triangle_of
 from .validation import check_range
@@ -22,6 +23,9 @@ _LARGEST_FOR_INT32 = 2**31 - 2**20
 _MANY_COLUMNS = 16
 
 _QUICK_TO_ANALYSE = 2**22
+
+# A shorter vector stays in a near cache whatever its order.
+_FEWEST_TO_REORDER = 2**14
 
 
 def _index_dtype(shape: tuple[int, int], entries: int) -> torch.dtype:
@@ -178,6 +182,26 @@ class Structure:
         if "is symmetric" not in (kept := self.by_rows.kept):
             kept["is symmetric"] = all(map(torch.equal, self.by_rows.sorting.csr, self.by_cols.sorting.csr))
         return kept["is symmetric"]
+
+    @property
+    def internal_order(self) -> Order | None:
+        """Of a square pattern, if it is better than the user's. Its transpose has the same."""
+        if self.shape[0] < _FEWEST_TO_REORDER or self.members > 1 or not self.entries:
+            return None
+        if Order not in (kept := self.by_rows.kept):
+            with untracked(self.rows.device):
+                order = better_order(self.rows, self.cols, self.by_rows.profile)
+            self.by_cols.kept.setdefault(Order, kept.setdefault(Order, order))
+        return kept[Order]
+
+    def reordered(self, order: Order) -> Reordered:
+        """In the internal order."""
+        if Reordered not in (kept := self.by_rows.kept):
+            with untracked(self.rows.device):
+                twin = self.by_cols.kept.get(Reordered)
+                found = twin if twin and self.is_symmetric else in_order(self.by_rows.profile, order)
+            kept.setdefault(Reordered, found)
+        return kept[Reordered]
 
     def product(self, values: Tensor, x: Tensor) -> Tensor:
         """(systems, entries) values times (systems, n, columns), or (entries,) values times (n,) or (n, columns)."""

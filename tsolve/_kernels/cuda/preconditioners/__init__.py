@@ -21,8 +21,9 @@ _WORK_FOR_A_WARP = 1024
 # As in sweep.cuh.
 _CODES = {Substitution: 0, DenseProduct: -1, Gather: -2, Scatter: -3}
 
-# A block inverts a larger matrix more slowly than the libraries, which use the whole device.
-_LARGEST_FOR_ONE_BLOCK = 256
+# A block inverts a larger matrix more slowly than the libraries, which use the whole device. Even for a single
+# small matrix, though, they take the host longer than the block takes.
+_LARGEST_FOR_ONE_BLOCK, _LARGEST_IF_SINGLE = 256, 160
 
 
 def _program(like: Tensor) -> Program:
@@ -63,7 +64,8 @@ def factor_incompletely(csr: Csr, diagonal: Tensor, lower: Schedule, values: Ten
 def invert(matrices: Tensor) -> Tensor:
     """For some sizes of a batch torch calls MAGMA, which waits for the device. For one matrix it never does."""
     n, device = matrices.shape[-1], matrices.device
-    if (count := matrices.shape[:-2].numel()) == 1 or (n > _LARGEST_FOR_ONE_BLOCK and not is_capturing(device)):
+    count = matrices.shape[:-2].numel()
+    if (count == 1 and n > _LARGEST_IF_SINGLE) or (n > _LARGEST_FOR_ONE_BLOCK and not is_capturing(device)):
         return portable.invert(matrices)
     inverses = matrices.clone(memory_format=torch.contiguous_format)
     swaps, threads = inverses.new_empty(count, n, dtype=torch.int32), min(MAX_THREADS, WARP * -(-n * n // 128))

@@ -10,7 +10,7 @@ from ...._kernels.indexing import expand_starts
 from ...._kernels.portable import widen
 from ...._operators.ranks import ALONE
 from ...._operators.stored import StoredOperator
-from ...._sparse.indices.bandwidth import Order, internal_order, reordered
+from ...._sparse.indices.bandwidth import Order
 from ..completion import sorted_structure
 from .fields import Arrangement, Numbering
 from .grid import Grid, Matrix, grid_of
@@ -58,7 +58,7 @@ def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 def _from_dense_blocks(A: StoredOperator, block: int, order: Order | None) -> Nodes | None:
     """If the pattern is made of these blocks, they need no sorting. None if one is missing from the diagonal."""
-    csr, _, entries = (A.structure.by_rows.sorting.csr, None, None) if order is None else reordered(A.structure, order)
+    csr, _, entries = (A.structure.by_rows.sorting.csr, None, None) if order is None else A.structure.reordered(order)
     starts, cols = pattern_of_blocks(csr, block)
     rows, count = expand_starts(starts, len(cols)), len(starts) - 1
     if int((rows == cols).sum()) < count:
@@ -108,7 +108,7 @@ def _from_slots(A: StoredOperator, slots: Tensor, block: int, order: Order | Non
 
 
 def nodes_of(A: StoredOperator, numbering: Numbering) -> Nodes:
-    (block, arrangement), order = numbering, internal_order(A.structure)
+    (block, arrangement), order = numbering, A.structure.internal_order
     is_dense = (
         A.ranks is ALONE and arrangement is Arrangement.BY_NODE and block in (1, A.structure.by_rows.profile.block)
     )

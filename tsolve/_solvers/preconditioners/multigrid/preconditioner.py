@@ -9,7 +9,6 @@ from ...._operators.functions import LinearMap
 from ...._operators.protocol import Symmetry
 from ...._operators.ranks import ALONE
 from ...._operators.stored import StoredOperator
-from ...._sparse.indices.bandwidth import internal_order
 from ...._sparse.indices.structure import Structure
 from ...protocol import Advice, Preconditioner, Problem, Result, Workload
 from ..sweeps import SweepPreconditioner
@@ -61,7 +60,7 @@ class Multigrid(SweepPreconditioner):
 
     def as_map(self, state: Any, A: StoredOperator) -> LinearMap:
         apply, take = super().as_map(state, A), A.structure.by_rows.take
-        if (order := internal_order(A.structure)) is None:
+        if (order := A.structure.internal_order) is None:
             return apply
 
         def in_users_order(r: Tensor) -> Tensor:
