@@ -49,6 +49,13 @@ def test_values_held_by_a_penalty(backend, device, method, dtype, penalty):
     assert_near(x, torch.from_numpy(ramp), TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("atol", [0, 1e-12])
+def test_a_penalty_beside_which_the_other_residuals_underflow(atol, device):
+    matrix, b, ramp = held_ramp(penalty=1e200)
+    x = solved(matrix, b, DOUBLE, device, method="cg", atol=atol)
+    assert_near(x, torch.from_numpy(ramp), TOLERANCE[DOUBLE])
+
+
 @every_way
 def test_the_gradient_of_a_reaction(backend, device, method):
     matrix, _, ramp = held_ramp(penalty=1e10)

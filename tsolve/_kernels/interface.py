@@ -231,6 +231,9 @@ FLOOR_IN_EPSILONS, DEEPEST_AIM_IN_EPSILONS = 4, 0.02
 # Where an epsilon of ‖|A||x|‖ is over this share of ‖b‖, a small residual may be luck, so x is examined in any case.
 SUSPECT_GROWTH = 0.1
 
+# A residual's norm that is this far below b's may have been lost when its squares underflowed.
+LEAST_NORM = 1e-150
+
 # Refinement gives up after this many rounds in a row that fail to halve the residual.
 PATIENCE = 3
 

@@ -14,6 +14,7 @@ from .._kernels.interface import (
     DEEPEST_AIM_IN_EPSILONS,
     EVEN_SPREAD,
     FLOOR_IN_EPSILONS,
+    LEAST_NORM,
     MANY_STEPS,
     PRODUCT_NORM,
     R_NORM,
@@ -227,7 +228,8 @@ class Goal:
     def weighted_target(self, reached: Iterate) -> Reals:
         """atol is in the user's units, so it is enough by itself."""
         plain, weighted = reached.plain, reached.weighted
-        return np.where(plain.r <= self.atol * reached.norms[UNIT], weighted.r, self.target * (weighted.b / plain.b))
+        meets_atol = np.maximum(plain.r, LEAST_NORM) <= self.atol * reached.norms[UNIT]
+        return np.where(meets_atol, weighted.r, self.target * (weighted.b / plain.b))
 
     def is_met(self, reached: Iterate, steps: Counts | int = 0) -> Mask:
         """If ‖R r‖ passes, the weighted residual may miss in two cases, as long as it keeps half the digits.

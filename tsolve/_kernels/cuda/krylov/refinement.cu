@@ -48,7 +48,7 @@ struct Standing {
   Standing(const Goal& goal, const Norms& norms, double steps = 0) {
     const auto& [unit, plain, weighted, remainder, r_unit] = norms;
     target = fmax(goal.rtol * plain.b, goal.atol * unit);
-    weighted_target = plain.r <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
+    weighted_target = fmax(plain.r, LEAST_NORM) <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
     const double rtol = target / plain.b, excess = steps / MANY_STEPS;
     const double excuse = weighted.is_at_floor() ? rsqrt(rtol) : fmin(excess * excess, rsqrt(rtol));
     const double allowance = fmax(goal.leeway, remainder <= rtol ? excuse : 1);
