@@ -151,6 +151,18 @@ def test_factors_on_the_host_are_refused(warm_ups, reason, monkeypatch):
         captured(lambda: solves.append(tsolve.solve(A, b, method="direct")))
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_so_is_a_step_that_had_one_such_solve_among_others(monkeypatch):
+    A = diffusion(12)
+    b = random_like(A, 144)
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "is_negligible", lambda _: False)
+        patch.setattr(memory, "fits", lambda _, device: device.type == "cpu")
+        tsolve.solve(2 * A, b, method="direct")
+    with pytest.raises(RuntimeError, match="the host made the factors in a recent solve"):
+        captured(lambda: tsolve.solve(A, b, method="direct"))
+
+
 @pytest.mark.parametrize("kind", ["definite", "general saddle point"])
 def test_a_loop_outside_any_graph_repeats_its_launches_on_new_values(kind, monkeypatch):
     made, make = [], chains._Graph.__init__

@@ -59,10 +59,10 @@ def test_so_does_elasticity(shape, group):
 @pytest.mark.parametrize("entries", [0, 3000, 10**6], ids=["never gathered", "gathered", "gathered at once"])
 def test_a_batch_in_odd_units_and_single_precision_with_an_empty_rank(entries, group):
     A = gallery.poisson((40, 40), torch.randn(2, 40, 40, dtype=torch.float64).exp(), device=device_of(group))
-    A = A * torch.tensor([1e-60, -3e-60], dtype=A.dtype, device=A.device)[:, None, None]
+    A = A * torch.tensor([1e-24, -3e-24], dtype=A.dtype, device=A.device)[:, None, None]
     A, _ = tsolve.dirichlet(A, torch.zeros(2, 1600).to(A.values), torch.arange(0, 1600, 97, device=A.device))
     with gathering_at(entries), mock.patch.object(precision, "_FEWEST_ENTRIES", 0):
-        assert_like_one_process(A, group, "one empty", allowed=1.5, method="bicgstab", preconditioner="amg")
+        assert_like_one_process(A, group, "one empty", allowed=1.5, method="cg", preconditioner="amg")
 
 
 @on_three_ranks
@@ -74,6 +74,12 @@ def test_the_adjoint_of_a_pattern_that_is_not_symmetric(group):
     A = (A + 0.2j * (tsolve.eye(2500, dtype=A.dtype, device=A.device) - ahead)).coalesce()
     with gathering_at(1000):
         assert_like_one_process(A, group, "uneven", method="gmres", preconditioner="amg")
+
+
+@on_three_ranks
+def test_auto_counts_the_unknowns_of_all_ranks(group):
+    side = 24 if device_of(group).type == "cpu" else 40
+    assert_like_one_process(gallery.poisson((side, side, side), device=device_of(group)), group, "even")
 
 
 @on_three_ranks

@@ -203,12 +203,11 @@ def precisions(monkeypatch):
     return dtypes
 
 
-@pytest.mark.parametrize("method", ["cg", "minres", "bicgstab"])
 @pytest.mark.parametrize("scale", [1.0, 1e-120])
-def test_single_precision_costs_no_steps_and_no_accuracy(method, scale, precisions, monkeypatch, device):
+def test_single_precision_costs_no_steps_and_no_accuracy(scale, precisions, monkeypatch, device):
     A = on_own_pattern(poisson(70), device)
     expected = scale * random_like(A, 4900)
-    options = {"method": method, "preconditioner": "amg", "rtol": 1e-13}
+    options = {"method": "cg", "preconditioner": "amg", "rtol": 1e-13}
     x, info = tsolve.solve_ex(A, A @ expected, **options)
     assert_near(x / scale, expected / scale, 1e-10)
     monkeypatch.setattr(precision, "_MOST_CONDITION", 0)
@@ -217,12 +216,20 @@ def test_single_precision_costs_no_steps_and_no_accuracy(method, scale, precisio
 
 
 @pytest.mark.filterwarnings("ignore::tsolve.PrecisionWarning")
-def test_gmres_and_a_nearly_floating_inclusion_keep_double_precision(precisions, device):
-    steps(on_own_pattern(poisson(40), device), method="gmres")
+def test_other_methods_and_a_nearly_floating_inclusion_keep_double_precision(precisions, device):
+    for method in ("gmres", "minres", "bicgstab"):
+        steps(on_own_pattern(poisson(40), device), method=method)
     kappa = np.ones((40, 40))
     kappa[10:30, 10:30] = 1e11
     assert steps(on_own_pattern(bilinear(kappa), device), rtol=1e-2) < 20
-    assert precisions == [torch.float64] * 2
+    assert precisions == [torch.float64] * 4
+
+
+@pytest.mark.parametrize(("penalty", "dtype"), [(1e30, torch.float32), (1e100, torch.float64)])
+def test_so_does_an_extreme_penalty_on_a_known_pattern(penalty, dtype, precisions, device):
+    A = on_own_pattern(poisson(40), device)
+    first, is_held = steps(A), (A.pattern.rows == A.pattern.cols) & (A.pattern.rows < 40)
+    assert steps(A.with_values(A.values.masked_fill(is_held, penalty))) <= 2 * first and precisions[-1] == dtype
 
 
 @pytest.fixture

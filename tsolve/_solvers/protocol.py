@@ -353,7 +353,7 @@ class Preconditioner(LinearSolver):
     """Whether the method needs it Hermitian and positive definite. Then it also serves as its own adjoint."""
 
     may_round = False
-    """Whether the method still converges as fast if it is applied in single precision."""
+    """Whether the method lets it be applied in single precision."""
 
     takes_internal_order = False
     """Whether a compiled loop with it runs in the pattern's internal order. Any sweeps are then for that order."""

@@ -29,11 +29,13 @@ def _shell_sort(numbers: Array, count: int) -> None:
 def _rows_of_product(
     launch: LaunchDescriptor, a: tuple[Array, Array], b: tuple[Array, Array], scratch: Array, starts: Array, cols: Array
 ) -> None:
-    """Without room in `cols`, it puts the length of row i in starts[i + 1]. A row's columns are bits, in words that are
-    zero before and after. Neighbours share words, so few are left to sort."""
+    """A first pass, with `cols` empty, puts the length of row i in starts[i + 1]. The second fills in the columns.
+
+    A row's columns are bits, in words that are zero before and after. Neighbours share words, so few are left to sort.
+    """
     team, tasks = join(launch)
     thread = thread_number() if launch.threads > 1 else 0
-    words, used = scratch[thread, 0], scratch[thread, 1]
+    words, used, fills = scratch[thread, 0], scratch[thread, 1], cols.size > 0
     for _ in tasks:
         for row in share_rows(team, a[0]):
             count = 0
@@ -43,15 +45,15 @@ def _rows_of_product(
                     used[np.uint64(count)] = col // _BITS
                     count += words[col // _BITS] == 0
                     words[col // _BITS] |= ONE << col % _BITS
-            _shell_sort(used, count if cols.size else 0)
-            place = starts[row] if cols.size else 0
+            _shell_sort(used, count if fills else 0)
+            place = starts[row] if fills else 0
             for k in range(count):
                 bits, words[used[k]] = words[used[k]], 0
                 while bits:
-                    if cols.size:
+                    if fills:
                         cols[place] = used[k] * _BITS + trailing_zeros(bits)
                     bits, place = bits & (bits - ONE), place + 1
-            if not cols.size:
+            if not fills:
                 starts[row + ONE] = place
 
 

@@ -14,7 +14,6 @@ from .monitor import Monitor
 
 class BiCGSTAB(Krylov):
     name = loop = "bicgstab"
-    allows_rounding = True
     products, has_shadow = 2, True
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:

@@ -56,7 +56,8 @@ class Krylov(LinearSolver):
     """Whether it allows for a preconditioner that varies."""
 
     allows_rounding = False
-    """Whether it updates x and r with the same preconditioned vector, so that errors in that do little harm."""
+    """Whether it converges as fast if the preconditioner is applied in single precision, and so is not quite linear.
+    CG does. The other short recurrences slow down or fail in a long run, and GMRES applies M to a sum."""
 
     loop: str | None = None
     """The name of its compiled loop, if the kernels have one."""

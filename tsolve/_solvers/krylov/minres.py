@@ -25,7 +25,6 @@ from .monitor import Monitor
 
 class MINRES(Krylov):
     name = loop = "minres"
-    allows_rounding = True
     requires, products, is_robust = Symmetry.HERMITIAN, 1.3, True
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:

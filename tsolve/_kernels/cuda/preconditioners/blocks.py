@@ -1,4 +1,7 @@
-"""The host's side of blocks.cu."""
+"""The host's side of blocks.cu.
+
+The patterns need no `in_use`, since the solve that follows a set-up ends with a wait.
+"""
 
 import functools
 import struct

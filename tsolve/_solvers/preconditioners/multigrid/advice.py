@@ -71,9 +71,9 @@ def _sums_to_zero(A: StoredOperator, numbering: Numbering | None = None) -> Tens
 def diffuses(A: StoredOperator, workload: Workload, method: Any) -> bool:
     """In a large matrix most of whose rows sum to zero, something diffuses."""
     ranks, structure = A.ranks, A.structure
-    is_large = workload.rows >= LEAST_ROWS and (workload.on_cpu or workload.work >= _LEAST_WORK_ON_A_GPU)
+    is_large = A.n >= LEAST_ROWS and (workload.on_cpu or ranks.count(workload.work) >= _LEAST_WORK_ON_A_GPU)
     is_unsuited = structure.n < structure.shape[0] or structure.rows.dtype != torch.int32
-    if not ranks.anywhere(is_large) or ranks.anywhere(is_unsuited):
+    if not is_large or ranks.anywhere(is_unsuited):
         return False
     if not _holds("sums to zero", A, _sums_to_zero) or ranks.anywhere(not _has_room(A, workload)):
         return False

@@ -47,7 +47,8 @@ class Rows(NamedTuple):
 
     own: ProductPattern
     extended: Structure
-    blocks: Partition
+    entries: Partition
+    """Its `extended` takes the values of the first to those of the second."""
 
     @classmethod
     def of(cls, own: Structure, nodes: Partition) -> "Rows":
@@ -158,7 +159,7 @@ def coarsen(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> Coarsen
 
     applied = Rows.of(_product(pattern, P.extended), nodes)
     R = Adjoint.of(P.extended, first, count, grid.block, m)
-    galerkin = _product(R.tiling.blocks, applied.extended)
+    galerkin = _product(R.tiling.pattern, applied.extended)
     coarse = grid_of(galerkin, m, starts, ranks, own.cols)
     tiling = Tiling.of(coarse.arrival.with_own_columns(own), grid.block, m)
     members = aggregates.repeat_interleave(grid.block).where(is_coupled, -1)

@@ -109,8 +109,9 @@ class Cycle:
             yield DenseProduct(grid.unknowns, result, b, inverse.flatten(1))
             return
 
-        # A step reads all of x, so x goes back and forth between two vectors, and ends in the result.
-        A, x, other = matrices[adjoint], result, spare
+        # A step reads all of x, so x goes back and forth between two vectors, and after an even number of
+        # further steps it is in the result.
+        A, x, other = matrices[1 if adjoint else 0], result, spare
         first, second, *rest = lengths = step_lengths(self._degree)
         yield A.update(x + own, b, factor=-first * second, side=b + own, side_factor=first + second)
         for number, length in enumerate([*rest, *reversed(lengths)]):

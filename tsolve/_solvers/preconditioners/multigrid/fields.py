@@ -106,6 +106,7 @@ def _best_numbering(A: StoredOperator) -> Numbering | None:
     if max(shares.values(), default=0) < _CERTAIN:
         places = _places_in_runs(csr).clamp(max=_MOST_FIELDS)
         at_least = ranks.count(torch.bincount(places, minlength=_MOST_FIELDS + 1).cpu().numpy())
+        # The length of run that holds the most rows.
         usual_run = 1 + int(np.argmax(-np.diff(at_least) * np.arange(1, _MOST_FIELDS + 1)))
         others = [Numbering(usual_run, Arrangement.RAGGED)] if usual_run > 1 else []
         others += [Numbering(block, Arrangement.BY_FIELD) for block in (3, 2) if n % block == 0 and ranks.size == 1]

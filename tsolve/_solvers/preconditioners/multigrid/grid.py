@@ -25,19 +25,19 @@ _GATHERED_ON_CPU, _GATHERED_ON_GPU = 2**18, 2**24
 class Tiling(NamedTuple):
     """A pattern of blocks, as the sweeps take it."""
 
-    blocks: Structure
+    pattern: Structure
     tiles: Csr
     tile: int
     height: int
 
     @classmethod
-    def of(cls, blocks: Structure, height: int, width: int) -> "Tiling":
+    def of(cls, pattern: Structure, height: int, width: int) -> "Tiling":
         tile = tile_for(height, width)
-        return cls(blocks, tiled(blocks.by_rows.sorting.csr, height // tile, width // tile), tile, height)
+        return cls(pattern, tiled(pattern.by_rows.sorting.csr, height // tile, width // tile), tile, height)
 
     def values(self, given: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         """Those of diag(left) A diag(right)."""
-        by_rows = self.blocks.by_rows
+        by_rows = self.pattern.by_rows
         return by_rows.kernels.tile_blocks(by_rows.rows, by_rows.sorting.csr, given, left, right, self.tile, dtype)
 
 
@@ -67,18 +67,30 @@ def take_blocks(values: Tensor, indices: Tensor) -> Tensor:
 
 
 class Grid:
-    def __init__(self, pattern: Structure, nodes: Partition, block: int) -> None:
-        """`pattern` has the rank's rows, in row-major order with a whole diagonal, and the columns of `nodes`."""
+    """A level's nodes and blocks reach it from the level above. On the one level at which the ranks gather, each brings
+    its own part of them, and then holds the whole."""
+
+    def __init__(
+        self, pattern: Structure, nodes: Partition, block: int, gathering: tuple[Partition, Partition] | None = None
+    ) -> None:
+        """`pattern` has the rank's rows, in row-major order with a whole diagonal, and the columns of `nodes`.
+        `gathering` is the parts that the ranks bring of the nodes and of the blocks."""
         self.pattern, self.nodes, self.block, self.kernels = pattern, nodes, block, pattern.by_rows.kernels
+        self.gathers = gathering is not None
+        self.arrival, self._arriving_blocks = gathering if gathering is not None else (nodes, None)
         self.is_diagonal = pattern.rows + nodes.below == pattern.cols
         self.blocks_on_diagonal = self.is_diagonal.nonzero().squeeze(1).int()
         within = (block + 1) * torch.arange(block).to(self.blocks_on_diagonal)
         self.diagonal = (block**2 * self.blocks_on_diagonal[:, None] + within).flatten()
         """Where each unknown's entry on the diagonal is among all the blocks' numbers."""
-        self.arrival = nodes
-        """The nodes as the level above has them. They differ from `nodes` on the level at which the ranks gather."""
-        self.arriving_blocks = Partition.whole(pattern.entries, pattern.rows.device)
-        """The same for the blocks."""
+
+    def gathered(self, x: Tensor) -> Tensor:
+        """From (systems, unknowns, …) numbers as they arrive, to those of the level's own rows."""
+        return self.arrival.extended(x, self.block) if self.gathers else x
+
+    def matrix(self, blocks: Tensor) -> "Matrix":
+        """From the values as they arrive."""
+        return Matrix(self, blocks if self._arriving_blocks is None else self._arriving_blocks.extended(blocks))
 
     @property
     def unknowns(self) -> int:
@@ -118,9 +130,7 @@ def grid_of(pattern: Structure, block: int, starts: Counts, ranks: Ranks, furthe
     every, (first, end) = torch.arange(total, device=device), starts[ranks.rank : ranks.rank + 2]
     arrival = Partition(ranks, starts, torch.cat((every[:first], every[end:])))
     whole, blocks = arrival.with_ghost_rows(pattern)
-    grid = Grid(whole, Partition.whole(total, device), block)
-    grid.arrival, grid.arriving_blocks = arrival, blocks
-    return grid
+    return Grid(whole, Partition.whole(total, device), block, (arrival, blocks))
 
 
 class Matrix(NamedTuple):

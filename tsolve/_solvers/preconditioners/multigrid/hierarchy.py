@@ -1,7 +1,7 @@
 """A multigrid hierarchy for one set of values."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from .cycle import Cycle, Exchange
 from .exchanges import on_ranks
 from .fields import Numbering
 from .options import AMG
-from .precision import in_single_precision
+from .precision import has_extreme_units, in_single_precision
 
 # Of the smoother. Stretched elements have error that oscillates every way and yet has little energy, since a mass
 # matrix weighs it.
 _DEGREE, _DEGREE_IF_STRETCHED = 2, 4
+
+T = TypeVar("T")
 
 Latest = dict[torch.dtype, Aggregates]
 
@@ -28,6 +30,11 @@ class Settings(NamedTuple):
     numbering: Numbering
     with_adjoint: bool
     may_round: bool
+
+
+def _if_on_all_ranks(A: StoredOperator, kept: T, is_usable: bool) -> T | None:
+    """To make it anew is a collective call, so either all ranks keep theirs or none does."""
+    return None if A.ranks.anywhere(not is_usable) else kept
 
 
 class Hierarchy(SweepState):
@@ -40,7 +47,10 @@ class Hierarchy(SweepState):
         kept = latest.get(self.dtype)
         # Kept aggregates make the last bits of a result depend on earlier calls.
         may_reuse = A.reader.is_capturing or not torch.are_deterministic_algorithms_enabled()
-        if A.ranks.anywhere(not (may_reuse and kept and kept.fit(*settings[:2]))) or kept is None:
+        kept = _if_on_all_ranks(
+            A, kept, may_reuse and kept is not None and kept.fit(settings.options, settings.numbering)
+        )
+        if kept is None:
             self.rebuild(A)
             return
         if kept.has_other_nullspace(settings.options, A):
@@ -49,12 +59,12 @@ class Hierarchy(SweepState):
         else:
             numbers = kept.numbers(A)
         self.kernels.keep_for_replay(kept)
-        self._adopt(kept, numbers)
+        self._adopt(A, kept, numbers)
         self.is_reused = True
 
-    def _adopt(self, aggregates: Aggregates, numbers: Numbers) -> None:
+    def _adopt(self, A: StoredOperator, aggregates: Aggregates, numbers: Numbers) -> None:
         degree = _DEGREE_IF_STRETCHED if aggregates.plan.is_stretched else _DEGREE
-        is_single = aggregates.suits_single and self._settings.may_round
+        is_single = aggregates.suits_single and self._settings.may_round and not has_extreme_units(A)
         self.rates, self.scratch_dtype = aggregates.rates, in_single_precision(self.dtype) if is_single else self.dtype
         places, with_adjoint = aggregates.nodes.places, self._settings.with_adjoint
         self._cycle = Cycle(*numbers, places, degree, self.scratch_dtype, with_adjoint=with_adjoint)
@@ -64,11 +74,11 @@ class Hierarchy(SweepState):
         room."""
         A.reader.confirm("multigrid chooses its aggregates on the host. Run the same step once before capture")
         (options, numbering, *_), old = self._settings, self._latest.pop(self.dtype, None)
-        nodes = None if A.ranks.anywhere(not old or old.numbering != numbering) or not old else old.nodes
+        nodes = _if_on_all_ranks(A, old and old.nodes, old is not None and old.numbering == numbering)
         self._arranged, self._cycle, old = {}, None, None
         A = A if A.is_adjoint == self.is_of_adjoint else A.adjoint()
         aggregates, numbers = choose(A, options, numbering, nodes)
-        self._adopt(aggregates, numbers)
+        self._adopt(A, aggregates, numbers)
         self._latest[self.dtype], self.is_reused = aggregates, False
 
     def cycle_for(self, A: StoredOperator) -> Cycle:

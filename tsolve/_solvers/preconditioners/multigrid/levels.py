@@ -55,18 +55,18 @@ def _level(A: Matrix, way: Coarsening, basis: Basis, units: Tensor | None) -> tu
     roots, scales, step = A.relaxation(way.damping, lumping(A, way.filter, vector))
     if step is None:
         return roots, scales, T
-    F, (_, tentative, blocks) = A.grid.pattern if way.filter is None else way.filter.pattern, way.tentative
-    return roots, scales, _multiply(way.prolongator.own, F, step, tentative, blocks.extended(T))
+    F, (_, tentative, entries) = A.grid.pattern if way.filter is None else way.filter.pattern, way.tentative
+    return roots, scales, _multiply(way.prolongator.own, F, step, tentative, entries.extended(T))
 
 
 def _descend(A: Matrix, way: Coarsening, basis: Basis, units: Tensor | None) -> tuple[Level, Matrix]:
     """The level, and the matrix of the next."""
     (roots, scales, P), prolongator, applied = _level(A, way, basis, units), way.prolongator, way.applied
-    with_ghosts = prolongator.blocks.extended(P)
+    with_ghosts = prolongator.entries.extended(P)
     AP = _multiply(applied.own, A.grid.pattern, A.values, prolongator.extended, with_ghosts)
     R = way.restriction.values(with_ghosts)
-    coarse = _multiply(way.galerkin, way.restriction.tiling.blocks, R, applied.extended, applied.blocks.extended(AP))
-    return Level(A, roots, scales, way, P, R), Matrix(way.coarse, way.coarse.arriving_blocks.extended(coarse))
+    coarse = _multiply(way.galerkin, way.restriction.tiling.pattern, R, applied.extended, applied.entries.extended(AP))
+    return Level(A, roots, scales, way, P, R), way.coarse.matrix(coarse)
 
 
 def _last(A: Matrix) -> Level:

@@ -37,14 +37,14 @@ class Nodes(NamedTuple):
             padded = torch.nn.functional.pad(values, (0, 1)) if self.has_gaps else values
             values = grid.kernels.take(padded, self.sources)
         blocks = widen(values).view(len(values), values.shape[1] // grid.block**2, grid.block, grid.block)
-        return Matrix(grid, grid.arriving_blocks.extended(blocks))
+        return grid.matrix(blocks)
 
     def in_slots(self, x: Tensor) -> Tensor:
         """From (systems, the rank's unknowns, …) to the same for the grid, with zeros in the empty slots."""
         arrival, block = self.grid.arrival, self.grid.block
         if self.slots is not None:
             x = x.new_zeros(len(x), arrival.count * block, *x.shape[2:]).index_copy_(1, self.slots, x)
-        return x if arrival is self.grid.nodes else arrival.extended(x, block)
+        return self.grid.gathered(x)
 
 
 def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +64,8 @@ def _from_dense_blocks(A: StoredOperator, block: int, order: Order | None) -> No
     if int((rows == cols).sum()) < count:
         return None
     if block > 1:
+        # A row of ℓ blocks that starts at block s starts at entry s b². Its k-th block starts k b later, and each
+        # further row of that block ℓ b later again.
         within, (begins, lengths) = (
             torch.arange(block).to(cols),
             (each.index_select(0, rows) for each in (starts, starts.diff())),

@@ -7,12 +7,16 @@ scaled matrix (Tamstorf, Benzaken and McCormick, 2021). So single precision cost
 import torch
 from torch import Tensor
 
+from ...._operators.stored import StoredOperator
 from .levels import Level, Plan
 
 # A smaller matrix stays in the cache, where half the bytes gain little.
 _FEWEST_ENTRIES = 2**17
 
 _MOST_CONDITION = 1e11
+
+# One vector in single precision cannot hold the residuals of equations whose units differ by more than this.
+_WIDEST_UNITS = 2.0**56
 
 
 def suits_single_precision(levels: list[Level], plan: Plan, units: Tensor | None, inverse: Tensor | None) -> bool:
@@ -28,11 +32,19 @@ def suits_single_precision(levels: list[Level], plan: Plan, units: Tensor | None
         of_blocks = masses.view(len(masses), own.shape[0], T.shape[2], 1)[:, own.rows] * T.abs().square()
         masses = masses.new_zeros(len(masses), arrival.count, block)
         masses = masses.index_add_(1, own.cols - arrival.first, of_blocks.sum(2)).flatten(1)
-        masses = masses if arrival is way.coarse.nodes else arrival.extended(masses, block)
+        masses = way.coarse.gathered(masses)
         bounds.append(masses * level.scales.square())
     if bounds and inverse is not None:
         bounds.append((bounds[-1] * inverse.diagonal(0, 1, 2).abs()).sum(1))
     return not any(bool((bound > _MOST_CONDITION).any()) for bound in bounds)
+
+
+def has_extreme_units(A: StoredOperator) -> bool:
+    """As with a penalty of 1e60. That may change with the values while the aggregates stay."""
+    if (scaling := A.scaling) is None:
+        return False
+    factors, largest = scaling.columns, A.ranks.largest
+    return A.reader.holds(has_extreme_units, (largest(factors) * largest(1 / factors) > _WIDEST_UNITS).any())
 
 
 def in_single_precision(dtype: torch.dtype) -> torch.dtype:

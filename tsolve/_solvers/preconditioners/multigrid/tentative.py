@@ -27,21 +27,20 @@ def basis_of(way: Coarsening, nullspace: Tensor, eps: float) -> tuple[Basis, Ten
     coarse, own = way.coarse, way.aggregated
     T, R = _orthonormalised(way.members, coarse.arrival.count, nullspace, eps)
     blocks = T.view(1, own.shape[0], way.tiling.height, coarse.block)
-    R = R if coarse.arrival is coarse.nodes else coarse.arrival.extended(R[None], coarse.block)[0]
-    return Basis(nullspace[None, :, 0].contiguous(), take_blocks(blocks, own.rows)), R
+    return Basis(nullspace[None, :, 0].contiguous(), take_blocks(blocks, own.rows)), coarse.gathered(R[None])[0]
 
 
 def decoupled(way: Coarsening, basis: Basis, nullspace: Tensor, coarse: Matrix) -> tuple[Basis, Tensor]:
     """Another basis of each aggregate, in which the coarse matrix's diagonal blocks are diagonal. Where only a corner
     of an aggregate is stiff, its turns and shifts are otherwise so alike that no point smoother can tell them apart."""
     grid, arrival, m = coarse.grid, way.coarse.arrival, way.coarse.block
-    S, unit = coarse.unit_scales().view(len(coarse.values), -1, m), torch.eye(m, device=nullspace.device)
+    S, identity = coarse.unit_scales().view(len(coarse.values), -1, m), torch.eye(m, device=nullspace.device)
     blocks = (take_blocks(coarse.values, grid.blocks_on_diagonal) * S[..., None] * S[..., None, :]).mean(0)
-    L, failed = torch.linalg.cholesky_ex(((blocks + blocks.mH) / 2).where(unit == 0, 1 + _SHIFT))
-    L = L.where((failed == 0)[:, None, None], unit)
+    L, failed = torch.linalg.cholesky_ex(((blocks + blocks.mH) / 2).where(identity == 0, 1 + _SHIFT))
+    L = L.where((failed == 0)[:, None, None], identity)
     change = L.mH * (S[0, :, :, None] / S[0, :, None, :])
-    inverse = torch.linalg.solve_triangular(change, unit.to(L.dtype).expand_as(L), upper=True)
-    own = way.aggregated.cols - (arrival.first if arrival is grid.nodes else 0)
+    inverse = torch.linalg.solve_triangular(change, identity.to(L.dtype).expand_as(L), upper=True)
+    own = way.aggregated.cols - (0 if grid.gathers else arrival.first)
     T = torch.einsum("bik,bkj->bij", basis.tentative[0], inverse[own])[None].contiguous()
     return basis._replace(tentative=T), (change @ nullspace.view(-1, m, m)).flatten(0, 1)
 
