@@ -51,9 +51,11 @@ def test_values_held_by_a_penalty(backend, device, method, dtype, penalty):
 
 @pytest.mark.parametrize("atol", [0, 1e-12])
 def test_a_penalty_beside_which_the_other_residuals_underflow(atol, device):
-    matrix, b, ramp = held_ramp(penalty=1e200)
-    x = solved(matrix, b, DOUBLE, device, method="cg", atol=atol)
-    assert_near(x, torch.from_numpy(ramp), TOLERANCE[DOUBLE])
+    K, penalties = poisson(30).toarray(), 1e200 * (np.arange(900) < 30)
+    b = np.random.default_rng(0).normal(size=900) + penalties
+    x = solved(K + np.diag(penalties), b, DOUBLE, device, method="cg", atol=atol)
+    expected = np.linalg.solve(K[30:, 30:], b[30:] - K[30:, :30].sum(1))
+    assert_near(x[30:], torch.from_numpy(expected), TOLERANCE[DOUBLE])
 
 
 @every_way

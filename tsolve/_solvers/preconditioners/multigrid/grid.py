@@ -77,7 +77,8 @@ class Grid:
         `gathering` is the parts that the ranks bring of the nodes and of the blocks."""
         self.pattern, self.nodes, self.block, self.kernels = pattern, nodes, block, pattern.by_rows.kernels
         self.gathers = gathering is not None
-        self.arrival, self._arriving_blocks = gathering if gathering is not None else (nodes, None)
+        self.arrival = nodes if gathering is None else gathering[0]
+        self._arriving_blocks = None if gathering is None else gathering[1]
         self.is_diagonal = pattern.rows + nodes.below == pattern.cols
         self.blocks_on_diagonal = self.is_diagonal.nonzero().squeeze(1).int()
         within = (block + 1) * torch.arange(block).to(self.blocks_on_diagonal)
