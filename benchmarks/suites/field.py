@@ -44,7 +44,7 @@ def ours(system: System, device: str, **options: Any) -> Pass:
     def forward() -> Tensor:
         return tsolve.solve(A.with_values(1 * values), b, **options)
 
-    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), remark, calls_to_settle=4)
+    return Pass(forward, lambda x: torch.autograd.grad(x, values, b), remark, calls_to_settle=12)
 
 
 def run(bench: Bench) -> None:

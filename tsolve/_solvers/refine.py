@@ -172,6 +172,7 @@ class Refined(LinearSolver):
         stopping = (eps * eps, budget, True, None) if is_fixed else (max(rtol, eps), budget, False, is_hopeless_now)
         state, posed = inner.state_for(A), Problem(A, b, None, *problem[3:6], *stopping)
         run = inner.solve(state, posed)
+        record, small = inner.record_for(A), inner.as_small_solve(state, posed)  # While a GPU is busy.
         check = (lambda x: A.equilibrated_residual(A.own_scaling, b, Step(x))) if is_uneven else partial(A.residual, b)
         x, table, residual, norms = read_result(run, A, check)
         b_norm, r_norm, steps = norms[B_NORM], norms[R_NORM], table[..., ITERATIONS]
@@ -179,7 +180,6 @@ class Refined(LinearSolver):
         if np.count_nonzero(np.isfinite(r_norm) & (met | (steps == budget) if is_fixed else met)) == met.size:
             # The status is CONVERGED where the tolerance was met, and otherwise BUDGET_SPENT.
             report = table_of(~met, steps, r_norm / (b_norm + (b_norm == 0)))
-            record, small = inner.record_for(A), inner.as_small_solve(state, posed)
             if small is None or A.has_zero_diagonal or steps.max() > small.steps:
                 return Result(residual.x, report, record=record)
             repeat = Repeat(small._replace(is_uneven=is_uneven), rtol, budget if is_fixed else None, record)

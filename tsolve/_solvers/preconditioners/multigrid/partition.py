@@ -28,7 +28,9 @@ class Partition:
         self.ranks, self.starts, self.total = ranks if ranks.size > 1 else ALONE, starts, int(starts[-1])
         self.first, self.count = int(starts[ranks.rank]), int(np.diff(starts)[ranks.rank])
         self._ghosts, self.width = ghosts, self.count + len(ghosts)
-        self._halo = Halo(self.ranks, starts, ghosts) if isinstance(self.ranks, Group) else None
+        # If all ranks see all items, one sum takes the place of a message to each.
+        sees_all = not self.ranks.anywhere(self.width < self.total)
+        self._halo = Halo(self.ranks, starts, ghosts) if isinstance(self.ranks, Group) and not sees_all else None
         self.below = int((ghosts < self.first).sum()) if len(ghosts) else 0
         """The ghosts that come before the rank's own items."""
 
@@ -38,7 +40,7 @@ class Partition:
 
     @property
     def is_whole(self) -> bool:
-        return self._halo is None
+        return self.ranks is ALONE
 
     def own(self, x: Tensor, each: int = 1) -> Tensor:
         """The rank's part of (systems, width · each, …) numbers."""
@@ -55,8 +57,11 @@ class Partition:
 
     def fill_ghosts(self, x: Tensor) -> None:
         """In (systems, width, numbers) x."""
-        assert self._halo is not None
         end = self.below + self.count
+        if self._halo is None:
+            x[:, : self.below] = x[:, end:] = 0
+            x.copy_(self.ranks.total(x))
+            return
         ghosts = self._halo.fetch(x[:, self.below : end])()
         x[:, : self.below], x[:, end:] = ghosts[:, : self.below], ghosts[:, self.below :]
 
