@@ -36,7 +36,7 @@ def test_it_compiles(source, value):
     index = torch.int32 if source == "preconditioners" else torch.int64
     wide = compiler.Program(source, value, index, index, balanced=True, one_block=True, threads=512)
     program, capability = (narrow, (9, 0)) if value in (torch.float32, torch.complex128) else (wide, (7, 5))
-    assert compiler.machine_code(program._replace(scratch=value), capability).startswith(b"\x7fELF")
+    assert compiler.machine_code(program, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", ["blocks", "preconditioners"])
@@ -50,7 +50,7 @@ def test_multigrid_compiles_in_mixed_precision(source, value, single):
 @pytest.mark.parametrize("value", [torch.float32, torch.complex128])
 @pytest.mark.exhaustive
 def test_the_loops_compile_with_sweeps(source, value):
-    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True, scratch=value)
+    program = compiler.Program(source, value, torch.int32, balanced=value.is_complex, sweeps=True)
     assert compiler.machine_code(program, (9, 0)).startswith(b"\x7fELF")
 
 

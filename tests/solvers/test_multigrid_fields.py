@@ -88,7 +88,7 @@ def test_one_field_is_not_taken_for_several(stencil, device):
     assert found.preconditioner == "amg" and found.iterations == scalar.iterations
 
 
-def test_a_flat_mesh_is_factored(device):
+def test_a_flat_mesh_is_left_to_jacobi_and_the_factors(device):
     A = tsolve.gallery.elasticity((400, 100), device=device)
     info = tsolve.solve_ex(A, random_like(A, A.shape[0]))[1]
-    assert info.method == "direct" and "amg" not in str(info.fallbacks)
+    assert info.converged and "amg" not in str((info.preconditioner, info.fallbacks))

@@ -229,7 +229,7 @@ class Goal:
         """atol is in the user's units, so it is enough by itself."""
         plain, weighted = reached.plain, reached.weighted
         meets_atol = np.maximum(plain.r, LEAST_NORM) <= self.atol * reached.norms[UNIT]
-        return np.where(meets_atol, weighted.r, self.target * (weighted.b / plain.b))
+        return np.where(meets_atol | (weighted.r == 0), weighted.r, self.target * (weighted.b / plain.b))
 
     def is_met(self, reached: Iterate, steps: Counts | int = 0) -> Mask:
         """If ‖R r‖ passes, the weighted residual may miss in two cases, as long as it keeps half the digits.

@@ -48,7 +48,8 @@ struct Standing {
   Standing(const Goal& goal, const Norms& norms, double steps = 0) {
     const auto& [unit, plain, weighted, remainder, r_unit] = norms;
     target = fmax(goal.rtol * plain.b, goal.atol * unit);
-    weighted_target = fmax(plain.r, LEAST_NORM) <= goal.atol * unit ? weighted.r : target / plain.b * weighted.b;
+    const bool meets_atol = fmax(plain.r, LEAST_NORM) <= goal.atol * unit;
+    weighted_target = meets_atol || weighted.r == 0 ? weighted.r : target / plain.b * weighted.b;
     const double rtol = target / plain.b, excess = steps / MANY_STEPS;
     const double excuse = weighted.is_at_floor() ? rsqrt(rtol) : fmin(excess * excess, rsqrt(rtol));
     const double allowance = fmax(goal.leeway, remainder <= rtol ? excuse : 1);

@@ -27,7 +27,7 @@ _LARGEST_FOR_ONE_BLOCK, _LARGEST_IF_SINGLE = 256, 160
 
 
 def _program(like: Tensor) -> Program:
-    return Program("preconditioners", like.dtype, torch.int32, scratch=like.dtype)
+    return Program("preconditioners", like.dtype, torch.int32)
 
 
 def _sparse(csr: Csr, values: Tensor) -> tuple[Word, ...]:

@@ -81,8 +81,8 @@ class Program(NamedTuple):
     """The lanes that share a row, or in a resident loop the rows that a thread processes at once."""
     jacobi: bool = False
     sweeps: bool = False
-    scratch: torch.dtype = torch.float32
-    """Of the sweeps' vectors and matrices."""
+    scratch: torch.dtype | None = None
+    """Of the sweeps' vectors and matrices, if it is not `stored`."""
     streaming: bool = False
     resident: bool = False
     """Whether a Krylov loop keeps its vectors in shared memory ("on the chip")."""
@@ -95,6 +95,7 @@ class Program(NamedTuple):
 
     def definitions(self) -> list[str]:
         choices = {name.upper(): value for name, value in self._asdict().items() if name != "source"}
+        choices["SCRATCH"] = self.scratch or self.stored
         macros = {name: _C_TYPES[v] if isinstance(v, torch.dtype) else int(v) for name, v in choices.items()}
         return [f"-D{name}={value}" for name, value in (macros | _CONSTANTS).items()]
 

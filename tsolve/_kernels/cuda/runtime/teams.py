@@ -101,7 +101,7 @@ class Storage:
         if (teams := self._teams.get(key := (name, dtype, systems, columns, jacobi, sweeps))) is not None:
             return teams
         program = self.program._replace(source=source, stored=dtype, jacobi=jacobi)
-        program = program if sweeps is None else program._replace(sweeps=True, scratch=sweeps)
+        program = program._replace(sweeps=sweeps is not None, scratch=sweeps)
         if source in _LOOPS:
             return self._teams.keep(key, self._teams_for_loop(program, systems, columns))
         return self._teams.keep(key, self._form_teams(program, name, systems * columns))
