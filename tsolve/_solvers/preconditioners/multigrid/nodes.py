@@ -105,6 +105,8 @@ def _from_slots(A: StoredOperator, slots: Tensor, block: int, order: Order | Non
         targets += of_rows.index_select(0, i).add_(of_cols.index_select(0, j))
         sources[targets], done = torch.arange(done, done + len(i), dtype=rows.dtype, device=device), done + len(i)
     grid = grid_of(sorted_structure(keys // total, keys % total, (count, total)), block, starts, A.ranks, rows[:0])
+    if order is None and torch.equal(slots, torch.arange(count * block, device=device)):
+        return Nodes(grid, None, None, sources, has_gaps=len(sources) > len(rows))
     places = places.new_full((count * block,), -1).index_copy_(0, slots, places).int()
     return Nodes(grid, slots, places, sources, has_gaps=len(sources) > len(rows))
 
