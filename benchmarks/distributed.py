@@ -167,11 +167,9 @@ def terms(device: str) -> None:
     side, sums = GRIDS["1M"].side, torch.zeros(2, device=device).double()
     calls = {"a reduction": lambda: [group.total(sums) for _ in range(STEPS)]}
     if group.size > 1:
-        ghosts = torch.arange(side, device=device) + (group.rank + 1) % group.size * side
-        nodes, x = (
-            Partition(group, side * np.arange(group.size + 1), ghosts),
-            torch.zeros(1, 2 * side, 1, device=device),
-        )
+        ghosts = torch.arange(side, device=device) + (group.rank + 1) % group.size * 2 * side
+        nodes = Partition(group, 2 * side * np.arange(group.size + 1), ghosts)
+        x = torch.zeros(1, nodes.width, 1, device=device)
         calls["an exchange of 4 kB"] = lambda: [nodes.fill_ghosts(x) for _ in range(STEPS)]
     for name, time in slowest_seconds(calls, 3).items():
         print(f"  {name}: {time / STEPS * 1e6:.0f} µs")

@@ -9,18 +9,8 @@ from pathlib import Path
 
 import torch
 
-PACKAGES = (
-    "tsolve",
-    "torch",
-    "numba",
-    "scipy",
-    "cupy-cuda13x",
-    "jax",
-    "torchsparsegradutils",
-    "torch-sla",
-    "pyamg",
-    "petsc4py",
-)
+PACKAGES = ["tsolve", "torch", "numba", "scipy", "cupy-cuda13x", "jax"]
+PACKAGES += ["torchsparsegradutils", "torch-sla", "pyamg", "petsc4py"]
 
 TIMES = [f"{phase}{statistic}_ms" for phase in ("forward", "backward") for statistic in ("", "_mean", "_deviation")]
 COLUMNS = ["suite", "case", "layout", "index", "dtype", "library", "status", "first_call_ms", *TIMES]

@@ -22,10 +22,8 @@ def relaxation(
     csr: Csr, values: Tensor, diagonal: Tensor, shift: int, damping: float, lumping: Lumping | None
 ) -> Relaxation:
     size, rows, S = values.shape[2], expand_starts(csr.starts, len(csr.cols)), unit_scales(diagonal)
-    own, is_diagonal = (
-        slice(shift * size, (shift + len(csr.starts) - 1) * size),
-        (rows + shift == csr.cols)[:, None, None],
-    )
+    own = slice(shift * size, (shift + len(csr.starts) - 1) * size)
+    is_diagonal = (rows + shift == csr.cols)[:, None, None]
     D = blocks_times(csr, values.abs(), S) / S[:, own]
     roots, scales, is_kept = D.sqrt(), D.rsqrt().nan_to_num_(0, 0), torch.ones_like(is_diagonal)
     if not damping:

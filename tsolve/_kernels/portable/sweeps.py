@@ -41,10 +41,8 @@ def run_sweeps(sweeps: Sweeps, r: Tensor, z: Tensor, scratch: Tensor) -> None:
             result = widen(source[..., :n]) @ values.view(-1, n, n).mT
         else:
             size, count = sweep.tile, len(sweep.csr.cols)
-            tiles, whole = (
-                values[:, : count * size**2].view(len(values), count, size, size),
-                source.shape[-1] // size * size,
-            )
+            tiles = values[:, : count * size**2].view(len(values), count, size, size)
+            whole = source.shape[-1] // size * size
             result = torch.stack([blocks_times(sweep.csr, tiles, x[:, :whole]) for x in source.unbind(1)], 1)
             result *= sweep.factor
             for name, factor in ((sweep.base, 1), (sweep.side, sweep.side_factor)):

@@ -39,9 +39,8 @@ def kernels_on(device: torch.device, variant: Variant = Variant.USUAL) -> Any:
         return cuda.SingleDeviceFactors if variant is Variant.SINGLE else cuda.DeviceFactors
     from ..._kernels.multifrontal.host import factors as host
 
-    return {Variant.SINGLE: host.SingleHostFactors, Variant.UNPERTURBED: host.UnperturbedHostFactors}.get(
-        variant, host.HostFactors
-    )
+    special = {Variant.SINGLE: host.SingleHostFactors, Variant.UNPERTURBED: host.UnperturbedHostFactors}
+    return special.get(variant, host.HostFactors)
 
 
 def itemsize_for(values: Tensor, variant: Variant = Variant.USUAL) -> int:

@@ -23,7 +23,8 @@ FLAT_KERNEL blocks_times(Flat flat, Blocks a, int64 lane_bits, int64 length, con
   const Value *values = a.of(flat.system()), *source = x + flat.system() * length;
   Value sum(0);
   for (int at = row.begin; at < row.end; at += row.lanes) {
-    for (int k = 0; k < row.size; ++k) sum = multiply_add(values[row.first_in(at) + k], source[a.cols[at] * row.size + k], sum);
+    const Value *entries = values + row.first_in(at), *factors = source + a.cols[at] * row.size;
+    for (int k = 0; k < row.size; ++k) sum = multiply_add(entries[k], factors[k], sum);
   }
   sum = warp_sum(sum, row.lanes);
   if (row.leads()) y[flat.system() * row.n + row.i] = sum;
@@ -113,7 +114,9 @@ void scale_tiles(Flat flat, Blocks a, const int* rows, Scales left, Scales right
 #pragma unroll
   for (int i = 0; i < SIZE; ++i) {
 #pragma unroll
-    for (int j = 0; j < SIZE; ++j) target[(i * SIZE + j) * WARP] = Scratch(of_cols[j] * (of_rows[i] * given[i * width + j]));
+    for (int j = 0; j < SIZE; ++j) {
+      target[(i * SIZE + j) * WARP] = Scratch(of_cols[j] * (of_rows[i] * given[i * width + j]));
+    }
   }
 }
 

@@ -63,19 +63,16 @@ def relaxation(
     roots, scales = (values.new_empty(systems, n, dtype=torch.float64) for _ in range(2))
     result = Relaxation(roots, scales, values.new_empty(systems, lumped[1], size, size) if damping else None)
     columns, (damping_bits,) = (diagonal, diagonal.shape[1], shift), struct.unpack("q", struct.pack("d", damping))
-    _launch(
-        "relaxation", values, n << bits, _blocks(csr, values), bits, columns, damping_bits, tuple(lumped), tuple(result)
-    )
+    settings = bits, columns, damping_bits, tuple(lumped)
+    _launch("relaxation", values, n << bits, _blocks(csr, values), *settings, tuple(result))
     return result
 
 
 def multiply_blocks(c: ProductPattern, a: Csr, a_values: Tensor, b: Csr, b_values: Tensor) -> Tensor:
     (systems, _, height, inner), width, count = a_values.shape, b_values.shape[3], c.rows.shape[0]
     result, rows = a_values.new_empty(systems, count, height, width), a.starts.shape[0] - 1
-    operands, lanes = (
-        (_blocks(a, a_values), _blocks(b, b_values), _blocks(c.csr, result)),
-        multiprocessors(result.device) * MAX_THREADS,
-    )
+    operands = _blocks(a, a_values), _blocks(b, b_values), _blocks(c.csr, result)
+    lanes = multiprocessors(result.device) * MAX_THREADS
     # A group has a lane for each entry in a row of B, or more lanes if it needs their share of the memory.
     for_a_row = c.longest_row * (result.itemsize + c.rows.itemsize)
     needed = for_a_row / (_SHARED_BYTES // FLAT_THREADS)

@@ -63,7 +63,9 @@ void update(Team& team, const Sweep* sweep, int system, Vectors vectors) {
   const Factor factor = own.factor, side_factor = own.side_factor;
   const int bits = lane_bits_for(team.threads(), rows, own.tiles, Batch::DEPTH + 1, SIZE - 1), lanes = 1 << bits;
   const int part = threadIdx.x & (lanes - 1), stride = team.threads() >> bits;
-  const auto extent = [=](int row) { return row < rows ? Pair<int, int>{starts[row] + part, starts[row + 1]} : Pair<int, int>{}; };
+  const auto extent = [=](int row) {
+    return row < rows ? Pair<int, int>{starts[row] + part, starts[row + 1]} : Pair<int, int>{};
+  };
 
   int row = team.thread() >> bits;
   Pair<int, int> now = extent(row), next = extent(row + stride);

@@ -34,9 +34,8 @@ _NUMBERS_FOR_AN_ENTRY, _NUMBERS_FOR_A_ROW, _VECTORS = 7, 30, 10
 
 
 def _has_room(A: StoredOperator, workload: Workload) -> bool:
-    numbers = (
-        _NUMBERS_FOR_AN_ENTRY * workload.entries + (_NUMBERS_FOR_A_ROW + _VECTORS * workload.columns) * A.like.shape[1]
-    )
+    for_a_row = _NUMBERS_FOR_A_ROW + _VECTORS * workload.columns
+    numbers = _NUMBERS_FOR_AN_ENTRY * workload.entries + for_a_row * workload.rows
     return memory.fits(8 * (1 + workload.is_complex) * workload.systems * numbers / memory.SHARE, A.values.device)
 
 
@@ -88,6 +87,8 @@ def several_fields(A: StoredOperator) -> Numbering | None:
 
 def is_like_an_m_matrix(A: StoredOperator) -> bool:
     """Whether the other entries of a row have about the diagonal's weight, as in diffusion on well-shaped elements."""
-    return _holds(
-        "is like an M-matrix", A, lambda A: _are_under(A, A.magnitudes(torch.ones_like(A.like[:, None])), 3, 0.9)
-    )
+
+    def condition(A: StoredOperator) -> Tensor:
+        return _are_under(A, A.magnitudes(torch.ones_like(A.like[:, None])), 3, 0.9)
+
+    return _holds("is like an M-matrix", A, condition)

@@ -40,7 +40,8 @@ class Aggregates(NamedTuple):
         given, old = source_of(options), self.source
         if given is None or old is None or A.reader.is_capturing:
             return False
-        return A.reader.will_hold(AMG, lambda: A.ranks.total((given != old).count_nonzero()) > 0)
+        ranks = A.ranks  # The reader may keep the condition, which so must not refer to A.
+        return A.reader.will_hold(AMG, lambda: ranks.total((given != old).count_nonzero()) > 0)
 
     def with_nullspace_of(self, options: AMG, A: StoredOperator) -> tuple["Aggregates", Numbers]:
         """Nodes that have moved keep their aggregates."""
@@ -74,9 +75,8 @@ def _eps(A: StoredOperator) -> float:
 def _nullspace(A: StoredOperator, options: AMG, numbering: Numbering, nodes: Nodes) -> Tensor:
     """By default it has a constant in each field."""
     with A.ranks.together() as terms:
-        kind = (
-            None if (source := source_of(options)) is None else (options.coordinates is None, source.shape[1:].numel())
-        )
+        source = source_of(options)
+        kind = None if source is None else (options.coordinates is None, source.shape[1:].numel())
         terms["the kind of AMG's options"] = numbering.block, kind
     vectors = near_nullspace_of(options, A.ranks)
     if vectors is None:

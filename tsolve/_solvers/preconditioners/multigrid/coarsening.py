@@ -131,11 +131,8 @@ def _aggregates(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> tup
     aggregates = aggregates.where(~is_alone, count + is_alone.cumsum(0) - 1)
     if A.grid.block > 1 or m > 1:  # A diagonal can make up for dropped entries on one vector only.
         return aggregates, is_coupled, None
-    return (
-        aggregates,
-        is_coupled,
-        _filter(A.grid, counts if is_stretched else counts | is_influential(A, graph, vector)),
-    )
+    is_kept = counts if is_stretched else counts | is_influential(A, graph, vector)
+    return aggregates, is_coupled, _filter(A.grid, is_kept)
 
 
 def coarsen(A: Matrix, vector: Tensor, m: int, *, is_stretched: bool) -> Coarsening | None:

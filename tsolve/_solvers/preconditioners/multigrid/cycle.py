@@ -60,8 +60,8 @@ class Cycle:
         *,
         with_adjoint: bool,
     ) -> None:
-        """`inverse` is that of the last level's Â, and `places` is where each slot's unknown is in a given vector. No
-        number of the levels is kept."""
+        """`inverse` is that of the last level's Â, and `places` is where each slot's unknown is in a given vector. The
+        levels' matrices in double precision are not kept."""
         self._places, self._inverse, self._degree, self._stages = places, inverse, degree, list[_Stage]()
         scales = [level.A.extended(level.scales) for level in levels]
         self._scales = levels[0].A.grid.arrival.own(scales[0], levels[0].A.grid.block)

@@ -47,10 +47,8 @@ class Hierarchy(SweepState):
         kept = latest.get(self.dtype)
         # Kept aggregates make the last bits of a result depend on earlier calls.
         may_reuse = A.reader.is_capturing or not torch.are_deterministic_algorithms_enabled()
-        kept = _if_on_all_ranks(
-            A, kept, may_reuse and kept is not None and kept.fit(settings.options, settings.numbering)
-        )
-        if kept is None:
+        is_usable = may_reuse and kept is not None and kept.fit(settings.options, settings.numbering)
+        if (kept := _if_on_all_ranks(A, kept, is_usable)) is None:
             self.rebuild(A)
             return
         if kept.has_other_nullspace(settings.options, A):

@@ -66,10 +66,8 @@ def _from_dense_blocks(A: StoredOperator, block: int, order: Order | None) -> No
     if block > 1:
         # A row of ℓ blocks that starts at block s starts at entry s b². Its k-th block starts k b later, and each
         # further row of that block ℓ b later again.
-        within, (begins, lengths) = (
-            torch.arange(block).to(cols),
-            (each.index_select(0, rows) for each in (starts, starts.diff())),
-        )
+        begins, lengths = starts.index_select(0, rows), starts.diff().index_select(0, rows)
+        within = torch.arange(block).to(cols)
         firsts = block * (torch.arange(len(cols), dtype=cols.dtype, device=cols.device) + (block - 1) * begins)
         places = ((firsts[:, None] + block * lengths[:, None] * within)[..., None] + within).flatten()
         entries = places if entries is None else entries.index_select(0, places)
@@ -113,9 +111,8 @@ def _from_slots(A: StoredOperator, slots: Tensor, block: int, order: Order | Non
 
 def nodes_of(A: StoredOperator, numbering: Numbering) -> Nodes:
     (block, arrangement), order = numbering, A.structure.internal_order
-    is_dense = (
-        A.ranks is ALONE and arrangement is Arrangement.BY_NODE and block in (1, A.structure.by_rows.profile.block)
-    )
-    return (_from_dense_blocks(A, block, order) if is_dense else None) or _from_slots(
-        A, numbering.slots(A), block, order
-    )
+    is_by_node = A.ranks is ALONE and arrangement is Arrangement.BY_NODE
+    is_dense = is_by_node and block in (1, A.structure.by_rows.profile.block)
+    if is_dense and (nodes := _from_dense_blocks(A, block, order)):
+        return nodes
+    return _from_slots(A, numbering.slots(A), block, order)
