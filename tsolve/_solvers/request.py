@@ -4,12 +4,7 @@ A `Context` is a form with a solver. It keeps a `Setup` while the values stay th
 context, which also makes the solves that the call's derivatives need.
 """
 
-import os
-import sys
-import warnings
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +21,7 @@ from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold
 from .._torch.shortcuts import may_autocast
 from .auto import Auto
+from .call_site import CallSite
 from .info import Info, Record
 from .krylov.method import Krylov
 from .options import Options
@@ -40,8 +36,6 @@ RAISE, WARN, REPORT, IGNORE = "raise", "warn", "report", "ignore"
 """What a request does about a failure. REPORT leaves it in the report, and warns only of one in a derivative."""
 
 _MOST_REPEATS, _PLAIN = 4, {str, type(None)}
-
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
 def solver_for(form: Form, options: Options) -> LinearSolver:
@@ -159,11 +153,7 @@ class Request:
         self._fingerprint: Any = None
         self._shortcut: Any = None
         self._captured: tuple[Setup, Tensor] | None = None
-        # A warning names the user's line, even if it comes from the backward pass and from another thread.
-        frame: FrameType = sys._getframe()
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = frame.f_back
-        self._site = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+        self._site = CallSite()
 
     def solve(
         self, role: str, adjoint: bool, varies_params: bool, b: Tensor, x0: Tensor | None, params: Sequence[Tensor]
@@ -303,11 +293,6 @@ class Request:
             if self._on_failure == RAISE:
                 info = Info(self._report_of(result), fold, self._record_of(result, fold))
                 raise SolveError(message, fold.unfold(self.form.shown(result.x, role).mT), info)
-            self._warn(message, RuntimeWarning)
+            self._site.warn(message, RuntimeWarning)
         if result.warning is not None:
-            self._warn(result.warning, PrecisionWarning)
-
-    def _warn(self, message: str, category: type[Warning]) -> None:
-        file, line, scope = self._site
-        module, seen = scope.get("__name__", "<string>"), scope.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(message, category, file, line, module, seen)
+            self._site.warn(result.warning, PrecisionWarning)
