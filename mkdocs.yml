@@ -40,6 +40,7 @@ nav:
       - direct.md
       - triangular.md
       - lstsq.md
+      - nonlinear.md
       - backends.md
       - layers.md
       - distributed.md

@@ -10,6 +10,7 @@ from ._ops.cholesky import cholesky
 from ._ops.logdet import logdet, slogdet
 from ._ops.lstsq import lstsq
 from ._ops.matmul import matmul, sampled_matmul
+from ._ops.root import root, root_ex
 from ._ops.solve import solve, solve_ex
 from ._ops.solver import Solver
 from ._ops.triangular import solve_triangular
@@ -49,6 +50,8 @@ __all__ = [
     "lstsq",
     "matmul",
     "nn",
+    "root",
+    "root_ex",
     "sampled_matmul",
     "slogdet",
     "solve",

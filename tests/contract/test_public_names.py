@@ -11,6 +11,7 @@ import tsolve
 
 OPTIONS = "method='auto', preconditioner='auto', rtol=None, atol=0.0, max_iterations=None"
 WATCHING = "backend='torch', history=False, progress=False"
+ROOT = "f, x0, params=(), *, jacobian=None, rtol=None, atol=0.0, max_iterations=None, linear=None"
 PLACE = "dtype=None, device=None"
 
 # For each module, its functions and classes with their arguments. None stands for those that are pinned elsewhere.
@@ -35,6 +36,8 @@ MODULES = {
         "cholesky": "A",
         "lstsq": "A, b, *, damp=0.0, rtol=None, max_iterations=None",
         "matmul": "A, B, *, backend='torch'",
+        "root": ROOT,
+        "root_ex": ROOT,
         "sampled_matmul": "pattern, U, V",
         "solve": f"A, b, *, {OPTIONS}, x0=None, {WATCHING}, nullspace=None",
         "solve_ex": f"A, b, *, {OPTIONS}, x0=None, {WATCHING}, nullspace=None",

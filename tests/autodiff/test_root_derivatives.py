@@ -1,0 +1,69 @@
+"""The derivatives of `root` in every mode, against autograd through a fixed-point iteration."""
+
+import pytest
+import torch
+from modes import MODES, N, assert_trees_close
+from torch.utils.checkpoint import checkpoint
+
+import tsolve
+
+
+def contraction(x, theta, b):
+    """Its Jacobian is not symmetric, and depends on x and on theta."""
+    return 0.1 * (theta[:N] * x.roll(1) + theta[N] * x * b[:, 1]).sin() + 0.5 * b[:, 0]
+
+
+def f(x, theta, b):
+    return x - contraction(x, theta, b)
+
+
+def iterated(theta, b):
+    x = torch.zeros_like(b[:, 0])
+    for _ in range(20):
+        x = contraction(x, theta, b)
+    return x
+
+
+def problem(dtype, device, *, has_pattern=True):
+    rows = torch.arange(N, device=device)
+    pattern = tsolve.Pattern(rows.repeat(2), torch.cat((rows, rows.roll(1))), (N, N)) if has_pattern else None
+
+    def ours(theta, b):
+        return tsolve.root(f, torch.zeros(N, dtype=dtype, device=device), (theta, b), jacobian=pattern, rtol=1e-12)
+
+    return ours, (0.5 * torch.randn(5, dtype=dtype)).to(device), torch.randn(N, 2, dtype=dtype).to(device)
+
+
+@pytest.mark.parametrize("has_pattern", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(("mode", "dtype"), MODES)
+def test_every_mode(mode, dtype, has_pattern, device):
+    ours, theta, b = problem(dtype, device, has_pattern=has_pattern)
+    assert_trees_close(mode(ours, theta, b), mode(iterated, theta, b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_matrix_free_second_derivatives_match_finite_differences(dtype):
+    ours, *inputs = problem(dtype, "cpu", has_pattern=False)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        pytest.param(lambda f: lambda *x: checkpoint(f, *x, use_reentrant=False), id="checkpoint"),
+        pytest.param(lambda f: torch.compile(f, backend="aot_eager"), id="compile"),
+    ],
+)
+def test_under_a_wrapper(wrapped):
+    ours, theta, b = problem(torch.float64, "cpu")
+    theta.requires_grad_()
+    assert_trees_close(*(torch.autograd.grad(g(theta, b).square().sum(), theta) for g in (wrapped(ours), iterated)))
+
+
+def test_the_graph_holds_only_the_root_and_the_params():
+    ours, theta, b = problem(torch.float64, "cpu")
+    x = ours(theta.requires_grad_(), b)
+    (node, _), *_ = x.grad_fn.next_functions
+    assert [saved.numel() for saved in node.saved_tensors] == [x.numel(), theta.numel(), b.numel()]

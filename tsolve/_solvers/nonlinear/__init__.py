@@ -1,0 +1,1 @@
+"""Nonlinear equations: their Jacobians, and Newton's method."""
