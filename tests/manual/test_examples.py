@@ -6,6 +6,7 @@ import sys
 import darcy_inversion
 import darcy_newton
 import helmholtz_inversion
+import hyperelastic_identification
 import pytest
 import topology_optimisation
 import topology_optimisation_3d
@@ -101,3 +102,24 @@ def test_the_darcy_gradient_and_hessian_product(device):
 
 def test_newtons_method_reduces_the_gradient(run):
     assert min(run(darcy_newton, "gradient", "--size=12", "--steps=8")) < 0.02
+
+
+def test_the_hyperelastic_forces_are_the_energy_s_gradient_and_the_root_s_gradient_is_right(device):
+    example = hyperelastic_identification
+    block, log_modulus = example.Block(4, device), example.two_spots(4).to(device)
+
+    def energy(u):
+        F = (block.points + u)[block.triangles].mT @ block.slopes
+        density = (F.square().sum((1, 2)) - 2) / 2 - F.logdet() + example.LAME_RATIO / 2 * F.logdet() ** 2
+        return block.area * (log_modulus.exp().view(-1, 1) * density.view(-1, 2)).sum() - (block.load * u).sum()
+
+    def displacement(log_modulus):
+        return block.displacement(log_modulus, torch.zeros_like(block.points))
+
+    assert (torch.func.grad(energy)(displacement(log_modulus)) * block.is_free).norm() < 1e-9 * block.load.norm()
+    assert_gradient(lambda field: displacement(field).square().sum(), log_modulus, 1e-4)
+
+
+def test_the_hyperelastic_identification_finds_the_spots(run):
+    (error,) = run(hyperelastic_identification, "error in log μ", "--size=10", "--steps=20")
+    assert error < 50
