@@ -1,5 +1,8 @@
 """`root`: its results, its failures and its refusals. tests/autodiff/test_root_derivatives.py has the modes."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -107,6 +110,8 @@ def test_a_large_unknown_does_not_hide_a_small_one():
         pytest.param(lambda x: x.log() - 1, 100.0, np.e, id="a full step leaves the domain"),
         pytest.param(lambda x: x.exp() - 2, 60.0, np.log(2), id="f(x0) is huge"),
         pytest.param(lambda x: x.exp() - 2, -25.0, np.log(2), id="a full step overflows"),
+        pytest.param(lambda x: (x - 1).log(), 1 + 1e-10, 2.0, id="the start is beside a pole"),
+        pytest.param(lambda x: (x - 1) ** 2, 3.0, 1.0, id="the root is double"),
         pytest.param(lambda x: x + x**3, 3.0, 0.0, id="the root is zero"),
         pytest.param(lambda x: x.mul_(2).sub_(1), 3.0, 0.5, id="f works in place"),
     ],
@@ -115,6 +120,48 @@ def test_hard_starts(f, start, expected):
     x0 = torch.full((2, 3), start, dtype=torch.float64)
     torch.testing.assert_close(tsolve.root(f, x0), torch.full_like(x0, expected), rtol=1e-8, atol=0)
     assert (x0 == start).all()
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-7), (torch.float32, 5e-7), (torch.float64, 1e-15)])
+def test_a_small_step_on_a_steep_function_is_not_convergence(dtype, gap):
+    start = torch.tensor(1 - gap, dtype=dtype)
+    expected = scipy.optimize.brentq(lambda c: c - 1 + 0.1 * np.log(c / (1 - c)), 0.5, 0.9)
+    assert float(tsolve.root(lambda c: c - start + 0.1 * (c / (1 - c)).log(), start)) == pytest.approx(expected, 1e-5)
+
+
+def test_a_large_unknown_does_not_hide_an_equation_without_a_root():
+    with pytest.raises(tsolve.SolveError):
+        tsolve.root(lambda x: torch.stack((x[0] - 1e6, x[1] ** 2 + 1)), torch.tensor([0.0, 3.0]))
+
+
+def test_cancellation_inside_f_gives_a_warning():
+    with pytest.warns(tsolve.PrecisionWarning, match="about [345] digits"):
+        x = tsolve.root(lambda x: x.exp() - 1 - 1e-3, torch.zeros(1))
+    assert float(x) == pytest.approx(np.log1p(1e-3), 1e-3)
+
+
+def test_f_may_differentiate_an_energy():
+    def forces(x, p):
+        return torch.autograd.grad((x**4 / 4 - p * x).sum(), x, create_graph=True)[0]
+
+    assert torch.autograd.gradgradcheck(lambda p: tsolve.root(forces, vector(1, 1), p), vector(8, 27).requires_grad_())
+
+
+def test_autocast_does_not_reach_f():
+    A, b = torch.eye(3) + 0.1 * torch.rand(3, 3), torch.rand(3)
+    with torch.autocast("cpu"):
+        x = tsolve.root(lambda x: (A @ x[:, None])[:, 0] - b, b)
+    torch.testing.assert_close(x, torch.linalg.solve(A, b))
+
+
+def test_no_step_s_graph_waits_for_the_garbage_collector():
+    inputs = []
+    gc.disable()
+    try:
+        tsolve.root(lambda x: inputs.append(weakref.ref(x)) or x**3 - 2, vector(1, 2))
+        assert not any(reference() is not None for reference in inputs)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kind", JACOBIANS)
@@ -175,10 +222,11 @@ def test_a_singular_root_has_no_gradient():
     assert not info.adjoint.converged
 
 
-def test_a_function_that_changed_before_the_backward_pass_is_refused():
-    p, total = vector(1).requires_grad_(), 0
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_function_that_changed_before_the_backward_pass_is_refused(value):
+    p, total = vector(value).requires_grad_(), 0
     for load in (1, 2):
-        total = total + tsolve.root(lambda x, p: x**3 - load * p, vector(1), p)  # noqa: B023
+        total = total + tsolve.root(lambda x, p: x**3 - 2 - load * p, vector(1), p)  # noqa: B023
     with pytest.raises(RuntimeError, match="f has changed"):
         total.backward()
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Status
-from .._operators.functions import rounding_allowance, vjp
+from .._operators.functions import vjp
 from .._solvers.call_site import CallSite
 from .._solvers.info import Info, Record
+from .._solvers.nonlinear.closures import Fingerprint
 from .._solvers.nonlinear.jacobian import Linearisation, NonlinearFunction
 from .._solvers.nonlinear.newton import Newton
 from .._solvers.options import Options, check_tolerance
@@ -50,6 +51,7 @@ class UsersEquation:
         linear: Mapping[str, Any] | None,
         *,
         raises: bool,
+        is_differentiated: bool,
     ) -> None:
         default = Options().tolerances(dtype, derivative=False)[0]
         self._rtol, self._atol = default if rtol is None else rtol, atol
@@ -60,7 +62,8 @@ class UsersEquation:
         self._linear = _checked_linear({} if linear is None else linear, has_entries=function.jacobian is not None)
         self._derivative_options: dict[str, Any] = {"rtol": min(self._rtol or default, default)} | self._linear
         self.residual, self.record, self._raises, self._site = function, Record("newton"), raises, CallSite()
-        self._final_residual: Tensor | None = None
+        self._is_differentiated, self._has_run = is_differentiated, False
+        self._fingerprint: Fingerprint | None = None
 
     def solve(self, x0: Any, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         def inner_solve(J: Any, b: Tensor, rtol: float) -> tuple[Tensor, Info]:
@@ -72,9 +75,9 @@ class UsersEquation:
         history = x0.new_tensor(newton.history, dtype=torch.float64) / (newton.history[0] or 1.0)
         report = history.new_tensor([status, steps, float(history[-1])]).view(1, 3, 1)
         # Under vmap there is a run for each slice. Their histories differ in length, so none is kept.
-        earlier, residual = self._final_residual, newton.value.abs()
-        self.record.history = history if earlier is None else None
-        self._final_residual = residual if earlier is None else torch.maximum(earlier, residual)
+        self.record.history, self._has_run = None if self._has_run else history, True
+        if self._is_differentiated and self._fingerprint is None and status <= Status.ROUNDING_FLOOR:
+            self._fingerprint = Fingerprint(self.residual, newton.x, params)
 
         if self._raises and status == Status.ROUNDING_FLOOR:
             self._site.warn(f"root is short of rtol={self._rtol:g}: {newton.reason}.", PrecisionWarning)
@@ -88,8 +91,9 @@ class UsersEquation:
     def solve_linearised(self, b: Tensor, x: Tensor, params: Sequence[Tensor], *, adjoint: bool) -> Tensor:
         if not b.any():
             return torch.zeros_like(b)
+        if self._fingerprint is not None:
+            self._fingerprint.verify()
         J = Linearisation(self.residual, x, params)
-        self._check_unchanged(J, x)
         matrix = J.adjoint_matrix() if adjoint else J.matrix
         if self._raises:
             return solve(matrix, b, **self._derivative_options)
@@ -99,16 +103,6 @@ class UsersEquation:
         if info.status > Status.ROUNDING_FLOOR:
             self._site.warn(f"the solve for a derivative of root failed: {info}", RuntimeWarning)
         return y
-
-    def _check_unchanged(self, J: Linearisation, x: Tensor) -> None:
-        """The derivatives call f again, later, and autograd cannot know if a variable that it reads has changed."""
-        assert self._final_residual is not None
-        size = J.magnitudes(x)
-        if (J.value.abs() > 2 * self._final_residual + rounding_allowance(size.dtype) * (size + size.median())).any():
-            raise RuntimeError(
-                "f has changed since its root was found, so the gradient would be wrong. It reads a variable that was "
-                "reassigned or modified in place, such as a loop variable: pass that in params."
-            )
 
 
 @dataclass(frozen=True)

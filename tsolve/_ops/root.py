@@ -14,12 +14,14 @@ from torch import Tensor
 
 from .._operators.functions import vjp
 from .._solvers.info import Info
+from .._solvers.nonlinear.closures import refuse_captured_tensors
 from .._solvers.nonlinear.jacobian import JacobianOption, NonlinearFunction
 from .._sparse.operands import check_dense, is_dense
 from .._sparse.pattern import Pattern
 from .._torch import autograd
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly
+from .._torch.internals import is_transforming
 from .equations import ONE_VECTOR, Equation, LinearisedEquation, UsersEquation, jvp
 
 
@@ -80,12 +82,9 @@ def _root(f: Any, x0: Tensor, params: Any, jacobian: Any, *settings: Any, raises
         return eagerly(_root, f, x0, params, jacobian, *settings, raises=raises)
     params = (params,) if isinstance(params, Tensor) else tuple(params)
     function, guess = _checked_function(f, x0, params, jacobian), x0.detach().reshape(-1)
-    equation = UsersEquation(function, x0.dtype, *settings, raises=raises)
-    if autograd.is_differentiated(function(guess, *(param.detach() for param in params))):
-        raise ValueError(
-            "f uses a tensor that is being differentiated but is not among the params, so its gradient would be lost. "
-            "Pass it in params, or detach it."
-        )
+    is_differentiated = autograd.is_recorded(*params) or is_transforming()
+    equation = UsersEquation(function, x0.dtype, *settings, raises=raises, is_differentiated=is_differentiated)
+    refuse_captured_tensors(function, guess, params)
     x, report = _Root.apply(equation, guess, *params)
     return x.reshape(x0.shape), Info(report, ONE_VECTOR, equation.record)
 
@@ -93,7 +92,7 @@ def _root(f: Any, x0: Tensor, params: Any, jacobian: Any, *settings: Any, raises
 def _checked_function(f: Any, x0: Tensor, params: Sequence[Any], jacobian: Any) -> NonlinearFunction:
     if not callable(f):
         raise TypeError("f must be callable")
-    check_dense("x0", x0)
+    check_dense("x0", torch.atleast_1d(x0) if is_dense(x0) else x0)
     refuse_capture(x0.device, "the host runs each step of Newton's method, and decides when to stop")
     if not all(map(is_dense, params)):
         raise TypeError("params must be dense tensors. For a sparse matrix, pass its values")
@@ -133,7 +132,7 @@ def _gradients(
 class _Root(autograd.Primitive):
     @staticmethod
     def forward(equation: Equation, x0: Tensor | None, *params: Tensor) -> tuple[Tensor, Tensor | None]:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast((params[0] if x0 is None else x0).device.type, enabled=False):
             return equation.solve(x0, [param.detach() for param in params])
 
     @staticmethod

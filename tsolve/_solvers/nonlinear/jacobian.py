@@ -30,7 +30,17 @@ class NonlinearFunction:
     jacobian: JacobianOption
 
     def __call__(self, x: Tensor, *params: Tensor) -> Tensor:
-        return checked(self.f(self.as_given(x), *params), self.shape, x, "f").reshape(-1)
+        with torch.autocast(x.device.type, enabled=False):
+            return checked(self.f(self.as_given(x), *params), self.shape, x, "f").reshape(-1)
+
+    def recorded(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """A copy of x that requires a gradient, and f of it. So f may itself differentiate, as an energy for forces."""
+        with torch.inference_mode(False), torch.enable_grad():
+            variable = x.detach().clone().requires_grad_()
+            return variable, self(variable, *(p.clone() if p.is_inference() else p.detach() for p in params))
+
+    def value(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+        return self.recorded(x, params)[1].detach()
 
     def as_given(self, x: Tensor) -> Tensor:
         """A copy, so that the user's function may work in place."""
@@ -42,17 +52,24 @@ def _agree(a: Tensor, b: Tensor, size: Tensor) -> bool:
     return not ((a - b).abs() > math.sqrt(torch.finfo(size.dtype).eps) * (size + size.median())).any()
 
 
+def _pullback(image: Tensor, variable: Tensor, y: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.autograd.grad(
+            image, variable, y, retain_graph=True, create_graph=y.requires_grad, materialize_grads=True
+        )[0]
+
+
 class Linearisation:
     """f and its Jacobian J at x. Autograd's J is the reference, so a pattern or a matrix of the user's that would give
     a wrong gradient is refused."""
 
     def __init__(self, function: NonlinearFunction, x: Tensor, params: Sequence[Tensor]) -> None:
-        with torch.inference_mode(False), torch.enable_grad():
-            self._variable = x.detach().clone().requires_grad_()
-            self._image = function(self._variable, *(p.clone() if p.is_inference() else p.detach() for p in params))
-        if not self._image.requires_grad:
+        variable, image = function.recorded(x, params)
+        if not image.requires_grad:
             raise ValueError("autograd sees no dependence of f on x: write f in differentiable torch operations")
-        self.value, self._x = self._image.detach(), x
+        self.value, self._x = image.detach(), x
+        # Not a method: the matrix holds it, and a cycle would keep f's graph alive.
+        self._adjoint_product = functools.partial(_pullback, image, variable)
         self._probes = torch.stack([probe(x, seed) for seed in range(_PROBES)], 1)
         if x.is_complex():
             self._check_holomorphic()
@@ -64,17 +81,13 @@ class Linearisation:
 
     @functools.cached_property
     def row_sizes(self) -> Tensor:
-        return self.magnitudes(torch.ones_like(self._x))
+        sizes = self.magnitudes(torch.ones_like(self._x))
+        return sizes.where(sizes > 0, 1)
 
     def adjoint_matrix(self) -> SparseMatrix | LinearOperator:
         if isinstance(self.matrix, SparseMatrix):
             return self.matrix.mH
         return LinearOperator(self._adjoint_product, self.matrix.shape, (), self._is_hermitian, self._product)
-
-    def _adjoint_product(self, y: Tensor) -> Tensor:
-        with torch.inference_mode(False):
-            is_recorded = y.requires_grad
-            return torch.autograd.grad(self._image, self._variable, y, True, is_recorded, materialize_grads=True)[0]
 
     @functools.cached_property
     def _product(self) -> VectorMap:
