@@ -140,6 +140,16 @@ def test_cancellation_inside_f_gives_a_warning():
     assert float(x) == pytest.approx(np.log1p(1e-3), 1e-3)
 
 
+def test_contact_takes_few_steps_though_its_branches_differ_in_units():
+    A = gallery.poisson((32, 32), dtype=torch.float64) * 33**2
+    x, info = tsolve.root_ex(lambda x: (A @ x - 5).maximum(x - 0.2), vector(0).repeat(1024), jacobian=A.pattern)
+    slack, gap = 5 - A @ x, 0.2 - x
+    assert info.converged
+    assert info.iterations <= 2 * 13  # Undamped steps take 13.
+    assert min(slack.min(), gap.min(), -(slack * gap).abs().max()) > -1e-9
+    assert 0 < (gap < 1e-9).sum() < 1024
+
+
 def test_f_may_differentiate_an_energy():
     def forces(x, p):
         return torch.autograd.grad((x**4 / 4 - p * x).sum(), x, create_graph=True)[0]

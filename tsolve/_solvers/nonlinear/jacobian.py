@@ -47,6 +47,11 @@ class NonlinearFunction:
         return x.clone().reshape(self.shape)
 
 
+def noise_level(x: Tensor) -> float:
+    """A residual that is this small relative to its terms says nothing more about x."""
+    return 32 * torch.finfo(x.dtype).eps
+
+
 def _agree(a: Tensor, b: Tensor, size: Tensor) -> bool:
     """To half of the digits. NaN is left for the solve to report."""
     return not ((a - b).abs() > math.sqrt(torch.finfo(size.dtype).eps) * (size + size.median())).any()
@@ -83,6 +88,15 @@ class Linearisation:
     def row_sizes(self) -> Tensor:
         sizes = self.magnitudes(torch.ones_like(self._x))
         return sizes.where(sizes > 0, 1)
+
+    @functools.cached_property
+    def terms(self) -> Tensor:
+        """The size of what is summed in each row of J x."""
+        return self.magnitudes(self._x)
+
+    @property
+    def rounding(self) -> Tensor:
+        return noise_level(self._x) * self.terms
 
     def adjoint_matrix(self) -> SparseMatrix | LinearOperator:
         if isinstance(self.matrix, SparseMatrix):

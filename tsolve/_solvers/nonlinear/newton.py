@@ -11,23 +11,21 @@ Kantorovich's condition for a root nearby, and no scaling of rows or columns cha
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..info import Info
-from .jacobian import Linearisation, NonlinearFunction
+from .jacobian import Linearisation, NonlinearFunction, noise_level
 
 InnerSolve = Callable[[Any, Tensor, float], tuple[Tensor, Info]]
 """(J, b, rtol) -> (x, info)."""
 
 # The bounds of the inner tolerance. A correction with less than two digits would be no estimate of the error.
 _LOOSEST, _TIGHTEST = 1e-2, 1e-4
-_SUFFICIENT_DECREASE, _SHORTEST_STEP = 1e-4, 2.0**-60
-# A residual below this many units of rounding in J x says nothing more about x.
-_NOISE = 32
+_SUFFICIENT_DECREASE, _MOST_HALVINGS = 1e-4, 60
 _MOST_BENDING = 0.25
 
 
@@ -37,16 +35,33 @@ def norm(v: Tensor) -> float:
     return largest * float(torch.linalg.vector_norm(v / largest)) if 0 < largest < math.inf else largest
 
 
-class _Step(NamedTuple):
-    """A correction d, with J d and |J||d| where it began."""
+def _has_decreased(J: Linearisation, value: Tensor, fraction: float, row_sizes: Tensor) -> bool:
+    """Armijo's condition. It leaves out the rounding errors of large unknowns, which would hide the small ones."""
+    before, after = (norm((f.abs() - J.rounding).clamp(min=0) / row_sizes) for f in (J.value, value))
+    return bool(row_sizes.isfinite().all()) and (after == 0 or after < (1 - _SUFFICIENT_DECREASE * fraction) * before)
 
-    correction: Tensor
-    change: Tensor
-    size: Tensor
 
-    def bent_rows(self, J_at_end: Linearisation) -> Tensor:
-        """Those in which f was far from linear along it."""
-        return ~((J_at_end.matrix @ self.correction - self.change).abs() <= _MOST_BENDING * self.size)
+class _Step:
+    """A correction d, and what J predicted of it."""
+
+    def __init__(self, J: Linearisation, correction: Tensor) -> None:
+        self.correction, self.length = correction, norm(correction)
+        self._change, self._size = J.matrix @ correction, J.magnitudes(correction)
+        self._prediction = J.value + self._change
+
+    def is_linear(self, end: Linearisation, *, is_strict: bool = False) -> bool:
+        """Whether J held along it in every row. It never does at a kink or a multiple root, so a row that is solved
+        to rounding is excused, unless the test is strict."""
+        is_bent = ~(self._bending(end) <= _MOST_BENDING * self._size)
+        return not (is_bent if is_strict else is_bent & (end.value.abs() > end.rounding)).any()
+
+    def ends_in_noise(self, end: Linearisation) -> bool:
+        """What neither the inexact solve nor the change of J explains of f comes from cancellation inside f."""
+        explained = self._prediction.abs() + self._bending(end)
+        return norm(explained / end.row_sizes) < norm(end.value / end.row_sizes) / 4
+
+    def _bending(self, end: Linearisation) -> Tensor:
+        return (end.matrix @ self.correction - self._change).abs()
 
 
 @dataclass
@@ -66,8 +81,7 @@ class Newton:
     """The last correction, relative to x."""
     reason: str = ""
     """Why the tolerance was not met."""
-    _last: _Step | None = None
-    _last_was_full: bool = False
+    _last_full_step: _Step | None = None
 
     def run(self, max_iterations: int) -> Status:
         self.value = self.function.value(self.x, self.params)
@@ -86,81 +100,56 @@ class Newton:
         correction, info = self.inner_solve(J.matrix, -self.value, self._forcing_term())
         inner = Status(int(info.status))
         is_accurate = inner in (Status.CONVERGED, Status.ROUNDING_FLOOR) or float(info.residual) <= _LOOSEST
-        inner_failure = f"the solve with its Jacobian failed ({inner.name.lower().replace('_', ' ')})"
         if not (is_accurate or float(info.residual) < 1):
-            return self._ended(inner, f"{inner_failure}. Try another x0, or other `linear` options")
+            return self._failed_inside(inner)
 
-        step = _Step(correction, J.matrix @ correction, J.magnitudes(correction))
-        size, length = norm(self.x), norm(correction)
-        self.error = length / size if size and is_accurate else math.inf
-        last_length = math.inf if self._last is None else norm(self._last.correction)
-        is_linear = self._was_linear(J, is_growing=length > 2 * last_length)
-        is_trusted, self._last = is_linear and self._last_was_full, step
-        is_noise = is_accurate and norm(self.value / J.row_sizes) <= _NOISE * torch.finfo(self.x.dtype).eps * size
-        if is_trusted and is_noise and self.error > self.rtol and length > last_length / 2:
+        step, size = _Step(J, correction), norm(self.x)
+        self.error = step.length / size if size and is_accurate else math.inf
+        last = self._last_full_step
+        # Beside a pole a whole row seems solved to rounding, but there the corrections grow.
+        is_trusted = last is not None and last.is_linear(J, is_strict=step.length > 2 * last.length)
+        is_noise = is_accurate and norm(self.value / J.row_sizes) <= noise_level(self.x) * size
+        if last is not None and is_trusted and is_noise and self.error > self.rtol and step.length > last.length / 2:
             return self._at_rounding_floor()
 
-        # So near to the root, rounding errors in f could make the line search refuse a good step.
-        is_near = is_noise or self.error <= self.rtol
-        if not self._line_search(J, correction, is_lenient=is_near and is_linear):
-            if not is_accurate:
-                return self._ended(inner, f"{inner_failure}. Try other `linear` options")
-            if not is_near and self._is_lost_in_rounding(J, step):
-                return self._at_rounding_floor()
-            if not (is_near and self._line_search(J, correction, is_lenient=True)):
-                return self._ended(Status.STAGNATED, "no step along Newton's direction reduces f. Try a better x0")
-        if is_trusted and self.error <= self.rtol and self._residual_passes(J):
-            return Status.CONVERGED
-        return Status.CONVERGED if self._ends_at_zero() else Status.RUNNING
-
-    def _was_linear(self, J: Linearisation, *, is_growing: bool) -> bool:
-        """Whether J held along the last step. It never does at a kink or a multiple root, so a row that is solved to
-        rounding is excused, unless the corrections grow as they do on leaving a pole."""
-        if self._last is None:
-            return True
-        bent = self._last.bent_rows(J)
-        return not (bent if is_growing else bent & (self.value.abs() > self._rounding(J))).any()
-
-    def _rounding(self, J: Linearisation) -> Tensor:
-        return _NOISE * torch.finfo(self.x.dtype).eps * J.magnitudes(self.x)
-
-    def _is_lost_in_rounding(self, J: Linearisation, step: _Step) -> bool:
-        """If J holds along a step that should cancel f and does not, the cause is cancellation inside f."""
-        if norm((self.value + step.change) / J.row_sizes) > norm(self.value / J.row_sizes) / 2:
-            return False
-        end = self.x + step.correction
-        is_finite = bool(self.function.value(end, self.params).isfinite().all())
-        return is_finite and not step.bent_rows(Linearisation(self.function, end, self.params)).any()
+        status = self._line_search(J, step, is_near=is_noise or self.error <= self.rtol)
+        if status != Status.RUNNING:
+            return status if is_accurate else self._failed_inside(inner)
+        is_done = is_trusted and self.error <= self.rtol and self._residual_passes(J)
+        return Status.CONVERGED if is_done or self._ends_at_zero() else Status.RUNNING
 
     def _forcing_term(self) -> float:
         """Eisenstat and Walker's second choice: the inner tolerance tightens as the convergence turns quadratic."""
         gain = self.history[-1] / self.history[-2] if len(self.history) > 1 else 0.0
         return min(max(0.9 * min(gain, 1) ** 2, _TIGHTEST), _LOOSEST)
 
-    def _line_search(self, J: Linearisation, correction: Tensor, *, is_lenient: bool) -> bool:
-        """Halve the step until f is finite and, unless it is lenient, Armijo's condition holds."""
-        rounding = self._rounding(J)
-
-        def merit(value: Tensor) -> float:
-            """Without the rounding errors of large unknowns, which would hide the progress of small ones."""
-            return norm((value.abs() - rounding).clamp(min=0) / J.row_sizes)
-
-        fraction, before = 1.0, math.inf if is_lenient else merit(self.value)
-        while fraction >= _SHORTEST_STEP:
-            x = self.x + fraction * correction
+    def _line_search(self, J: Linearisation, step: _Step, *, is_near: bool) -> Status:
+        """Halve the step until f has decreased enough. Near the root, rounding errors in f can hide the decrease."""
+        for halvings in range(_MOST_HALVINGS):
+            fraction = 0.5**halvings
+            x = self.x + fraction * step.correction
             value = self.function.value(x, self.params)
-            if (after := merit(value)) == 0 or after < (1 - _SUFFICIENT_DECREASE * fraction) * before:
-                self.x, self.value, self._last_was_full = x, value, fraction == 1
+            if not value.isfinite().all():
+                continue
+            is_accepted = _has_decreased(J, value, fraction, J.row_sizes)
+            if not (is_accepted or halvings):
+                end = Linearisation(self.function, x, self.params)
+                if self.error > self.rtol and step.ends_in_noise(end):
+                    return self._at_rounding_floor()
+                # A row may have changed to a branch in other units, as on making or losing contact.
+                row_sizes = J.row_sizes.maximum(end.row_sizes)
+                is_accepted = (is_near and step.is_linear(end)) or _has_decreased(J, value, fraction, row_sizes)
+            if is_accepted:
+                self.x, self.value, self._last_full_step = x, value, None if halvings else step
                 self.history.append(norm(value))
-                return True
-            fraction /= 2
-        return False
+                return Status.RUNNING
+        return self._ended(Status.STAGNATED, "no step along Newton's direction reduces f. Try a better x0")
 
     def _residual_passes(self, J: Linearisation) -> bool:
         """Small unknowns hide in a norm of x. So each equation should also be met relative to its own terms, and to
         f(x0). Rounding can forbid that, and the steps go on only while they halve the residuals that miss it."""
         residual = self.value.abs()
-        allowed = self.rtol * J.magnitudes(self.x).clamp(max=self.history[0] / math.sqrt(residual.numel()))
+        allowed = self.rtol * J.terms.clamp(max=self.history[0] / math.sqrt(residual.numel()))
         before, after = (norm(value.where(residual > allowed, 0) / J.row_sizes) for value in (J.value, self.value))
         is_settled = after == 0 or after > before / 2
         return is_settled and norm(residual / J.row_sizes) <= self.rtol * norm(self.x)
@@ -182,6 +171,10 @@ class Newton:
             )
         digits = round(-math.log10(self.error))
         return self._ended(Status.ROUNDING_FLOOR, f"rounding errors in f leave x with about {digits} digits")
+
+    def _failed_inside(self, status: Status) -> Status:
+        cause = status.name.lower().replace("_", " ")
+        return self._ended(status, f"the solve with its Jacobian failed ({cause}). Try another x0, or `linear` options")
 
     def _ended(self, status: Status, reason: str) -> Status:
         self.reason = reason
