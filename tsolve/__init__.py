@@ -7,6 +7,7 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 from . import backend, compat, distributed, gallery, io, nn
 from ._operators.matrix_free import LinearOperator
 from ._ops.cholesky import cholesky
+from ._ops.eigsh import eigsh, eigsh_ex
 from ._ops.logdet import logdet, slogdet
 from ._ops.lstsq import lstsq
 from ._ops.matmul import matmul, sampled_matmul
@@ -43,6 +44,8 @@ __all__ = [
     "diags",
     "dirichlet",
     "distributed",
+    "eigsh",
+    "eigsh_ex",
     "eye",
     "gallery",
     "io",

@@ -12,6 +12,7 @@ import tsolve
 OPTIONS = "method='auto', preconditioner='auto', rtol=None, atol=0.0, max_iterations=None"
 WATCHING = "backend='torch', history=False, progress=False"
 ROOT = "f, x0, params=(), *, jacobian=None, rtol=None, atol=0.0, max_iterations=None, linear=None"
+EIGSH = "A, k, *, M=None, which='smallest', sigma=None, rtol=None, max_iterations=None, x0=None"
 PLACE = "dtype=None, device=None"
 
 # For each module, its functions and classes with their arguments. None stands for those that are pinned elsewhere.
@@ -30,6 +31,8 @@ MODULES = {
         "block_diag": "*matrices",
         "diags": "v",
         "dirichlet": "A, b, fixed, values=0.0",
+        "eigsh": EIGSH,
+        "eigsh_ex": EIGSH,
         "eye": f"n, *, {PLACE}",
         "logdet": "A",
         "slogdet": "A",

@@ -1,28 +1,32 @@
-"""The root of f(x, *params) = 0: its entry points, and its derivative rules.
+"""The root of f(x, *params) = 0: its entry points, and its equation for the rules of `implicit.py`."""
 
-With J = ∂f/∂x and λ = J⁻ᴴ x̄, the gradient for the params is f's pullback of −λ, and the tangent is −J⁻¹ ḟ. But λ is
-itself the root of an equation, Jᴴ(x, params) λ − x̄ = 0. So each rule calls the same primitive on that equation, and
-derivatives of every order follow. Only x and the params are saved, so memory does not depend on the steps.
-"""
-
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._operators.functions import vjp
-from .._solvers.info import Info
-from .._solvers.nonlinear.closures import refuse_captured_tensors
-from .._solvers.nonlinear.jacobian import JacobianOption, NonlinearFunction
-from .._sparse.operands import check_dense, is_dense
+from .._kernels.interface import Status
+from .._solvers.call_site import CallSite
+from .._solvers.info import Info, Record
+from .._solvers.nonlinear.closures import Fingerprint, refuse_captured_tensors
+from .._solvers.nonlinear.jacobian import JacobianOption, Linearisation, NonlinearFunction
+from .._solvers.nonlinear.newton import Newton
+from .._solvers.options import Options, check_tolerance
+from .._solvers.protocol import check_count
+from .._sparse.errors import PrecisionWarning, SolveError
+from .._sparse.operands import Fold, check_dense, is_dense
 from .._sparse.pattern import Pattern
 from .._torch import autograd
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly
 from .._torch.internals import is_transforming
-from .equations import ONE_VECTOR, Equation, LinearisedEquation, UsersEquation, jvp
+from .implicit import Implicit
+from .solve import solve, solve_ex
+
+_DEFAULT_ITERATIONS = 100
+_ONE_VECTOR = Fold((), (), None)
 
 
 def root(
@@ -83,10 +87,10 @@ def _root(f: Any, x0: Tensor, params: Any, jacobian: Any, *settings: Any, raises
     params = (params,) if isinstance(params, Tensor) else tuple(params)
     function, guess = _checked_function(f, x0, params, jacobian), x0.detach().reshape(-1)
     is_differentiated = autograd.is_recorded(*params) or is_transforming()
-    equation = UsersEquation(function, x0.dtype, *settings, raises=raises, is_differentiated=is_differentiated)
+    equation = _UsersEquation(function, x0.dtype, *settings, raises=raises, is_differentiated=is_differentiated)
     refuse_captured_tensors(function, guess, params)
-    x, report = _Root.apply(equation, guess, *params)
-    return x.reshape(x0.shape), Info(report, ONE_VECTOR, equation.record)
+    x, report = Implicit.apply(equation, guess, *params)
+    return x.reshape(x0.shape), Info(report, _ONE_VECTOR, equation.record)
 
 
 def _checked_function(f: Any, x0: Tensor, params: Sequence[Any], jacobian: Any) -> NonlinearFunction:
@@ -106,66 +110,84 @@ def _checked_function(f: Any, x0: Tensor, params: Sequence[Any], jacobian: Any) 
     return NonlinearFunction(f, x0.shape, jacobian)
 
 
-def _varying(equation: Equation, x: Tensor, params: Sequence[Tensor], places: Sequence[int]) -> Callable[..., Tensor]:
-    """The equation's residual at x, as a function of the params at these places."""
-
-    def residual(*variables: Tensor) -> Tensor:
-        chosen = dict(zip(places, variables, strict=True))
-        return equation.residual(x, *(chosen.get(place, param) for place, param in enumerate(params)))
-
-    return residual
-
-
-def _gradients(
-    equation: Equation, x: Tensor, params: Sequence[Tensor], places: Sequence[int], x_bar: Tensor
-) -> Sequence[Tensor]:
-    if autograd.is_batched_gradient(x_bar):
-
-        def for_param(place: int, x_bar: Tensor, _: Tensor) -> Tensor:
-            return _gradients(equation, x, params, [place], x_bar)[0]
-
-        return [autograd.on_each_slice(functools.partial(for_param, place), x_bar, x_bar) for place in places]
-    multiplier = _Root.apply(LinearisedEquation(equation, is_adjoint=True), None, x_bar, x, *params)[0]
-    return vjp(_varying(equation, x, params, places), [params[place] for place in places], -multiplier)
+def _checked_linear(linear: Any, *, has_entries: bool) -> dict[str, Any]:
+    if not isinstance(linear, Mapping):
+        raise TypeError(f"linear must be a dict of solve's options, got {type(linear).__name__}")
+    allowed = [option.name for option in fields(Options) if option.name != "atol"]
+    if unknown := [name for name in linear if name not in allowed]:
+        raise ValueError(f"linear takes no {unknown[0]!r}: choose from {', '.join(allowed)}")
+    Options(**linear).check(has_entries=has_entries)
+    return {name: value for name, value in linear.items() if not (name == "rtol" and value is None)}
 
 
-class _Root(autograd.Primitive):
-    @staticmethod
-    def forward(equation: Equation, x0: Tensor | None, *params: Tensor) -> tuple[Tensor, Tensor | None]:
-        with torch.no_grad(), torch.autocast((params[0] if x0 is None else x0).device.type, enabled=False):
-            return equation.solve(x0, [param.detach() for param in params])
+class _UsersEquation:
+    """One call of the user's. It also makes the solves for the derivatives, and decides whether to raise or warn."""
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-        ctx.equation, _, *params = inputs
-        ctx.set_materialize_grads(False)
-        if output[1] is not None:
-            ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[0], *params)
-        ctx.save_for_forward(output[0], *params)
+    def __init__(
+        self,
+        function: NonlinearFunction,
+        dtype: torch.dtype,
+        rtol: float | None,
+        atol: float,
+        max_iterations: int | None,
+        linear: Mapping[str, Any] | None,
+        *,
+        raises: bool,
+        is_differentiated: bool,
+    ) -> None:
+        default = Options().tolerances(dtype, derivative=False)[0]
+        self._rtol, self._atol = default if rtol is None else rtol, atol
+        self._max_iterations = _DEFAULT_ITERATIONS if max_iterations is None else max_iterations
+        check_tolerance("rtol", self._rtol)
+        check_tolerance("atol", atol)
+        check_count("max_iterations", self._max_iterations, 0)
+        self._linear = _checked_linear({} if linear is None else linear, has_entries=function.jacobian is not None)
+        self._derivative_options: dict[str, Any] = {"rtol": min(self._rtol or default, default)} | self._linear
+        self._function, self.record, self._raises, self._site = function, Record("newton"), raises, CallSite()
+        self._is_differentiated, self._has_run = is_differentiated, False
+        self._fingerprint: Fingerprint | None = None
 
-    @staticmethod
-    def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        places = [place for place, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        if x_bar is None or not places:
-            return (None,) * len(ctx.needs_input_grad)
-        x, *params = ctx.saved_tensors
-        gradients = dict(zip(places, _gradients(ctx.equation, x, params, places, x_bar), strict=True))
-        return None, None, *map(gradients.get, range(len(params)))
+    def residual(self, x: Tensor, *params: Tensor) -> Tensor:
+        return self._function(x, *params)
 
-    @staticmethod
-    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
-        given = {place: dot for place, dot in enumerate(dots[2:]) if dot is not None}
-        with autograd.primals(ctx.saved_tensors) as (x, *params):
-            residual = _varying(ctx.equation, x, params, list(given))
-            change = jvp(residual, [params[place] for place in given], list(given.values()), x)
-            return _Root.apply(LinearisedEquation(ctx.equation, is_adjoint=False), None, -change, x, *params)[0], None
+    def solve(self, x0: Any, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def inner_solve(J: Any, b: Tensor, rtol: float) -> tuple[Tensor, Info]:
+            options: dict[str, Any] = {"rtol": rtol} | self._linear
+            return solve_ex(J, b, **options)
 
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
-        """f takes one set of params at a time."""
-        operands = list(zip(inputs, dims, strict=True))
-        slices = ([t if dim is None else t.select(dim, i) for t, dim in operands] for i in range(info.batch_size))
-        xs, reports = zip(*(_Root.apply(*arguments) for arguments in slices), strict=True)
-        report, report_dim = (None, None) if reports[0] is None else (torch.stack(reports), 0)
-        return (torch.stack(xs), report), (0, report_dim)
+        newton = Newton(self._function, params, inner_solve, float(self._rtol), float(self._atol), x0.clone())
+        status, steps = newton.run(self._max_iterations), len(newton.history) - 1
+        history = x0.new_tensor(newton.history, dtype=torch.float64) / (newton.history[0] or 1.0)
+        report = history.new_tensor([status, steps, float(history[-1])]).view(1, 3, 1)
+        # Under vmap there is a run for each slice. Their histories differ in length, so none is kept.
+        self.record.history, self._has_run = None if self._has_run else history, True
+        if self._is_differentiated and self._fingerprint is None and status <= Status.ROUNDING_FLOOR:
+            self._fingerprint = Fingerprint(self._function, newton.x, params)
+
+        if self._raises and status == Status.ROUNDING_FLOOR:
+            self._site.warn(f"root is short of rtol={self._rtol:g}: {newton.reason}.", PrecisionWarning)
+        elif self._raises and status != Status.CONVERGED:
+            latest = ", ".join(f"{size:.1e}" for size in newton.history[-5:])
+            message = f"Newton's method found no root in {steps} steps: {newton.reason}. The latest ‖f‖: {latest}."
+            info = Info(report, _ONE_VECTOR, Record("newton", history=history))
+            raise SolveError(message, newton.x.reshape(self._function.shape), info)
+        return newton.x, report
+
+    def solve_linearised(self, b: Tensor, x: Tensor, params: Sequence[Tensor], *, adjoint: bool) -> Tensor:
+        if not b.any():
+            return torch.zeros_like(b)
+        if self._fingerprint is not None:
+            self._fingerprint.verify()
+        J = Linearisation(self._function, x, params)
+        matrix = J.adjoint_matrix() if adjoint else J.matrix
+        if self._raises:
+            return solve(matrix, b, **self._derivative_options)
+        y, info = solve_ex(matrix, b, **self._derivative_options)
+        if adjoint:
+            self.record.adjoint = info
+        if info.status > Status.ROUNDING_FLOOR:
+            self._site.warn(f"the solve for a derivative of root failed: {info}", RuntimeWarning)
+        return y
+
+    def release(self) -> None:
+        self._fingerprint = None

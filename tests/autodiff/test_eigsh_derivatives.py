@@ -1,0 +1,170 @@
+"""The derivatives of `eigsh`, against dense torch, and against finite differences at repeated eigenvalues."""
+
+import pytest
+import torch
+from modes import MODES, REAL_ONLY, N, assert_trees_close
+from problems import assert_near
+
+import tsolve
+from tsolve import gallery
+
+DOUBLE = torch.float64
+
+
+def dense_eigsh(A, M, chosen):
+    weights, U = torch.linalg.eigh(M)
+    root = U * weights.rsqrt() @ U.mH
+    values, Y = torch.linalg.eigh(root @ A @ root)
+    return values[chosen], root @ Y[:, chosen]
+
+
+@pytest.mark.parametrize(("mode", "dtype"), MODES)
+def test_every_mode(mode, dtype, device):
+    rows, cols = torch.cartesian_prod(*[torch.arange(N, device=device)] * 2).T
+    pattern, steps = tsolve.Pattern(rows, cols, (N, N)), torch.arange(1, N + 1, device=device).diag()
+
+    def pencil(theta, b):
+        upper = (theta[:N, None] * theta[1:]).triu()
+        return upper + upper.mH + steps.flip(0, 1), 0.1 * b @ b.mH + steps
+
+    def result(values, X):
+        return (X * values) @ X.mH
+
+    def ours(theta, b):
+        A, M = (tsolve.SparseMatrix(pattern, each.flatten()) for each in pencil(theta, b))
+        return result(*tsolve.eigsh(A, 2, M=M, rtol=1e-12))
+
+    def theirs(theta, b):
+        return result(*dense_eigsh(*pencil(theta, b), slice(2)))
+
+    theta, b = (0.5 * torch.randn(5, dtype=dtype)).to(device), torch.randn(N, 2, dtype=dtype).to(device)
+    if mode is REAL_ONLY["reverse over forward"]:  # torch's eigh gives NaN in that mode.
+        expected = torch.func.jacrev(torch.func.jacrev(theirs))(theta, b)
+    else:
+        expected = mode(theirs, theta, b)
+    assert_trees_close(mode(ours, theta, b), expected)
+
+
+def operator(A):
+    return tsolve.LinearOperator(lambda x, values: A.with_values(values) @ x, A.shape, (A.values,))
+
+
+@pytest.mark.parametrize(
+    ("as_given", "wanted", "dtype"),
+    [
+        *(
+            ("stored", wanted, dtype)
+            for wanted in ("smallest", "largest", "interior")
+            for dtype in (DOUBLE, torch.complex128)
+        ),
+        ("stored", "smallest", torch.float32),
+        ("stored", "interior", torch.complex64),
+        ("operator", "smallest", DOUBLE),
+        ("operator", "largest", torch.complex128),
+    ],
+)
+def test_gradients_and_hessian_products_on_a_mesh(as_given, wanted, dtype, device):
+    L = gallery.poisson((15, 14), 1 + torch.rand(15, 14, dtype=DOUBLE)).to(device)
+    wide = torch.promote_types(dtype, DOUBLE)
+    noise, mass = (
+        torch.rand(size, dtype=kind).to(device) for size, kind in ((L.pattern.nnz, dtype), (210, dtype.to_real()))
+    )
+    weights = torch.rand(210, 3, dtype=DOUBLE).to(device)
+    directions = [torch.randn_like(each) for each in (noise, mass)]
+
+    def derivatives(solver, dtype):
+        inputs = noise.to(dtype).requires_grad_(), mass.to(dtype.to_real()).requires_grad_()
+        half = L.with_values(L.values.to(dtype) / 2 + 0.05 * inputs[0])
+        values, X = solver(half + half.mH, tsolve.diags(1 + inputs[1].to(dtype)))
+        loss = (values.square() * weights[0]).sum() + (X.abs().square() * weights).sum()
+        gradients = torch.autograd.grad(loss, inputs, create_graph=True)
+        seconds = torch.autograd.grad(
+            gradients, inputs, [d.to(g.dtype) for d, g in zip(directions, gradients, strict=True)]
+        )
+        return values, *gradients, *seconds
+
+    def ours(A, M):
+        options = {"sigma": 2.5} if wanted == "interior" else {"which": wanted}
+        return tsolve.eigsh(A if as_given == "stored" else operator(A), 3, M=M, **options)
+
+    def theirs(A, M):
+        root = M.values.real.rsqrt()[:, None]
+        values, Y = torch.linalg.eigh(root * A.to_dense() * root.T)
+        keys = {"smallest": values, "largest": -values, "interior": (values - 2.5).abs()}[wanted]
+        chosen = keys.argsort()[:3].sort().values
+        return values[chosen], root * Y[:, chosen]
+
+    for actual, expected in zip(derivatives(ours, dtype), derivatives(theirs, wide), strict=True):
+        assert (actual - expected).norm() <= (1e-6 if dtype == wide else 2e-3) * expected.norm()
+
+
+def on_a_square(loss, k, side, device="cpu", dtype=DOUBLE):
+    """Its second and third eigenvalues are equal, until the coefficient or the mass changes."""
+
+    def function(fields):
+        return loss(*tsolve.eigsh(gallery.poisson((side, side), fields[0]), k, M=tsolve.diags(fields[1].flatten())))
+
+    return function, torch.ones(2, side, side, dtype=dtype, device=device)
+
+
+def of_the_subspace(values, X):
+    weights = torch.arange(len(X), device=X.device).cos()[:, None]
+    return values[1:].sum() + (weights * X[:, 1:] ** 2).sum() + ((X[:, 1:] @ X[3, 1:]) ** 4).sum()
+
+
+@pytest.mark.parametrize("side", [4, 14])
+def test_a_loss_on_the_subspace_of_a_repeated_eigenvalue(side, device):
+    f, x = on_a_square(of_the_subspace, 3, side, device)
+    v, gradient, h = torch.randn_like(x), torch.func.grad(f), 1e-4
+    slope = (f(x + h * v) - f(x - h * v)) / (2 * h)
+    assert_near((gradient(x) * v).sum(), slope, 1e-5)
+    assert_near(torch.autograd.functional.vhp(f, x, v)[1], (gradient(x + h * v) - gradient(x - h * v)) / (2 * h), 1e-4)
+    with pytest.warns(RuntimeWarning, match="some eigenvalues are repeated"):
+        assert_near(torch.func.jvp(f, (x,), (v,))[1], slope, 1e-5)
+    assert_near(gradient(x.float()).double(), gradient(x), 1e-4)
+
+
+def test_a_symmetric_function_of_repeated_eigenvalues_has_a_gradient_and_its_hessian_is_refused():
+    f, x = on_a_square(lambda values, _: values.square().sum(), 3, 5)
+    v = torch.randn_like(x)
+    assert_near((torch.func.grad(f)(x) * v).sum(), (f(x + 1e-5 * v) - f(x - 1e-5 * v)) / 2e-5, 1e-6)
+    with pytest.raises(RuntimeError, match="tells apart"):
+        torch.autograd.functional.vhp(f, x, v)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+@pytest.mark.parametrize(
+    ("loss", "k", "words"),
+    [
+        (lambda values, X: values[1], 3, "tells apart"),
+        (lambda values, X: X[:20, 1].square().sum(), 3, "tells apart"),
+        (lambda values, X: values.sum(), 2, "only some pairs"),
+        (lambda values, X: X[:20].square().sum(), 2, "only some pairs"),
+    ],
+)
+def test_a_loss_without_a_derivative_raises(loss, k, words, dtype):
+    f, x = on_a_square(loss, k, 14, dtype=dtype)
+    with pytest.raises(RuntimeError, match=words):
+        f(x.requires_grad_()).backward()
+
+
+def test_a_simple_pair_has_a_gradient_beside_a_cluster_that_k_cuts():
+    f, x = on_a_square(lambda values, X: values[0] + X[:20, 0].sum(), 2, 14)
+    assert torch.autograd.gradcheck(f, x.requires_grad_(), fast_mode=True)
+
+
+def test_the_phase_of_a_complex_vector_has_no_derivative():
+    diagonal = torch.tensor([1, 2 + 0j], requires_grad=True)
+    with pytest.raises(RuntimeError, match="phase"):
+        tsolve.eigsh(tsolve.diags(diagonal), 1).eigenvectors.imag.sum().backward()
+
+
+def test_a_loss_on_eigenvalues_needs_no_solve():
+    A, products = gallery.poisson((9, 8), dtype=DOUBLE), []
+    extra = torch.zeros(72, dtype=DOUBLE, requires_grad=True)
+    shifted = tsolve.LinearOperator(lambda x, extra: products.append(1) or A @ x + extra * x, A.shape, (extra,))
+    values, X = tsolve.eigsh(shifted, 2)
+    products.clear()
+    values.sum().backward()
+    assert len(products) <= 3
+    torch.testing.assert_close(extra.grad, X.detach().square().sum(1))

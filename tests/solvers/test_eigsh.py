@@ -1,0 +1,254 @@
+"""`eigsh`: its pairs, its failures and its refusals. tests/autodiff/test_eigsh_derivatives.py has the derivatives."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse.linalg
+import torch
+
+import tsolve
+from tsolve import gallery
+
+DOUBLE = torch.float64
+
+
+def banded(n, dtype=DOUBLE, diagonal=0.0, size=1.0):
+    """Dense and Hermitian."""
+    band = size * torch.randn(n, n, dtype=dtype).triu(-3).tril()
+    return band + band.mH + diagonal * torch.eye(n)
+
+
+def sparse(A, device="cpu"):
+    return tsolve.as_sparse(A.to(device).to_sparse())
+
+
+def operator(A):
+    return tsolve.LinearOperator(lambda x, values: A.with_values(values) @ x, A.shape, (A.values,), hermitian=True)
+
+
+def free_grid(side):
+    """A graph Laplacian, which is singular."""
+    L = gallery.poisson((side, side), dtype=DOUBLE)
+    return L - tsolve.diags(L @ torch.ones(side**2, dtype=DOUBLE))
+
+
+def assert_pairs(pairs, A, k, M=None, which="smallest", sigma=None, tolerance=1e-8):
+    values, X = pairs[0].cpu().double().numpy(), pairs[1].cpu().numpy()
+    A, M = A.to_dense().cpu(), torch.eye(len(X)) if M is None else M.to_dense().cpu()
+    A, M = (each.to(torch.promote_types(A.dtype, DOUBLE)).numpy() for each in (A, M))
+    spectrum = scipy.linalg.eigvalsh(A, M)
+    keys = {"smallest": spectrum, "largest": -spectrum}[which] if sigma is None else abs(spectrum - sigma)
+    scale = abs(spectrum).max() or 1
+    np.testing.assert_allclose(
+        values, np.sort(spectrum[keys.argsort()[:k]]), rtol=tolerance, atol=1e-4 * tolerance * scale
+    )
+    np.testing.assert_allclose(X.conj().T @ M @ X, np.eye(k), atol=tolerance)
+    assert (
+        np.linalg.norm(A @ X - M @ X * values, axis=0).max() <= tolerance * scale * np.linalg.norm(M @ X, axis=0).max()
+    )
+
+
+WANTED = [{}, {"which": "largest"}, {"sigma": 0.3}]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE, torch.complex64, torch.complex128])
+@pytest.mark.parametrize("wanted", WANTED, ids=str)
+@pytest.mark.parametrize(("n", "has_mass"), [(12, True), (300, False), (300, True)])
+def test_the_pairs_are_those_of_the_dense_pencil(n, has_mass, wanted, dtype, device):
+    A, M = sparse(banded(n, dtype), device), sparse(banded(n, dtype, 2, 0.2), device) if has_mass else None
+    values, X, info = tsolve.eigsh_ex(A, 5, M=M, **wanted)
+    assert (values.dtype, X.dtype, X.device.type) == (dtype.to_real(), dtype, device.type)
+    assert info.converged.shape == (5,)
+    assert info.converged.all()
+    assert_pairs((values, X), A, 5, M, **wanted, tolerance=1e-8 if dtype.to_real() == DOUBLE else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [DOUBLE, torch.complex128])
+@pytest.mark.parametrize(("n", "wanted"), [(9, {}), (9, {"sigma": 0.3}), (120, {}), (120, {"which": "largest"})])
+def test_operators(n, wanted, dtype, device):
+    A, M = sparse(banded(n, dtype), device), sparse(banded(n, dtype, 2, 0.1), device)
+    assert_pairs(tsolve.eigsh(operator(A), 3, M=operator(M), **wanted), A, 3, M, **wanted)
+
+
+def test_an_operator_s_interior_pairs():
+    A = sparse(banded(90, size=0.1) + torch.linspace(-3, 3, 90).diag())
+    assert_pairs(tsolve.eigsh(operator(A), 2, sigma=0.3), A, 2, sigma=0.3)
+
+
+def hard_matrices():
+    L, small = gallery.poisson((20, 20), dtype=DOUBLE), gallery.poisson((5, 5), dtype=DOUBLE)
+    identity = tsolve.eye(400, dtype=DOUBLE)
+    return {
+        "square grid": L,
+        "singular": free_grid(20),
+        "far from zero": L + identity * 1e4,
+        "negative": L - identity * 1e4,
+        "tiny": L * 1e-150,
+        "huge": L * 1e150,
+        "identity": identity,
+        "zero": identity * 0,
+        "twenty equal parts": tsolve.block_diag(*[small] * 20),
+        "twelve free parts": tsolve.block_diag(*[free_grid(6)] * 12),
+        "diagonal": tsolve.diags(torch.arange(400, dtype=DOUBLE)),
+    }
+
+
+@pytest.mark.parametrize("k", [1, 14, 30])
+@pytest.mark.parametrize("which", ["smallest", "largest"])
+@pytest.mark.parametrize("name", list(hard_matrices()))
+def test_hard_spectra(name, which, k, device):
+    A = hard_matrices()[name].to(device)
+    assert_pairs(tsolve.eigsh(A, k, which=which), A, k, which=which)
+
+
+@pytest.mark.parametrize("name", ["singular", "identity", "zero", "twelve free parts", "tiny"])
+def test_hard_spectra_of_operators(name):
+    A = hard_matrices()[name]
+    assert_pairs(tsolve.eigsh(operator(A), 3), A, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "sigma", "k"), [("singular", 0, 6), ("diagonal", 7, 5), ("square grid", 4, 24), ("identity", 1, 3)]
+)
+def test_sigma_may_be_an_eigenvalue(name, sigma, k, device):
+    A = hard_matrices()[name].to(device)
+    assert_pairs(tsolve.eigsh(A, k, sigma=sigma), A, k, sigma=sigma)
+
+
+@pytest.mark.parametrize("n", [1, 2, 40])
+def test_all_pairs(n):
+    A = sparse(banded(n))
+    assert_pairs(tsolve.eigsh(A, n), A, n)
+
+
+@pytest.mark.parametrize("side", [6, 20])
+def test_a_penalty_of_1e30_holds_an_edge(side, device):
+    L, is_held = free_grid(side), torch.arange(side**2) < side
+    values, X = tsolve.eigsh((L + tsolve.diags(1e30 * is_held.double())).to(device), 4)
+    assert_pairs((values, X[side:]), L.to_dense()[side:, side:], 4)
+
+
+def test_the_units_of_the_unknowns_do_not_matter(device):
+    A, M, units = (
+        banded(300, diagonal=3),
+        banded(300, diagonal=2, size=0.2),
+        10 ** (12 * torch.rand(300, 1).double() - 6),
+    )
+    values, X = tsolve.eigsh(sparse(units * A * units.T, device), 4, M=sparse(units * M * units.T, device))
+    assert_pairs((values, X.cpu() * units), A, 4, M)
+
+
+def test_a_guess_saves_steps_and_keeps_the_signs():
+    coefficient = 1 + torch.rand(40, 40, dtype=DOUBLE)
+    _, X, cold = tsolve.eigsh_ex(gallery.poisson((40, 40), coefficient), 10)
+    _, Y, warm = tsolve.eigsh_ex(gallery.poisson((40, 40), coefficient + 1e-4), 10, x0=-X)
+    assert warm.converged.all()
+    assert warm.iterations[0] < cold.iterations[0]
+    torch.testing.assert_close(Y, -X, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("as_given", [lambda A: A, operator], ids=["stored", "operator"])
+def test_a_guess_of_the_wrong_eigenvectors_misleads_nothing(as_given):
+    A = tsolve.diags(torch.arange(1, 301, dtype=DOUBLE))
+    assert_pairs(tsolve.eigsh(as_given(A), 8, x0=torch.eye(300, dtype=DOUBLE)[:, 1:9]), A, 8)
+
+
+@pytest.mark.parametrize("has_members", [False, True])
+def test_a_batch(has_members, device):
+    dense, M = (
+        torch.stack([banded(20) for _ in range(6)]).view(2, 3, 20, 20),
+        sparse(banded(20, diagonal=2, size=0.2), device),
+    )
+    if has_members:
+        A = sparse(dense, device)
+    else:
+        pattern = sparse(dense[0, 0]).pattern
+        A = tsolve.SparseMatrix(pattern, dense[..., pattern.rows, pattern.cols]).to(device)
+    values, X, info = tsolve.eigsh_ex(A, 2, M=M)
+    assert info.converged.shape == (2, 3, 2)
+    for index in np.ndindex(2, 3):
+        assert_pairs((values[index], X[index]), dense[index], 2, M)
+
+
+def test_lobpcg_takes_over_where_the_factors_do_not_fit(monkeypatch):
+    monkeypatch.setattr("tsolve._solvers.memory.available_memory", lambda: 2**26)
+    values, _, info = tsolve.eigsh_ex(gallery.poisson((32, 32, 32), dtype=DOUBLE), 4)
+    line = 2 - 2 * torch.cos(torch.arange(1, 3, dtype=DOUBLE) * torch.pi / 33)
+    assert info.method == "lobpcg"
+    torch.testing.assert_close(values, 2 * line[0] + line[[0, 1, 1, 1]], rtol=1e-10, atol=0)
+
+
+POSITIVE_DEFINITE = "apache1 shallow_water1 Dubcova1 bcsstk25 bcsstk38 ex15 s3rmt3m3 bcsstk15 1138_bus gr_30_30".split()  # noqa: SIM905
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:eigsh is short of rtol")
+@pytest.mark.parametrize(
+    ("name", "sigma"),
+    [
+        *((name, None) for name in [*POSITIVE_DEFINITE, "bcsstk16"]),
+        ("bratu3d", 0.0),
+        ("tuma2", 0.0),
+        ("stokes64", 0.01),
+    ],
+)
+def test_real_matrices_as_scipy(name, sigma, data, device):
+    A = tsolve.io.read(data / "matrices" / f"{name}.mtx.gz", device=device)
+    values = tsolve.eigsh(A, 10, sigma=sigma).eigenvalues.cpu().numpy()
+    if name == "bcsstk16":  # It has 74 unit rows, and ARPACK can miss copies of their eigenvalue.
+        expected = np.ones(10)
+    else:
+        expected = np.sort(scipy.sparse.linalg.eigsh(A.to_scipy("csr").tocsc(), 10, sigma=sigma or 0)[0])
+    np.testing.assert_allclose(values, expected, rtol=1e-8, atol=1e-15 * float(A.values.abs().max()))
+
+
+@pytest.mark.parametrize("as_given", [lambda A: A, operator], ids=["stored", "operator"])
+def test_too_few_steps_are_an_error(as_given):
+    A = as_given(gallery.poisson((30, 30), dtype=DOUBLE))
+    with pytest.raises(tsolve.SolveError, match="max_iterations"):
+        tsolve.eigsh(A, 4, max_iterations=2)
+    assert (tsolve.eigsh_ex(A, 4, max_iterations=2)[2].status == 3).all()
+
+
+def test_a_tolerance_beyond_the_dtype_gives_a_warning():
+    with pytest.warns(tsolve.PrecisionWarning, match="about 1[1-6] digits"):
+        tsolve.eigsh(gallery.poisson((30, 30), dtype=DOUBLE), 4, rtol=1e-17)
+
+
+def test_a_system_that_is_not_finite_is_named():
+    A = tsolve.diags(torch.tensor([[1.0, 2], [1, torch.nan]]))
+    with pytest.raises(tsolve.SolveError, match="system 1: A, M or x0 holds NaN"):
+        tsolve.eigsh(A, 1)
+    assert tsolve.eigsh_ex(A, 1)[2].status.tolist() == [[0], [9]]
+
+
+INDEFINITE = torch.tensor([[1.0, 2, 0], [2, 1, 0], [0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"A": sparse(INDEFINITE.triu())}, ValueError, "A must be Hermitian"),
+        ({"A": sparse(INDEFINITE * 1j)}, ValueError, "A must be Hermitian"),
+        ({"A": operator(sparse(INDEFINITE.triu()))}, ValueError, "A must be Hermitian"),
+        ({"A": sparse(INDEFINITE[:2])}, ValueError, "square"),
+        ({"M": sparse(INDEFINITE.triu())}, ValueError, "M must be Hermitian"),
+        ({"M": sparse(INDEFINITE)}, ValueError, "M must be positive definite"),
+        ({"M": operator(sparse(INDEFINITE))}, ValueError, "M must be positive definite"),
+        ({"M": tsolve.diags(torch.tensor([1.0, 0, 1]))}, ValueError, "M must be positive definite"),
+        ({"M": tsolve.eye(4)}, ValueError, "does not fit"),
+        ({"M": tsolve.eye(3, dtype=DOUBLE)}, TypeError, "float64"),
+        ({"k": 4}, ValueError, "at most 3"),
+        ({"k": 0}, ValueError, "k must"),
+        ({"k": 1.0}, TypeError, "k must"),
+        ({"which": "LM"}, ValueError, "'smallest' or 'largest'"),
+        ({"which": "largest", "sigma": 1}, ValueError, "does not go with"),
+        ({"sigma": 1j}, TypeError, "real number"),
+        ({"sigma": np.nan}, ValueError, "finite"),
+        ({"x0": torch.ones(3)}, ValueError, "x0 must have shape"),
+        ({"rtol": -1}, ValueError, "rtol"),
+    ],
+)
+def test_bad_input(changes, error, words):
+    with pytest.raises(error, match=words):
+        tsolve.eigsh(**{"A": sparse(INDEFINITE), "k": 1} | changes)

@@ -1,0 +1,54 @@
+"""Bases that are orthonormal in the inner product of M. Their small matrices are kept on the host."""
+
+import torch
+from torch import Tensor
+
+from .pencil import NOT_DEFINITE, Pencil
+
+_MOST_PASSES = 8
+
+
+def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, H and R with W = V H + Q R, where Q is orthonormal and orthogonal to V. Where W lacks rank, Q is random.
+
+    Block Gram-Schmidt alternates with normalising by the eigenvectors of the Gram matrix (Stathopoulos and Wu, 2002),
+    until a pass has removed little. The first pass skips V's columns before `first`, along which W is only rounding.
+    """
+    H = torch.zeros(V.shape[1], W.shape[1], dtype=W.dtype)
+    R = torch.eye(W.shape[1], dtype=W.dtype)
+    for done in range(_MOST_PASSES):
+        if (part := V[:, (start := 0 if done else first) :]).shape[1]:
+            coefficients = part.mH @ pencil.mass(W)
+            W = torch.addmm(W, part, coefficients, alpha=-1)
+            H[start:] += coefficients.cpu() @ R
+        gram = (W.mH @ pencil.mass(W)).cpu()
+        squares = gram.diagonal().real
+        if (squares < 0).any():
+            raise ValueError(NOT_DEFINITE)
+        if (is_lost := squares <= (pencil.eps**2 if done else 0)).any():
+            W = torch.where(is_lost.to(W.device), pencil.random(W.shape[1]), W)
+            W, R = W / pencil.mass_norms(W).where(is_lost.to(W.device), 1), R * ~is_lost[:, None]
+            continue
+        norms = squares.sqrt()
+        spectrum, U = torch.linalg.eigh(gram / norms / norms[:, None])
+        if spectrum[0] < -(pencil.eps**0.5):
+            raise ValueError(NOT_DEFINITE)
+        roots = spectrum.clamp(min=pencil.eps).sqrt()
+        W, R = W @ (U / roots / norms[:, None]).to(W.device), (roots[:, None] * U.mH * norms) @ R
+        if done and spectrum[0] * squares.min() > 0.25:
+            return W, H, R
+    raise ValueError(f"{NOT_DEFINITE} to working precision")
+
+
+def whole_space(pencil: Pencil) -> Tensor:
+    identity = torch.eye(pencil.n, dtype=pencil.like.dtype, device=pencil.like.device)
+    return orthonormalised(pencil, identity, identity[:, :0])[0]
+
+
+def rayleigh_ritz(pencil: Pencil, X: Tensor) -> tuple[Tensor, Tensor]:
+    """The best pairs in the span of a nearly orthonormal X, in ascending order."""
+    mass, stiffness = torch.stack((X.mH @ pencil.mass(X), X.mH @ (pencil.A @ X))).cpu()
+    squares, U = torch.linalg.eigh(mass)
+    normaliser = U * squares.clamp(min=pencil.eps).rsqrt()
+    values, vectors = torch.linalg.eigh(normaliser.mH @ stiffness @ normaliser)
+    return values.to(X.device), X @ (normaliser @ vectors).to(X.device)

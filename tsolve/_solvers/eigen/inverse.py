@@ -1,0 +1,89 @@
+"""(A − σM)⁻¹, and by Sylvester's law of inertia the number of eigenvalues below σ."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._kernels.multifrontal.layout import Kind
+from ..._sparse.matrix import SparseMatrix
+from ..direct.analysis import Matching, analysis_for, first_matching
+from ..direct.multifrontal import Multifrontal
+from .pencil import Pencil
+
+_THE_SYSTEM = np.ones(1, bool)
+
+# Backward errors: one that needs no refinement, and the most that refinement or a count can bear.
+_EXACT, _STABLE = 1e-13, 1e-8
+
+
+class Inverse(NamedTuple):
+    shift: float
+    apply: Callable[[Tensor], Tensor]
+
+
+class _Factors:
+    """Of D K D, whose pivots can be compared whatever the units of the unknowns."""
+
+    def __init__(self, K: SparseMatrix, D: Tensor, kind: Kind, matching: Matching, *, renew: bool = False) -> None:
+        structure, self._D = K.pattern._structure, D
+        values = (K.values * D[structure.rows] * D[structure.cols])[None]
+        self.scaled = Multifrontal(analysis_for(structure, values, matching, renew=renew), kind, structure, values)
+
+    @property
+    def pivots(self) -> Tensor:
+        return self.scaled.numbers.pivots.real
+
+    def solve(self, B: Tensor) -> Tensor:
+        side = torch.mul(B.mT, self._D, out=B.new_empty(B.mT.shape))
+        return self.scaled.solve(side[None], _THE_SYSTEM, adjoint=False)[0].mul_(self._D).mT
+
+
+def cholesky_factors(K: SparseMatrix) -> _Factors | None:
+    """None unless K is positive definite."""
+    if not ((diagonal := K.diagonal().real) > 0).all():
+        return None
+    factors = _Factors(K, diagonal.rsqrt(), Kind.DEFINITE, Matching.NONE)
+    return factors if (factors.pivots >= Kind.DEFINITE.zero_pivot).all() else None
+
+
+def _stable_factors(K: SparseMatrix, D: Tensor) -> tuple[_Factors, float] | None:
+    """With their backward error. Static pivots may fail even with a new matching, and do if K is singular."""
+    first = first_matching(K.pattern._structure, is_general=False, has_zero_diagonal=bool((K.diagonal() == 0).any()))
+    for matching, renew in (first, False), (Matching.PAIRS, True):
+        factors = _Factors(K, D, Kind.HERMITIAN, matching, renew=renew)
+        error = float(factors.scaled.backward_errors(_THE_SYSTEM)[0])
+        if error <= _STABLE and not factors.scaled.has_replaced_pivots(_THE_SYSTEM)[0]:
+            return factors, error
+    return None
+
+
+def _stored(pencil: Pencil, shift: float) -> SparseMatrix:
+    K = pencil.shifted(shift)
+    assert isinstance(K, SparseMatrix)
+    return K
+
+
+def inverse_below(pencil: Pencil, shift: float) -> Inverse | None:
+    """None unless the shift is below every eigenvalue."""
+    factors = cholesky_factors(_stored(pencil, shift))
+    return None if factors is None else Inverse(shift, factors.solve)
+
+
+def inverse_at(pencil: Pencil, shift: float) -> Inverse | None:
+    if (found := _stable_factors(K := _stored(pencil, shift), pencil.weights[:, 0])) is None:
+        return inverse_below(pencil, shift)
+    factors, error = found
+
+    def apply(B: Tensor) -> Tensor:
+        X = factors.solve(B)
+        return X if error <= _EXACT else X + factors.solve(B - K @ X)
+
+    return Inverse(shift, apply)
+
+
+def count_below(pencil: Pencil, shift: float) -> int | None:
+    found = _stable_factors(_stored(pencil, shift), pencil.weights[:, 0])
+    return None if found is None else int(torch.count_nonzero(found[0].pivots < 0))

@@ -1,0 +1,68 @@
+"""Block Lanczos with full reorthogonalisation and thick restarts (Wu and Simon, 2000), on (A − σM)⁻¹ M.
+
+That operator is self-adjoint in the inner product of M. Its eigenvalues are θ = 1 / (λ − σ), so those nearest to the
+shift are its largest, and converge first.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .basis import orthonormalised, whole_space
+from .inverse import Inverse
+from .pencil import Pencil
+
+
+class RitzPairs(NamedTuple):
+    """On the host, with the nearest to the shift first."""
+
+    offsets: Tensor
+    """λ − σ."""
+    errors: Tensor
+    """The norm of each residual, over |θ|."""
+    coefficients: Tensor
+
+
+class Lanczos:
+    def __init__(self, pencil: Pencil, inverse: Inverse, start: Tensor, capacity: int) -> None:
+        self._pencil, self._inverse = pencil, inverse
+        self.size, self._coupled_from = 0, 0
+        if capacity + start.shape[1] >= pencil.n:
+            self._next, capacity = whole_space(pencil), pencil.n
+        else:
+            self._next = orthonormalised(pencil, start, start[:, :0])[0]
+        self._basis = start.new_empty(capacity, pencil.n).mT
+        self._projection = torch.zeros(capacity, capacity, dtype=start.dtype)
+        self._coupling = self._projection.new_zeros(1, self._next.shape[1])
+
+    @property
+    def is_full(self) -> bool:
+        return self.size + self._next.shape[1] > self._basis.shape[1]
+
+    def step(self) -> None:
+        pencil, start, end = self._pencil, self.size, self.size + self._next.shape[1]
+        self._basis[:, start:end], basis = self._next, self._basis[:, :end]
+        # The scale keeps θ and its square in range.
+        W = self._inverse.apply(pencil.mass(self._next) * pencil.scale)
+        if end == pencil.n:
+            self._projection = (basis.mH @ pencil.mass(W)).cpu()
+        else:
+            self._next, H, self._coupling = orthonormalised(pencil, W, basis, self._coupled_from)
+            self._projection[:end, start:end] = H
+        self.size, self._coupled_from = end, start
+
+    def ritz_pairs(self) -> RitzPairs:
+        thetas, vectors = torch.linalg.eigh(self._projection[: self.size, : self.size], "U")
+        order = thetas.abs().argsort(descending=True)
+        thetas, vectors = thetas[order], vectors[:, order]
+        residuals = torch.linalg.vector_norm(self._coupling @ vectors[-self._coupling.shape[1] :], dim=0)
+        return RitzPairs(self._pencil.scale / thetas, (residuals / thetas.abs()).nan_to_num(), vectors)
+
+    def vectors(self, coefficients: Tensor) -> Tensor:
+        return self._basis[:, : self.size] @ coefficients.to(self._basis.device)
+
+    def restart(self, ritz: RitzPairs, kept: int) -> None:
+        self._basis[:, :kept] = self.vectors(ritz.coefficients[:, :kept])
+        self._projection.zero_().diagonal()[:kept] = self._pencil.scale / ritz.offsets[:kept]
+        self.size, self._coupled_from = kept, 0

@@ -1,0 +1,102 @@
+"""The two matrices of A x = λ M x, stored or matrix-free, and how well a pair satisfies them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..._kernels.probes import probe
+from ..._operators.functions import rounding_allowance
+from ..._operators.matrix_free import LinearOperator
+from ..._sparse.constructors import diags
+from ..._sparse.matrix import SparseMatrix
+
+Matrix = SparseMatrix | LinearOperator
+
+NOT_DEFINITE = "M must be positive definite, but is not"
+
+
+def column_norms(X: Tensor) -> Tensor:
+    """Also where the squares would overflow or underflow."""
+    largest = X.abs().amax(0)
+    return largest * torch.linalg.vector_norm(X / largest.where(largest > 0, 1), dim=0)
+
+
+def magnitudes(A: Matrix, X: Tensor) -> Tensor:
+    """|A||X|. Without entries, random signs on X stop the cancellation in A X almost as well."""
+    if isinstance(A, SparseMatrix):
+        return A.with_values(A.values.abs()) @ X.abs()
+    return torch.stack([(A @ (X * probe(X.mT, seed)[:, None])).abs() for seed in range(2)]).mean(0)
+
+
+def is_hermitian(A: Matrix, like: Tensor, precision: torch.dtype) -> bool:
+    """Up to the rounding of that precision. `like` is like a vector."""
+    u, v, allowed = probe(like, 0), probe(like, 1), rounding_allowance(precision)
+    if isinstance(A, SparseMatrix):
+        sizes = magnitudes(A, u) + magnitudes(A.mH, u)
+        return not ((A @ u - A.mH @ u).abs() > allowed * sizes).any()
+    terms = torch.stack((u.conj() * (A @ v), -(A @ u).conj() * v), 1)
+    return not terms.sum().abs() > allowed * column_norms(terms).sum()
+
+
+class Pencil:
+    def __init__(self, A: Matrix, M: Matrix | None, like: Tensor) -> None:
+        """M is None for the identity. `like` is like a vector."""
+        self.A, self.M, self.like, self.n = A, M, like, like.shape[0]
+        self.has_entries = not isinstance(A, LinearOperator) and not isinstance(M, LinearOperator)
+        self.eps = torch.finfo(like.dtype).eps
+        self._generator = torch.Generator(like.device).manual_seed(0)
+
+    def mass(self, X: Tensor) -> Tensor:
+        return X if self.M is None else self.M @ X
+
+    def mass_norms(self, X: Tensor) -> Tensor:
+        return torch.linalg.vecdot(X, self.mass(X), dim=0).real.abs().sqrt()
+
+    def shifted(self, shift: float) -> Matrix:
+        """A − σM."""
+        A, M = self.A, diags(torch.ones_like(self.like)) if self.M is None else self.M
+        if isinstance(A, SparseMatrix) and isinstance(M, SparseMatrix):
+            return A - M * shift
+        return LinearOperator(lambda x: A @ x - shift * self.mass(x), (self.n, self.n), hermitian=True)
+
+    def random(self, columns: int) -> Tensor:
+        return self.mixtures(self.n, columns).mul_(self._units)
+
+    def mixtures(self, rows: int, columns: int) -> Tensor:
+        """From a generator of its own, so that results repeat and the user's random streams are not disturbed."""
+        return self.like.new_empty(rows, columns).uniform_(-1, 1, generator=self._generator)
+
+    def terms(self, X: Tensor, values: Tensor) -> Tensor:
+        """The size of what is summed in each entry of A X − M X Λ."""
+        return magnitudes(self.A, X) + values.abs() * (X.abs() if self.M is None else magnitudes(self.M, X))
+
+    @functools.cached_property
+    def _row_sizes(self) -> tuple[Tensor, Tensor]:
+        """Of A and M, taken so that they scale like the diagonal when the unknowns change their units."""
+        u = self._units
+        return magnitudes(self.A, u) / u.real, u.real if self.M is None else magnitudes(self.M, u) / u.real
+
+    @functools.cached_property
+    def _units(self) -> Tensor:
+        """A column with the natural size of each unknown, as M's diagonal shows it."""
+        diagonal = self.M.diagonal() if isinstance(self.M, SparseMatrix) else torch.ones_like(self.like)
+        return diagonal.real.rsqrt().to(self.like.dtype)[:, None]
+
+    @functools.cached_property
+    def scale(self) -> float:
+        """About the largest eigenvalue that a typical row gives, whatever a few penalties add."""
+        ratios = torch.div(*self._row_sizes)
+        return float(ratios[ratios > 0].median()) if (ratios > 0).any() else 1.0
+
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        """For the rows of a residual, so that their units do not matter."""
+        of_A, of_M = self._row_sizes
+        return (of_A + self.scale * of_M).rsqrt()
+
+    def backward_errors(self, values: Tensor, X: Tensor) -> Tensor:
+        """Each pair's residual, relative to its terms. A null vector may have none, so λ counts as a little above 0."""
+        residual = self.A @ X - self.mass(X) * values
+        sizes = values.abs() + 1e-6 * values.abs().max() + self.eps**0.5 * self.scale
+        return column_norms(self.weights * residual) / column_norms(self.weights * self.terms(X, sizes))

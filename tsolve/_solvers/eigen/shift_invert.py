@@ -1,0 +1,142 @@
+"""Shift-invert: Lanczos finds the pairs, their true residuals check them, and inertia shows that none is missing."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ..._kernels.interface import Status
+from . import complement, shifts
+from .basis import rayleigh_ritz
+from .goal import Goal, Pairs, count_up_to_gap
+from .inverse import Inverse, count_below
+from .lanczos import Lanczos, RitzPairs
+from .pencil import Pencil
+
+_DEFAULT_STEPS, _MOST_SHIFTS, _MOST_CORRECTIONS, _MOST_SEARCHES = 2000, 8, 4, 4
+
+# Where in a gap to count. Any of these may fail by being an eigenvalue of a part of the matrix.
+_PLACES_IN_GAP = (0.382, 0.211, 0.573)
+
+
+class ShiftInvert:
+    def __init__(self, pencil: Pencil, goal: Goal, inverse: Inverse) -> None:
+        self._pencil, self._goal, self._inverse = pencil, goal, inverse
+        self._steps, self._shifts_left = 0, _MOST_SHIFTS * pencil.has_entries
+        self._budget = _DEFAULT_STEPS if goal.max_iterations is None else goal.max_iterations
+        self._resolution = 64 * pencil.eps * pencil.scale
+
+    def run(self, guess: Tensor | None) -> Pairs:
+        """A block finds no more copies of an eigenvalue than it has columns. So without inertia to show that one is
+        missing, it has a column for every pair."""
+        pencil, goal = self._pencil, self._goal
+        width = (8 if goal.k < 64 else 16) if pencil.has_entries else goal.k + 2
+        for _ in range(_MOST_SEARCHES):
+            offsets, X, has_converged = self._search(self._start(guess, width))
+            pairs = self._refined(offsets, X)
+            if not has_converged:
+                pairs.status = Status.ITERATION_LIMIT
+            if pairs.status > Status.ROUNDING_FLOOR or not pencil.has_entries:
+                return pairs
+            missing = self._missing(offsets, X.shape[1])
+            if not missing:
+                pairs.is_unconfirmed = missing is None
+                return pairs
+            guess, width = pairs.vectors, max(2 * width, min(X.shape[1] + missing, goal.most) + 2)
+        pairs.status = Status.STAGNATED
+        return pairs
+
+    def _start(self, guess: Tensor | None, width: int) -> Tensor:
+        """A few random columns, and mixtures of the guess. Their Krylov space soon separates it again."""
+        start = self._pencil.random(width := min(width, self._pencil.n))
+        if guess is not None and (guess.shape[1] > width - 2 or guess.shape[1] < self._goal.k):
+            mixed = guess @ self._pencil.mixtures(guess.shape[1], width)
+            return mixed if guess.shape[1] >= self._goal.k else torch.cat((mixed[:, :1], start[:, 1:]), 1)
+        if guess is not None:
+            start[:, : guess.shape[1]] = guess
+        return start
+
+    def _search(self, start: Tensor) -> tuple[Tensor, Tensor, bool]:
+        """λ − σ for all Ritz pairs from the nearest on, the vectors of those to keep, and whether they converged."""
+        pencil, goal, width = self._pencil, self._goal, start.shape[1]
+        capacity = max(4 * goal.k + 12 * width, goal.most + 6 * width)
+        lanczos, due = Lanczos(pencil, self._inverse, start, capacity), goal.k + 2 * width
+        while True:
+            lanczos.step()
+            self._steps += 1
+            is_spent = self._steps >= self._budget and lanczos.size >= goal.k
+            if not (lanczos.size >= due or lanczos.is_full or is_spent):
+                continue
+            ritz = lanczos.ritz_pairs()
+            count, has_converged = self._progress(ritz)
+            if not is_spent and self._has_moved_shift(ritz, count, has_converged):
+                lanczos, due = Lanczos(pencil, self._inverse, start, capacity), goal.k + 2 * width
+            elif has_converged or is_spent:
+                return ritz.offsets, lanczos.vectors(ritz.coefficients[:, :count]), has_converged
+            else:
+                if lanczos.is_full:
+                    lanczos.restart(ritz, (count + capacity - width) // 2)
+                due = max(lanczos.size * 21 // 20, 2 * goal.k)
+
+    def _progress(self, ritz: RitzPairs) -> tuple[int, bool]:
+        """How many pairs to keep, and whether they have converged. The next one must show where the gap ends."""
+        goal, distances, least = self._goal, ritz.offsets.abs(), self._goal.k
+        if goal.target is not None:  # The shift may be beside the target.
+            aside = goal.target - self._inverse.shift
+            reach = (ritz.offsets - aside).abs().kthvalue(goal.k).values + abs(aside)
+            least = max(least, int((distances <= reach).sum()))
+        count = count_up_to_gap(distances, least, least + goal.most - goal.k, self._resolution) or least
+        has_converged = bool((ritz.errors[:count] <= max(goal.rtol / 4, self._pencil.eps)).all())
+        if count == len(distances):
+            return count, count == self._pencil.n
+        gap = 1 - float(distances[count - 1] / distances[count])
+        return count, has_converged and bool(ritz.errors[count] <= max(gap / 4, goal.rtol, self._pencil.eps))
+
+    def _has_moved_shift(self, ritz: RitzPairs, count: int, has_converged: bool) -> bool:
+        is_interior = self._goal.target is not None
+        if not self._shifts_left or (has_converged and not shifts.is_too_near(ritz, count)):
+            return False
+        if (better := shifts.better(self._pencil, self._inverse.shift, ritz, count, is_interior=is_interior)) is None:
+            return False
+        self._inverse, self._shifts_left = better, self._shifts_left - 1
+        return True
+
+    def _refined(self, offsets: Tensor, X: Tensor) -> Pairs:
+        """(A − σM)⁻¹ times a pair's true residual estimates its error in any units, and also corrects it."""
+        pencil, inverse, rtol = self._pencil, self._inverse, self._goal.rtol
+        values, beyond = (inverse.shift + offsets.to(X.device)).tensor_split([X.shape[1]])
+        error = math.inf
+        for _ in range(_MOST_CORRECTIONS):
+            MX = pencil.mass(X)
+            correction = inverse.apply(pencil.A @ X - MX * values)
+            before, error = error, float(pencil.mass_norms(correction - X @ (MX.mH @ correction)).max())
+            values, X = rayleigh_ritz(pencil, X - correction)
+            residuals = pencil.backward_errors(values, X)
+            is_stable = float(residuals.max()) <= max(rtol, 1000 * pencil.eps)
+            if is_stable and (error <= rtol or error > before / 2):
+                break
+        status = Status.CONVERGED if error <= rtol else Status.ROUNDING_FLOOR
+        status = status if is_stable and error <= max(rtol, 0.01) else Status.BREAKDOWN
+        solve_outside = functools.partial(complement.with_inverse, pencil, inverse)
+        return Pairs(values, X, residuals, status, self._steps, error, beyond[:2], solve_outside)
+
+    def _missing(self, offsets: Tensor, count: int) -> int | None:
+        """How many more eigenvalues than were found lie as near to the shift. None if the factors cannot tell."""
+        pencil, shift, distances = self._pencil, self._inverse.shift, [0.0, *offsets.abs().tolist()]
+        if count == pencil.n:
+            return 0
+        # In a cluster without end, any of its vectors will do. So count what comes before it.
+        while count and distances[count + 1] - distances[count] <= self._resolution + 1e-9 * distances[count]:
+            count -= 1
+        inner = distances[count]
+        outer = min(distances[count + 1], 2 * inner + pencil.scale) if count else distances[1]
+        for place in _PLACES_IN_GAP if count else (0.999, 0.99):
+            radius = inner + place * (outer - inner)
+            if radius <= self._resolution and not count:
+                return 0
+            upper = count_below(pencil, shift + radius)
+            lower = 0 if self._goal.target is None else count_below(pencil, shift - radius)
+            if upper is not None and lower is not None and upper - lower >= count:
+                return upper - lower - count
+        return None
