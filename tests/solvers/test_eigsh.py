@@ -198,7 +198,8 @@ def test_real_matrices_as_scipy(name, sigma, data, device):
     if name == "bcsstk16":  # It has 74 unit rows, and ARPACK can miss copies of their eigenvalue.
         expected = np.ones(10)
     else:
-        expected = np.sort(scipy.sparse.linalg.eigsh(A.to_scipy("csr").tocsc(), 10, sigma=sigma or 0)[0])
+        shift = 5.7e9 if name == "shallow_water1" else sigma or 0  # From zero, ARPACK takes minutes on that one.
+        expected = np.sort(scipy.sparse.linalg.eigsh(A.to_scipy("csr").tocsc(), 10, sigma=shift)[0])
     np.testing.assert_allclose(values, expected, rtol=1e-8, atol=1e-15 * float(A.values.abs().max()))
 
 

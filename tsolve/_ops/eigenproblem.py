@@ -186,7 +186,7 @@ class Eigenproblem:
         values, X, (k, target, *_) = pairs.values, pairs.vectors, self._goal
         first = 0 if target is None else int((values - target).abs().topk(k, largest=False).indices.min())
         eps = torch.finfo(self._precision).eps * (1 if is_single(self._precision) else 32)
-        margins = eps * (X.abs() * pencil.terms(X, values)).sum(0) + 1e-9 * values.abs() + pencil.eps * pencil.scale
+        margins = eps * pencil.rounding_of(values, X) + 1e-9 * values.abs() + pencil.eps * pencil.scale
         is_apart = values.diff() > margins[1:] + margins[:-1]
         clusters = torch.cat((is_apart.new_ones(1), is_apart)).cumsum(0)
         goes_on = ((values[:, None] - pairs.beyond).abs() <= 2 * margins[:, None]).any(1)

@@ -7,21 +7,37 @@ from .pencil import NOT_DEFINITE, Pencil
 
 _MOST_PASSES = 8
 
+# In units of rounding.
+_ORTHONORMAL = 64
+
+
+def inner_products(X: Tensor, Y: Tensor) -> Tensor:
+    """Xᴴ Y. In this order BLAS is fastest for a narrow Y, and X needs no conjugated copy."""
+    return (Y.mH @ X).mH
+
+
+def combined(X: Tensor, coefficients: Tensor) -> Tensor:
+    """X times the coefficients, with each column contiguous."""
+    return (coefficients.to(X.device).mT @ X.mT).mT
+
 
 def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Q, H and R with W = V H + Q R, where Q is orthonormal and orthogonal to V. Where W lacks rank, Q is random.
 
     Block Gram-Schmidt alternates with normalising by the eigenvectors of the Gram matrix (Stathopoulos and Wu, 2002),
     until a pass has removed little. The first pass skips V's columns before `first`, along which W is only rounding.
+    W is overwritten.
     """
     H = torch.zeros(V.shape[1], W.shape[1], dtype=W.dtype)
     R = torch.eye(W.shape[1], dtype=W.dtype)
     for done in range(_MOST_PASSES):
         if (part := V[:, (start := 0 if done else first) :]).shape[1]:
-            coefficients = part.mH @ pencil.mass(W)
-            W = torch.addmm(W, part, coefficients, alpha=-1)
+            coefficients = inner_products(part, pencil.mass(W))
+            W.mT.addmm_(coefficients.mT, part.mT, alpha=-1)
             H[start:] += coefficients.cpu() @ R
         gram = (W.mH @ pencil.mass(W)).cpu()
+        if done and (gram - torch.eye(len(gram))).abs().max() <= _ORTHONORMAL * pencil.eps:
+            return W, H, R
         squares = gram.diagonal().real
         if (squares < 0).any():
             raise ValueError(NOT_DEFINITE)
@@ -34,7 +50,7 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
         if spectrum[0] < -(pencil.eps**0.5):
             raise ValueError(NOT_DEFINITE)
         roots = spectrum.clamp(min=pencil.eps).sqrt()
-        W, R = W @ (U / roots / norms[:, None]).to(W.device), (roots[:, None] * U.mH * norms) @ R
+        W, R = combined(W, U / roots / norms[:, None]), (roots[:, None] * U.mH * norms) @ R
         if done and spectrum[0] * squares.min() > 0.25:
             return W, H, R
     raise ValueError(f"{NOT_DEFINITE} to working precision")

@@ -51,9 +51,12 @@ def cholesky_factors(K: SparseMatrix) -> _Factors | None:
 
 def _stable_factors(K: SparseMatrix, D: Tensor) -> tuple[_Factors, float] | None:
     """With their backward error. Static pivots may fail even with a new matching, and do if K is singular."""
-    first = first_matching(K.pattern._structure, is_general=False, has_zero_diagonal=bool((K.diagonal() == 0).any()))
-    for matching, renew in (first, False), (Matching.PAIRS, True):
-        factors = _Factors(K, D, Kind.HERMITIAN, matching, renew=renew)
+    diagonal = K.diagonal().real
+    first = first_matching(K.pattern._structure, is_general=False, has_zero_diagonal=bool((diagonal == 0).any()))
+    # A nearly definite K can do without pivoting, and then keeps the tiny pivots of an ill-conditioned one.
+    unpivoted = [(Kind.DEFINITE, Matching.NONE, False)] * bool((diagonal > 0).all())
+    for kind, matching, renew in (Kind.HERMITIAN, first, False), *unpivoted, (Kind.HERMITIAN, Matching.PAIRS, True):
+        factors = _Factors(K, D, kind, matching, renew=renew)
         error = float(factors.scaled.backward_errors(_THE_SYSTEM)[0])
         if error <= _STABLE and not factors.scaled.has_replaced_pivots(_THE_SYSTEM)[0]:
             return factors, error
@@ -74,7 +77,7 @@ def inverse_below(pencil: Pencil, shift: float) -> Inverse | None:
 
 def inverse_at(pencil: Pencil, shift: float) -> Inverse | None:
     if (found := _stable_factors(K := _stored(pencil, shift), pencil.weights[:, 0])) is None:
-        return inverse_below(pencil, shift)
+        return None
     factors, error = found
 
     def apply(B: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .basis import orthonormalised, whole_space
+from .basis import combined, orthonormalised, whole_space
 from .inverse import Inverse
 from .pencil import Pencil
 
@@ -31,7 +31,7 @@ class Lanczos:
         if capacity + start.shape[1] >= pencil.n:
             self._next, capacity = whole_space(pencil), pencil.n
         else:
-            self._next = orthonormalised(pencil, start, start[:, :0])[0]
+            self._next = orthonormalised(pencil, start.clone(), start[:, :0])[0]
         self._basis = start.new_empty(capacity, pencil.n).mT
         self._projection = torch.zeros(capacity, capacity, dtype=start.dtype)
         self._coupling = self._projection.new_zeros(1, self._next.shape[1])
@@ -43,8 +43,7 @@ class Lanczos:
     def step(self) -> None:
         pencil, start, end = self._pencil, self.size, self.size + self._next.shape[1]
         self._basis[:, start:end], basis = self._next, self._basis[:, :end]
-        # The scale keeps θ and its square in range.
-        W = self._inverse.apply(pencil.mass(self._next) * pencil.scale)
+        W = self._inverse.apply(pencil.mass(self._next)).mul_(pencil.scale)  # That keeps θ and its square in range.
         if end == pencil.n:
             self._projection = (basis.mH @ pencil.mass(W)).cpu()
         else:
@@ -60,7 +59,7 @@ class Lanczos:
         return RitzPairs(self._pencil.scale / thetas, (residuals / thetas.abs()).nan_to_num(), vectors)
 
     def vectors(self, coefficients: Tensor) -> Tensor:
-        return self._basis[:, : self.size] @ coefficients.to(self._basis.device)
+        return combined(self._basis[:, : self.size], coefficients)
 
     def restart(self, ritz: RitzPairs, kept: int) -> None:
         self._basis[:, :kept] = self.vectors(ritz.coefficients[:, :kept])

@@ -22,6 +22,10 @@ def column_norms(X: Tensor) -> Tensor:
     return largest * torch.linalg.vector_norm(X / largest.where(largest > 0, 1), dim=0)
 
 
+def _squared(X: Tensor) -> Tensor:
+    return (X.abs() if X.is_complex() else X).square()
+
+
 def magnitudes(A: Matrix, X: Tensor) -> Tensor:
     """|A||X|. Without entries, random signs on X stop the cancellation in A X almost as well."""
     if isinstance(A, SparseMatrix):
@@ -67,10 +71,6 @@ class Pencil:
         """From a generator of its own, so that results repeat and the user's random streams are not disturbed."""
         return self.like.new_empty(rows, columns).uniform_(-1, 1, generator=self._generator)
 
-    def terms(self, X: Tensor, values: Tensor) -> Tensor:
-        """The size of what is summed in each entry of A X − M X Λ."""
-        return magnitudes(self.A, X) + values.abs() * (X.abs() if self.M is None else magnitudes(self.M, X))
-
     @functools.cached_property
     def _row_sizes(self) -> tuple[Tensor, Tensor]:
         """Of A and M, taken so that they scale like the diagonal when the unknowns change their units."""
@@ -95,8 +95,16 @@ class Pencil:
         of_A, of_M = self._row_sizes
         return (of_A + self.scale * of_M).rsqrt()
 
+    def rounding_of(self, values: Tensor, X: Tensor) -> Tensor:
+        """A bound on |x|ᵀ(|A| + |λ||M|)|x|: how far each eigenvalue moves for a relative change of 1 in the entries."""
+        of_A, of_M = torch.cat(self._row_sizes, 1).mT @ _squared(X)
+        return of_A + values.abs() * of_M
+
     def backward_errors(self, values: Tensor, X: Tensor) -> Tensor:
         """Each pair's residual, relative to its terms. A null vector may have none, so λ counts as a little above 0."""
-        residual = self.A @ X - self.mass(X) * values
-        sizes = values.abs() + 1e-6 * values.abs().max() + self.eps**0.5 * self.scale
-        return column_norms(self.weights * residual) / column_norms(self.weights * self.terms(X, sizes))
+        weights = self.weights / self.scale**0.5
+        residual = (self.A @ X).addcmul_(self.mass(X), values, value=-1).mul_(weights)
+        rows = torch.cat((self._row_sizes[0], self.scale * self._row_sizes[1]), 1) * weights
+        of_A, of_M = (rows.square().mT @ _squared(X)).sqrt()
+        sizes = (values.abs() + 1e-6 * values.abs().max()) / self.scale + self.eps**0.5
+        return _squared(residual).sum(0).sqrt() / (of_A + sizes * of_M)

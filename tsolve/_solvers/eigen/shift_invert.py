@@ -106,12 +106,13 @@ class ShiftInvert:
         """(A − σM)⁻¹ times a pair's true residual estimates its error in any units, and also corrects it."""
         pencil, inverse, rtol = self._pencil, self._inverse, self._goal.rtol
         values, beyond = (inverse.shift + offsets.to(X.device)).tensor_split([X.shape[1]])
-        error = math.inf
+        X, error = X.contiguous(), math.inf
         for _ in range(_MOST_CORRECTIONS):
             MX = pencil.mass(X)
-            correction = inverse.apply(pencil.A @ X - MX * values)
-            before, error = error, float(pencil.mass_norms(correction - X @ (MX.mH @ correction)).max())
-            values, X = rayleigh_ritz(pencil, X - correction)
+            correction = inverse.apply((pencil.A @ X).addcmul_(MX, values, value=-1)).contiguous()
+            outside = correction.addmm(X, MX.mH @ correction, alpha=-1)
+            before, error = error, float(pencil.mass_norms(outside).max())
+            values, X = rayleigh_ritz(pencil, X.sub_(correction))
             residuals = pencil.backward_errors(values, X)
             is_stable = float(residuals.max()) <= max(rtol, 1000 * pencil.eps)
             if is_stable and (error <= rtol or error > before / 2):
