@@ -21,6 +21,8 @@ from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices import members
 from .._sparse.indices.structure import Orientation, Structure
+from .._sparse.matrix import SparseMatrix
+from .._sparse.pattern import Pattern
 from .functions import LinearMap, VectorMap, checked
 from .matrix_free import MatrixFree
 from .protocol import Form, Operator
@@ -242,6 +244,21 @@ class DampedOperator(Operator):
             return self._shorten(y)
         length = self.layout.long_side
         return self._shorten(y[..., :length]).addcmul_(self.damp, y[..., length:])
+
+    @property
+    def has_entries(self) -> bool:  # type: ignore[override]
+        return isinstance(self._form, Structure)
+
+    @property
+    def memory(self) -> dict[Any, Any]:
+        """What A's pattern keeps. A LinearOperator has none."""
+        return self._form.by_rows.kept if isinstance(self._form, Structure) else {}
+
+    def tall_matrix(self) -> SparseMatrix:
+        """M without the damp. The members of a batch of different patterns are along its diagonal."""
+        assert isinstance(self._form, Structure)
+        matrix = SparseMatrix(Pattern._around(self._form, torch.int64), self._values)
+        return matrix.mH if self.layout.is_wide else matrix
 
     def with_scaled_columns(self, factors: Tensor) -> "DampedOperator":
         """M · diag(factors), for its products alone."""

@@ -44,8 +44,8 @@ class Fit(NamedTuple):
 class Pseudoinverse:
     """It lives as long as M's values, and so serves the derivatives too. It keeps no reference to M."""
 
-    def __init__(self, M: DampedOperator, options: Options) -> None:
-        self._options, self._scaling = options, Scaling(M, options)
+    def __init__(self, M: DampedOperator, options: Options, *, may_eliminate: bool = True) -> None:
+        self._options, self._scaling, self._may_eliminate = options, Scaling(M, options), may_eliminate
         self._eliminations: dict[int, tuple[Elimination, Elimination]] = {}
         self._is_direct = np.zeros((len(M.scale), 1), bool)
         """Whether elimination has met the tolerance, so that LSMR need not be tried again."""
@@ -64,7 +64,7 @@ class Pseudoinverse:
             return Fit(run.x, run.r + idle, run.status, run.iterations, run.error)
 
         fit, (height, width) = self._by_scaled_lsmr(M, b, adjoint, exact_residual), M.shape
-        if height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
+        if self._may_eliminate and height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
             is_cheap = len(b) * height * width**2 <= _LITTLE_WORK and len(b) * width <= _FEW_STEPS
             is_wanted = (scaling.is_uneven & (fit.status > 0)) | (self._is_very_stiff & is_cheap)
             systems = np.flatnonzero(is_wanted.any(1)).tolist()

@@ -25,7 +25,7 @@ from ..messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
 from ..options import Options
 from ..protocol import LinearSolver, Problem, Result, Task, table_of
 from .lsmr import LSMR
-from .pseudoinverse import Pseudoinverse
+from .routes import Routes
 
 _BETTER_CONDITION = "raise damp, or bring the weights of A's rows and columns closer together"
 _FLOOR_WARNING = (
@@ -59,10 +59,10 @@ class AugmentedSolver(LinearSolver):
         """`whole` is False if A and damp need no derivative. The block with M⁺M⁺ᴴ then counts as zero."""
         self._options, self._whole = options, whole
 
-    def setup(self, symbolic: None, A: DampedOperator) -> Pseudoinverse:
-        return Pseudoinverse(A, self._options)
+    def setup(self, symbolic: None, A: DampedOperator) -> Routes:
+        return Routes(A, self._options)
 
-    def solve(self, state: Pseudoinverse, problem: Problem) -> Result:
+    def solve(self, state: Routes, problem: Problem) -> Result:
         M, b, options = problem.A, plain(problem.b), self._options
         unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
         is_finite = M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
