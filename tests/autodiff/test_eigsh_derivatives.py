@@ -138,6 +138,7 @@ def test_a_symmetric_function_of_repeated_eigenvalues_has_a_gradient_and_its_hes
     [
         (lambda values, X: values[1], 3, "tells apart"),
         (lambda values, X: X[:20, 1].square().sum(), 3, "tells apart"),
+        (lambda values, X: 300 * values[0] + values[1], 3, "tells apart"),
         (lambda values, X: values.sum(), 2, "only some pairs"),
         (lambda values, X: X[:20].square().sum(), 2, "only some pairs"),
     ],
@@ -151,6 +152,20 @@ def test_a_loss_without_a_derivative_raises(loss, k, words, dtype):
 def test_a_simple_pair_has_a_gradient_beside_a_cluster_that_k_cuts():
     f, x = on_a_square(lambda values, X: values[0] + X[:20, 0].sum(), 2, 14)
     assert torch.autograd.gradcheck(f, x.requires_grad_(), fast_mode=True)
+
+
+def test_a_second_derivative_at_a_nearly_repeated_eigenvalue_gives_a_warning():
+    f, x = on_a_square(of_the_subspace, 3, 6)
+    x += 1e-6 * torch.rand_like(x)
+    assert_near(torch.func.grad(f)(x), torch.func.grad(f)(torch.ones_like(x)), 1e-4)
+    with pytest.warns(tsolve.PrecisionWarning, match="nearly equal"):
+        torch.autograd.functional.vhp(f, x, x)
+
+
+def test_the_lowest_eigenvalue_of_a_fine_mesh_has_a_gradient_in_single_precision():
+    extra = torch.zeros(6000, requires_grad=True)
+    tsolve.eigsh(gallery.poisson((6000,), dtype=torch.float32) + tsolve.diags(extra), 2).eigenvalues[0].backward()
+    assert_near(extra.grad, (torch.arange(1, 6001) * torch.pi / 6001).sin() ** 2 * 2 / 6001, 1e-5)
 
 
 def test_the_phase_of_a_complex_vector_has_no_derivative():

@@ -89,6 +89,7 @@ def hard_matrices():
         "zero": identity * 0,
         "twenty equal parts": tsolve.block_diag(*[small] * 20),
         "twelve free parts": tsolve.block_diag(*[free_grid(6)] * 12),
+        "low rank": sparse((tall := torch.randn(400, 3, dtype=DOUBLE)) @ tall.T),
         "diagonal": tsolve.diags(torch.arange(400, dtype=DOUBLE)),
     }
 
@@ -113,6 +114,37 @@ def test_hard_spectra_of_operators(name):
 def test_sigma_may_be_an_eigenvalue(name, sigma, k, device):
     A = hard_matrices()[name].to(device)
     assert_pairs(tsolve.eigsh(A, k, sigma=sigma), A, k, sigma=sigma)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_k_may_cut_a_repeated_eigenvalue_on_either_side_of_sigma(sign):
+    A = gallery.poisson((12, 12), dtype=DOUBLE)
+    assert_pairs(tsolve.eigsh(A, 6, sigma=4 + 0.15 * sign), A, 6, sigma=4 + 0.15 * sign)
+
+
+def test_the_largest_beside_an_outlier():
+    A = gallery.poisson((200,), dtype=DOUBLE) + tsolve.diags(1e6 * (torch.arange(200) == 0).double())
+    assert_pairs(tsolve.eigsh(A, 3, which="largest"), A, 3, which="largest")
+
+
+def test_a_free_body_has_three_rigid_motions_and_the_modes_of_the_dense_pencil(device):
+    """A plane truss with a consistent mass matrix, in pascals and kilograms."""
+    points = torch.rand(150, 2, dtype=DOUBLE)
+    bars = torch.stack(
+        (torch.arange(150).repeat_interleave(6), torch.cdist(points, points).argsort()[:, 1:7].flatten()), 1
+    )
+    along = torch.nn.functional.normalize(points[bars].diff(dim=1)[:, 0])
+    strain, pattern = (
+        torch.cat((-along, along), 1),
+        tsolve.Pattern.from_elements((2 * bars[..., None] + torch.arange(2)).flatten(1), 300),
+    )
+    K = tsolve.SparseMatrix(pattern, (2e11 * strain[:, :, None] * strain[:, None]).flatten()).to(device)
+    M = tsolve.SparseMatrix(
+        pattern, (1300 * torch.kron(1 + torch.eye(2), torch.eye(2))).double().flatten().repeat(len(bars))
+    ).to(device)
+    values, X = tsolve.eigsh(K, 8, M=M)
+    assert_pairs((values, X), K, 8, M)
+    assert values[:3].abs().max() < 1e-9 * values[7]
 
 
 @pytest.mark.parametrize("n", [1, 2, 40])

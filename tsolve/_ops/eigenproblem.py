@@ -29,7 +29,7 @@ from .solver import Solver
 _REASONS = {
     Status.ITERATION_LIMIT: "it reached max_iterations",
     Status.STAGNATED: "the factors count more eigenvalues in that range than it finds",
-    Status.BREAKDOWN: "rounding errors leave them no digits. Use double precision, or ask for fewer",
+    Status.BREAKDOWN: "rounding errors decide some of them. Ask for fewer, give a sigma among them, or raise rtol",
     Status.NON_FINITE: "A, M or x0 holds NaN or Inf",
 }
 
@@ -184,9 +184,11 @@ class Eigenproblem:
     def _run_of(self, pencil: Pencil, pairs: Pairs) -> _Run:
         """Eigenvalues are in one cluster if rounding the user's numbers could have made their difference."""
         values, X, (k, target, *_) = pairs.values, pairs.vectors, self._goal
-        first = 0 if target is None else int((values - target).abs().topk(k, largest=False).indices.min())
-        eps = torch.finfo(self._precision).eps * (1 if is_single(self._precision) else 32)
-        margins = eps * pencil.rounding_of(values, X) + 1e-9 * values.abs() + pencil.eps * pencil.scale
+        first = 0 if target is None else int((values - target).abs().unfold(0, k, 1).sum(1).argmin())
+        rounding, largest = pencil.rounding_of(values, X), torch.cat((values, pairs.beyond)).abs().max()
+        margins = 32 * torch.finfo(torch.float64).eps * rounding + 1e-9 * values.abs() + pencil.eps * pencil.scale
+        if is_single(self._precision):  # Its rounding could move the lowest eigenvalues of a fine mesh anywhere.
+            margins += (torch.finfo(self._precision).eps * rounding).clamp(max=1e-3 * largest)
         is_apart = values.diff() > margins[1:] + margins[:-1]
         clusters = torch.cat((is_apart.new_ones(1), is_apart)).cumsum(0)
         goes_on = ((values[:, None] - pairs.beyond).abs() <= 2 * margins[:, None]).any(1)

@@ -9,21 +9,28 @@ import torch
 from torch import Tensor
 
 from .._solvers.call_site import CallSite
+from .._sparse.errors import PrecisionWarning
 from .._sparse.operands import is_single
 from .._torch import autograd
 from .._torch.internals import bare
 
 _TELLS_APART = (
-    "this loss has no derivative: it tells apart the eigenpairs of a repeated eigenvalue, or depends on the phase of "
-    "a complex eigenvector. Make it symmetric in those eigenvalues, and a function of the space that the vectors span."
+    "eigsh cannot differentiate this loss: it tells apart the pairs of a repeated eigenvalue, or depends on the phase "
+    "of a complex vector. It may use the space that those vectors span, and a symmetric function of those eigenvalues. "
+    "To weigh the vectors by them, or for a second derivative, use their mean."
 )
 _CUT = (
     "this loss has no derivative: it depends on a repeated eigenvalue of which k takes only some pairs. Choose a k "
     "that takes them all."
 )
 _FORWARD = (
-    "some eigenvalues are repeated. Their tangents are right only for a loss that is symmetric in them and depends "
-    "only on the space that their vectors span. Forward mode cannot check that, and reverse mode does."
+    "some eigenvalues are repeated, and forward mode cannot check the loss as reverse mode does. A first derivative is "
+    "right if the loss is symmetric in them and uses only the space that their vectors span. A second one is right if "
+    "it uses only that space and their mean."
+)
+_NEARLY_REPEATED = (
+    "two eigenvalues are nearly equal, so a second derivative through their vectors loses twice the digits that they "
+    "share."
 )
 
 
@@ -35,19 +42,23 @@ class Guard:
     """For one result. `clusters` is as in `Unknowns`."""
 
     def __init__(self, site: CallSite) -> None:
-        self.site = site
-        # A derivative's cotangent for the vectors is only one term of a sum, and need not be invariant by itself.
-        self.checks_vectors = True
+        self.site, self._has_near_pair = site, False
+        self._is_first_pass = True
+        """Whether no derivative through the vectors exists yet that could be differentiated again."""
 
     def __call__(self, values: Tensor, vectors: Tensor, clusters: Tensor) -> tuple[Tensor, Tensor]:
+        # The relative error of a second derivative is about ε over the square of the relative gap.
+        is_near = values.detach().diff() <= (2e-3 if is_single(values.dtype) else 4e-5) * values.detach().abs()[1:]
+        self._has_near_pair = _anywhere(is_near & (clusters.diff() != 0))
         return _Checked.apply(self, values, clusters), _Checked.apply(self, vectors, clusters)
 
     def check(self, result: Tensor, clusters: Tensor, cotangent: Tensor) -> None:
-        is_inside, eps = clusters[:, None] == clusters, torch.finfo(result.dtype).eps
+        eps = torch.finfo(result.dtype).eps
         if result.ndim == 1:
-            sizes, tolerance = cotangent.abs(), eps ** (1 / 3)
-            asymmetry, allowed = (cotangent[:, None] - cotangent).abs(), tolerance * sizes.max()
-        elif self.checks_vectors:
+            sizes, tolerance = cotangent.abs(), eps**0.5
+            asymmetry = (cotangent[:, None] - cotangent).abs()
+            allowed = eps ** (1 / 3) * sizes + tolerance * sizes.max()
+        elif self._is_first_pass:  # A later cotangent is only one term of a sum, and need not be invariant by itself.
             # Turning the vectors by exp(S) changes the loss by Re⟨Xᴴ X̄, S⟩, which must vanish for every skew S.
             lengths, sizes = (torch.linalg.vector_norm(each, dim=0) for each in (result, cotangent))
             turning, tolerance = result.mH @ cotangent, 2e-5 if is_single(result.dtype) else 1e-6
@@ -56,8 +67,13 @@ class Guard:
             return
         if _anywhere((clusters < 0) & (sizes > tolerance * sizes.max())):
             raise RuntimeError(_CUT)
-        if _anywhere(is_inside & (asymmetry > allowed)):
+        if _anywhere((clusters[:, None] == clusters) & (asymmetry > allowed)):
             raise RuntimeError(_TELLS_APART)
+
+    def note_pass_through_vectors(self, *, is_recorded: bool) -> None:
+        if self._has_near_pair and not self._is_first_pass:
+            self.site.warn(_NEARLY_REPEATED, PrecisionWarning)
+        self._is_first_pass &= not is_recorded
 
 
 class _Checked(autograd.Primitive):
@@ -88,14 +104,15 @@ class _Checked(autograd.Primitive):
             autograd.on_each_slice(checked, cotangent, cotangent)
         else:
             ctx.guard.check(result, clusters, cotangent.detach())
-        if result.ndim == 2 and torch.is_grad_enabled():
-            ctx.guard.checks_vectors = False
+        if result.ndim == 2:
+            ctx.guard.note_pass_through_vectors(is_recorded=torch.is_grad_enabled())
         return None, cotangent, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, __: None) -> Tensor:
         with autograd.primals(ctx.saved_tensors) as (result, clusters):
-            ctx.guard.checks_vectors = False
-            if result.ndim == 1 and (_anywhere(clusters < 0) or _anywhere(clusters.diff() == 0)):
+            if result.ndim == 2:
+                ctx.guard.note_pass_through_vectors(is_recorded=True)
+            elif _anywhere(clusters < 0) or _anywhere(clusters.diff() == 0):
                 ctx.guard.site.warn(_FORWARD, RuntimeWarning)
             return tangent.clone()

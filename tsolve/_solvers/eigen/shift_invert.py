@@ -25,7 +25,14 @@ class ShiftInvert:
         self._pencil, self._goal, self._inverse = pencil, goal, inverse
         self._steps, self._shifts_left = 0, _MOST_SHIFTS * pencil.has_entries
         self._budget = _DEFAULT_STEPS if goal.max_iterations is None else goal.max_iterations
-        self._resolution = 64 * pencil.eps * pencil.scale
+
+    @property
+    def _resolution(self) -> float:
+        """Of the distances from the shift."""
+        return 64 * self._pencil.eps * (self._pencil.scale + abs(self._inverse.shift))
+
+    def _are_level(self, nearer: float, farther: float) -> bool:
+        return farther - nearer <= self._resolution + 1e-9 * nearer
 
     def run(self, guess: Tensor | None) -> Pairs:
         """A block finds no more copies of an eigenvalue than it has columns. So without inertia to show that one is
@@ -87,7 +94,10 @@ class ShiftInvert:
             reach = (ritz.offsets - aside).abs().kthvalue(goal.k).values + abs(aside)
             least = max(least, int((distances <= reach).sum()))
         count = count_up_to_gap(distances, least, least + goal.most - goal.k, self._resolution) or least
-        has_converged = bool((ritz.errors[:count] <= max(goal.rtol / 4, self._pencil.eps)).all())
+        # Errors are relative to the distance, which an outlier can make far larger than the other eigenvalues.
+        sizes = (self._inverse.shift + ritz.offsets).abs() + self._pencil.scale
+        allowed = (goal.rtol / 4 * (sizes / distances).clamp(max=1)).clamp(min=self._pencil.eps)
+        has_converged = bool((ritz.errors <= allowed)[:count].all())
         if count == len(distances):
             return count, count == self._pencil.n
         gap = 1 - float(distances[count - 1] / distances[count])
@@ -106,12 +116,16 @@ class ShiftInvert:
         """(A − σM)⁻¹ times a pair's true residual estimates its error in any units, and also corrects it."""
         pencil, inverse, rtol = self._pencil, self._inverse, self._goal.rtol
         values, beyond = (inverse.shift + offsets.to(X.device)).tensor_split([X.shape[1]])
-        X, error = X.contiguous(), math.inf
+        edge = offsets[X.shape[1] - 1 :][:2].abs().tolist()
+        X, error, is_endless = X.contiguous(), math.inf, len(edge) == 2 and self._are_level(*edge)
         for _ in range(_MOST_CORRECTIONS):
             MX = pencil.mass(X)
             correction = inverse.apply((pencil.A @ X).addcmul_(MX, values, value=-1)).contiguous()
             outside = correction.addmm(X, MX.mH @ correction, alpha=-1)
-            before, error = error, float(pencil.mass_norms(outside).max())
+            errors = pencil.mass_norms(outside)
+            if is_endless:  # Rounding may turn a vector within its cluster, and that is no error.
+                errors = errors * (errors * (values - inverse.shift).abs() > self._resolution)
+            before, error = error, float(errors.max())
             values, X = rayleigh_ritz(pencil, X.sub_(correction))
             residuals = pencil.backward_errors(values, X)
             is_stable = float(residuals.max()) <= max(rtol, 1000 * pencil.eps)
@@ -128,16 +142,15 @@ class ShiftInvert:
         if count == pencil.n:
             return 0
         # In a cluster without end, any of its vectors will do. So count what comes before it.
-        while count and distances[count + 1] - distances[count] <= self._resolution + 1e-9 * distances[count]:
+        while count and self._are_level(distances[count], distances[count + 1]):
             count -= 1
         inner = distances[count]
         outer = min(distances[count + 1], 2 * inner + pencil.scale) if count else distances[1]
         for place in _PLACES_IN_GAP if count else (0.999, 0.99):
             radius = inner + place * (outer - inner)
-            if radius <= self._resolution and not count:
-                return 0
             upper = count_below(pencil, shift + radius)
             lower = 0 if self._goal.target is None else count_below(pencil, shift - radius)
             if upper is not None and lower is not None and upper - lower >= count:
                 return upper - lower - count
-        return None
+        # No eigenvalue can be noticeably nearer than a cluster that is all but at the shift.
+        return 0 if not count and outer <= 1e6 * self._resolution else None

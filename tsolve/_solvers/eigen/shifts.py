@@ -54,7 +54,9 @@ def better(pencil: Pencil, shift: float, ritz: RitzPairs, count: int, *, is_inte
     if is_interior or count == len(distances):
         return None
     # The smallest eigenvalue is probably within its residual of the first Ritz value.
-    depth = max(distances[count] - nearest, 2 * nearest * float(ritz.errors[0]), _FIRST_DEPTH * pencil.scale)
+    depth = max(
+        distances[count] - nearest, 2 * nearest * float(ritz.errors[0]), _FIRST_DEPTH * (pencil.scale + abs(shift))
+    )
     while _TOO_FAR * depth < nearest:
         if (inverse := inverse_below(pencil, shift + nearest - depth)) is not None:
             return inverse
