@@ -40,6 +40,7 @@ nav:
       - direct.md
       - triangular.md
       - lstsq.md
+      - eigenproblems.md
       - nonlinear.md
       - backends.md
       - layers.md

@@ -7,7 +7,9 @@ import darcy_inversion
 import darcy_newton
 import helmholtz_inversion
 import hyperelastic_identification
+import lowest_frequency
 import pytest
+import surface_spectrum
 import topology_optimisation
 import topology_optimisation_3d
 import torch
@@ -123,3 +125,32 @@ def test_the_hyperelastic_forces_are_the_energy_s_gradient_and_the_root_s_gradie
 def test_the_hyperelastic_identification_finds_the_spots(run):
     (error,) = run(hyperelastic_identification, "error in log μ", "--size=10", "--steps=20")
     assert error < 50
+
+
+def test_the_lowest_frequency_and_its_gradient(device):
+    design = (0.3 + 0.7 * torch.rand(12, 6, dtype=torch.float64)).to(device)
+    K, M = lowest_frequency.matrices(design)
+    root = M.values.rsqrt()
+    expected = torch.linalg.eigvalsh(root[:, None] * K.to_dense() * root)[0].sqrt()
+    assert_near(lowest_frequency.lowest_mode(design)[0], expected, 1e-9)
+    assert_gradient(lambda design: lowest_frequency.lowest_mode(design)[0], design, 1e-4)
+
+
+def test_the_design_raises_the_lowest_frequency(run):
+    first, *_, last = run(lowest_frequency, "frequency", "--length=30", "--height=10", "--steps=20")
+    assert last > 1.5 * first
+
+
+def test_a_sphere_has_the_spectrum_of_its_harmonics_and_a_gradient_for_its_vertices(device):
+    points, triangles = (each.to(device) for each in surface_spectrum.sphere(400))
+
+    def spectrum(points):
+        return surface_spectrum.Surface(triangles).spectrum(points)[0]
+
+    assert_near(spectrum(points)[:15], points.new_tensor([2] * 3 + [6] * 5 + [12] * 7), 0.05)
+    assert_gradient(lambda points: spectrum(points).log().sum(), surface_spectrum.peanut(points), 1e-6)
+
+
+def test_the_surface_approaches_the_spectrum(run):
+    first, *_, last = run(surface_spectrum, "error in the eigenvalues", "--vertices=150", "--steps=40")
+    assert last < 0.4 * first

@@ -122,6 +122,12 @@ def test_k_may_cut_a_repeated_eigenvalue_on_either_side_of_sigma(sign):
     assert_pairs(tsolve.eigsh(A, 6, sigma=4 + 0.15 * sign), A, 6, sigma=4 + 0.15 * sign)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_nearest_to_sigma_wins_though_the_shift_had_to_move(sign):
+    A = tsolve.diags(torch.arange(-150, 150, dtype=DOUBLE) + 1e-5 * sign * (torch.arange(300) != 150))
+    assert_pairs(tsolve.eigsh(A, 4, sigma=0), A, 4, sigma=0)
+
+
 def test_the_largest_beside_an_outlier():
     A = gallery.poisson((200,), dtype=DOUBLE) + tsolve.diags(1e6 * (torch.arange(200) == 0).double())
     assert_pairs(tsolve.eigsh(A, 3, which="largest"), A, 3, which="largest")

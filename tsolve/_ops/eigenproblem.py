@@ -174,7 +174,7 @@ class Eigenproblem:
         if pairs.status > Status.ROUNDING_FLOOR:
             self.complaint = _REASONS[pairs.status]
         elif pairs.status == Status.ROUNDING_FLOOR and self._raises:
-            digits = round(-math.log10(max(pairs.error, torch.finfo(self._precision).eps)))
+            digits = int(-math.log10(max(pairs.error, torch.finfo(self._precision).eps)))
             message = f"rounding errors leave the eigenpairs with about {digits} digits"
             self.site.warn(f"eigsh is short of rtol={self._goal.rtol:g}: {message}.", PrecisionWarning)
         if pairs.is_unconfirmed:

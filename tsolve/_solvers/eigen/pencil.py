@@ -102,9 +102,10 @@ class Pencil:
 
     def backward_errors(self, values: Tensor, X: Tensor) -> Tensor:
         """Each pair's residual, relative to its terms. A null vector may have none, so λ counts as a little above 0."""
-        weights = self.weights / self.scale**0.5
-        residual = (self.A @ X).addcmul_(self.mass(X), values, value=-1).mul_(weights)
-        rows = torch.cat((self._row_sizes[0], self.scale * self._row_sizes[1]), 1) * weights
-        of_A, of_M = (rows.square().mT @ _squared(X)).sqrt()
-        sizes = (values.abs() + 1e-6 * values.abs().max()) / self.scale + self.eps**0.5
+        scale = max(self.scale, float(values.abs().min()))
+        rows = torch.cat((self._row_sizes[0] / scale, self._row_sizes[1]), 1)
+        weights = rows.sum(1, keepdim=True).rsqrt()
+        residual = (self.A @ X).addcmul_(self.mass(X), values, value=-1).mul_(weights / scale)
+        of_A, of_M = ((rows * weights).square().mT @ _squared(X)).sqrt()
+        sizes = (values.abs() + 1e-6 * values.abs().max()) / scale + self.eps**0.5
         return _squared(residual).sum(0).sqrt() / (of_A + sizes * of_M)

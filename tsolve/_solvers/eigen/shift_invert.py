@@ -83,16 +83,12 @@ class ShiftInvert:
                 return ritz.offsets, lanczos.vectors(ritz.coefficients[:, :count]), has_converged
             else:
                 if lanczos.is_full:
-                    lanczos.restart(ritz, (count + capacity - width) // 2)
+                    lanczos.restart(ritz, min((count + capacity - width) // 2, capacity - 2 * width))
                 due = max(lanczos.size * 21 // 20, 2 * goal.k)
 
     def _progress(self, ritz: RitzPairs) -> tuple[int, bool]:
         """How many pairs to keep, and whether they have converged. The next one must show where the gap ends."""
-        goal, distances, least = self._goal, ritz.offsets.abs(), self._goal.k
-        if goal.target is not None:  # The shift may be beside the target.
-            aside = goal.target - self._inverse.shift
-            reach = (ritz.offsets - aside).abs().kthvalue(goal.k).values + abs(aside)
-            least = max(least, int((distances <= reach).sum()))
+        goal, distances, least = self._goal, ritz.offsets.abs(), self._least_count(ritz.offsets)
         count = count_up_to_gap(distances, least, least + goal.most - goal.k, self._resolution) or least
         # Errors are relative to the distance, which an outlier can make far larger than the other eigenvalues.
         sizes = (self._inverse.shift + ritz.offsets).abs() + self._pencil.scale
@@ -102,6 +98,17 @@ class ShiftInvert:
             return count, count == self._pencil.n
         gap = 1 - float(distances[count - 1] / distances[count])
         return count, has_converged and bool(ritz.errors[count] <= max(gap / 4, goal.rtol, self._pencil.eps))
+
+    def _least_count(self, offsets: Tensor) -> int:
+        """The shift may be beside the target. Then the pairs must include the k nearest to the target, and all that are
+        nearer to the shift than some point as near to the target as those."""
+        goal = self._goal
+        if goal.target is None:
+            return goal.k
+        aside = goal.target - self._inverse.shift
+        radius = (from_target := (offsets - aside).abs()).kthvalue(goal.k).values
+        last_wanted = (from_target <= radius + self._resolution).nonzero()[goal.k - 1]
+        return max(int(last_wanted) + 1, int((offsets.abs() < radius + abs(aside) - self._resolution).sum()))
 
     def _has_moved_shift(self, ritz: RitzPairs, count: int, has_converged: bool) -> bool:
         is_interior = self._goal.target is not None
@@ -136,10 +143,17 @@ class ShiftInvert:
         solve_outside = functools.partial(complement.with_inverse, pencil, inverse)
         return Pairs(values, X, residuals, status, self._steps, error, beyond[:2], solve_outside)
 
+    def _are_at_target(self, offsets: Tensor) -> bool:
+        """Then none can be nearer."""
+        goal, shift = self._goal, self._inverse.shift
+        return (
+            goal.target is not None and int(((offsets + shift - goal.target).abs() <= self._resolution).sum()) >= goal.k
+        )
+
     def _missing(self, offsets: Tensor, count: int) -> int | None:
         """How many more eigenvalues than were found lie as near to the shift. None if the factors cannot tell."""
         pencil, shift, distances = self._pencil, self._inverse.shift, [0.0, *offsets.abs().tolist()]
-        if count == pencil.n:
+        if count == pencil.n or self._are_at_target(offsets):
             return 0
         # In a cluster without end, any of its vectors will do. So count what comes before it.
         while count and self._are_level(distances[count], distances[count + 1]):
