@@ -136,9 +136,8 @@ def plate(rng: Generator, scale: float) -> System:
     return System.of("definite", [root @ root], [rng.normal(size=shape)])
 
 
-def poses(rng: Generator, scale: float) -> System:
-    """16 sets of normal equations for a robot's path, which has a loop closure wherever it passes an earlier pose."""
-    count = max(8, round(5000 * scale))
+def pose_jacobians(rng: Generator, count: int) -> Callable[[], sp.sparray]:
+    """For a robot's path, which has a loop closure wherever it passes an earlier pose. Each call draws new weights."""
     path = rng.normal(size=(count, 2)).cumsum(0)
     closures = np.stack((np.arange(count), KDTree(path).query(path, [4])[1][:, 0]), 1)
     edges = np.concatenate((np.arange(count - 1)[:, None] + [0, 1], closures))
@@ -147,12 +146,19 @@ def poses(rng: Generator, scale: float) -> System:
     levers = np.pad(np.diff(path[edges], axis=1), ((0, 0), (0, 0), (0, 1)))
     blocks[:, 0, :3, 3:] = np.cross(np.eye(3), levers)
 
-    def normal_equations() -> sp.sparray:
+    def jacobian() -> sp.sparray:
         weighted = (rng.normal(size=(len(edges), 1, 6, 6)) @ blocks).reshape(-1, 6, 6)
-        J = sp.bsr_array((weighted, edges.ravel(), 2 * np.arange(len(edges) + 1)), (6 * len(edges), 6 * count))
-        return (J.T @ J).tocsr() + 1e-4 * sp.eye_array(6 * count)
+        return sp.bsr_array((weighted, edges.ravel(), 2 * np.arange(len(edges) + 1)), (6 * len(edges), 6 * count))
 
-    return System.of("definite", [normal_equations() for _ in range(16)], rng.normal(size=(16, 6 * count)))
+    return jacobian
+
+
+def poses(rng: Generator, scale: float) -> System:
+    """16 sets of normal equations for one pose graph."""
+    count = max(8, round(5000 * scale))
+    jacobian = pose_jacobians(rng, count)
+    matrices = [(J.T @ J).tocsr() + 1e-4 * sp.eye_array(6 * count) for J in (jacobian() for _ in range(16))]
+    return System.of("definite", matrices, rng.normal(size=(16, 6 * count)))
 
 
 def _depth_in_layer(positions: np.ndarray, size: int, thickness: int) -> np.ndarray:

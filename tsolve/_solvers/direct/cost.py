@@ -69,6 +69,17 @@ def multifrontal_time(A: StoredOperator, workload: Workload, symmetry: Symmetry)
     return rates_on(place).time(workload, share * analysis.entries, share * analysis.multiply_adds, analysis.steps)
 
 
+def cholesky_time(structure: Structure, values: Tensor, workload: Workload, repeats: int = 1) -> float:
+    """To factor that often and solve once. It is infinite if all those factors would not fit in memory."""
+    analysis = analysis_for(structure, None, Matching.NONE)
+    sizes = analysis, Kind.DEFINITE, repeats * workload.systems, values.itemsize
+    if (place := place_to_factor(*sizes, values.device)) == HOST:
+        needed = bytes_to_factor(*sizes, HOST)
+        if not (memory.is_negligible(needed) or fits_on_host(needed)):
+            return math.inf
+    return rates_on(place).time(workload, analysis.entries, repeats * analysis.multiply_adds, analysis.steps)
+
+
 def _in_each_factor(structure: Structure, values: Tensor) -> tuple[float, float]:
     """The entries and multiply-adds of one system, with pivots on the diagonal."""
     if _is_tiny(structure):

@@ -28,15 +28,15 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
     until a pass has removed little. The first pass skips V's columns before `first`, along which W is only rounding.
     W is overwritten.
     """
-    H = torch.zeros(V.shape[1], W.shape[1], dtype=W.dtype)
-    R = torch.eye(W.shape[1], dtype=W.dtype)
+    H = torch.zeros(V.shape[1], W.shape[1], dtype=W.dtype, device="cpu")
+    R = identity = torch.eye(W.shape[1], dtype=W.dtype, device="cpu")
     for done in range(_MOST_PASSES):
         if (part := V[:, (start := 0 if done else first) :]).shape[1]:
             coefficients = inner_products(part, pencil.mass(W))
             W.mT.addmm_(coefficients.mT, part.mT, alpha=-1)
             H[start:] += coefficients.cpu() @ R
         gram = (W.mH @ pencil.mass(W)).cpu()
-        if done and (gram - torch.eye(len(gram))).abs().max() <= _ORTHONORMAL * pencil.eps:
+        if done and (gram - identity).abs().max() <= _ORTHONORMAL * pencil.eps:
             return W, H, R
         squares = gram.diagonal().real
         if (squares < 0).any():

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
-from ..._kernels.multifrontal.layout import Kind
 from ..._sparse.matrix import SparseMatrix
 from ..direct import cost
-from ..direct.analysis import Matching, analysis_for
-from ..direct.placing import HOST, bytes_to_factor, place_to_factor
 from ..info import Record
 from ..protocol import Workload
 from . import shifts
@@ -72,11 +69,6 @@ def _are_factors_too_dear(pencil: Pencil, goal: Goal) -> bool:
     assert isinstance(K, SparseMatrix)
     if K.pattern.nnz < _WORTH_COMPARING or not (K.diagonal().real > 0).all():
         return False
-    analysis = analysis_for(K.pattern._structure, None, Matching.NONE)
-    sizes = analysis, Kind.HERMITIAN, 2, K.values.itemsize
-    place = place_to_factor(*sizes, K.device)
-    if place == HOST and not cost.fits_on_host(bytes_to_factor(*sizes, HOST)):
-        return True
-    workload = Workload(pencil.n, K.pattern.nnz, 1, 100 + 4 * goal.k, K.dtype.is_complex, K.device == HOST)
-    by_factors = cost.rates_on(place).time(workload, analysis.entries, 2 * analysis.multiply_adds, analysis.steps)
+    workload = Workload(pencil.n, K.pattern.nnz, 1, 100 + 4 * goal.k, K.dtype.is_complex, K.values.is_cpu)
+    by_factors = cost.cholesky_time(K.pattern._structure, K.values, workload, repeats=2)
     return by_factors > _PRODUCTS_A_VECTOR * workload._replace(columns=goal.k + 4).product_time()

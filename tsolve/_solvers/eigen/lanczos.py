@@ -33,7 +33,7 @@ class Lanczos:
         else:
             self._next = orthonormalised(pencil, start.clone(), start[:, :0])[0]
         self._basis = start.new_empty(capacity, pencil.n).mT
-        self._projection = torch.zeros(capacity, capacity, dtype=start.dtype)
+        self._projection = torch.zeros(capacity, capacity, dtype=start.dtype, device="cpu")
         self._coupling = self._projection.new_zeros(1, self._next.shape[1])
 
     @property

@@ -20,7 +20,6 @@ from ..._sparse.matrix import SparseMatrix
 from ..direct import cost
 from ..direct.analysis import Matching, analysis_for
 from ..direct.multifrontal import Multifrontal
-from ..direct.placing import HOST, bytes_to_factor, place_to_factor
 from ..goal import highest_floor
 from ..protocol import Workload
 from .pseudoinverse import Fit
@@ -44,13 +43,8 @@ def _multiplications(structure: Structure) -> int:
 
 
 def _is_affordable(N: SparseMatrix) -> bool:
-    analysis, copies = analysis_for(N.pattern._structure, None, Matching.NONE), len(N.values)
-    sizes = analysis, Kind.DEFINITE, copies, N.values.itemsize
-    if (place := place_to_factor(*sizes, N.device)) == HOST and not cost.fits_on_host(bytes_to_factor(*sizes, HOST)):
-        return False
-    workload = Workload(N.shape[-1], N.pattern.nnz, copies, 1, N.dtype.is_complex, N.device == HOST)
-    time = cost.rates_on(place).time(workload, analysis.entries, analysis.multiply_adds, analysis.steps)
-    return time <= _MOST_PRODUCTS * workload.product_time()
+    workload = Workload(N.shape[-1], N.pattern.nnz, len(N.values), 1, N.dtype.is_complex, N.values.is_cpu)
+    return cost.cholesky_time(N.pattern._structure, N.values, workload) <= _MOST_PRODUCTS * workload.product_time()
 
 
 def _norms(*vectors: Tensor) -> Reals:
