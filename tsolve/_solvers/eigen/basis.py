@@ -21,6 +21,13 @@ def combined(X: Tensor, coefficients: Tensor) -> Tensor:
     return (coefficients.to(X.device).mT @ X.mT).mT
 
 
+def _subtract_product(W: Tensor, X: Tensor, coefficients: Tensor) -> None:
+    if W.shape[1] == 1:  # On CUDA, addmm_ takes a single row for a bias, and cuBLASLt may then refuse it.
+        W[:, 0].addmv_(X, coefficients[:, 0], alpha=-1)
+    else:
+        W.mT.addmm_(coefficients.mT, X.mT, alpha=-1)
+
+
 def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Q, H and R with W = V H + Q R, where Q is orthonormal and orthogonal to V. Where W lacks rank, Q is random.
 
@@ -33,7 +40,7 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
     for done in range(_MOST_PASSES):
         if (part := V[:, (start := 0 if done else first) :]).shape[1]:
             coefficients = inner_products(part, pencil.mass(W))
-            W.mT.addmm_(coefficients.mT, part.mT, alpha=-1)
+            _subtract_product(W, part, coefficients)
             H[start:] += coefficients.cpu() @ R
         gram = (W.mH @ pencil.mass(W)).cpu()
         if done and (gram - identity).abs().max() <= _ORTHONORMAL * pencil.eps:
