@@ -179,16 +179,18 @@ def test_the_units_of_the_unknowns_do_not_matter(device):
 def test_a_guess_saves_steps_and_keeps_the_signs():
     coefficient = 1 + torch.rand(40, 40, dtype=DOUBLE)
     _, X, cold = tsolve.eigsh_ex(gallery.poisson((40, 40), coefficient), 10)
-    _, Y, warm = tsolve.eigsh_ex(gallery.poisson((40, 40), coefficient + 1e-4), 10, x0=-X)
+    _, Y, warm = tsolve.eigsh_ex(gallery.poisson((40, 40), coefficient + 1e-4), 10, x0=-1e200 * X)
     assert warm.converged.all()
     assert warm.iterations[0] < cold.iterations[0]
     torch.testing.assert_close(Y, -X, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("as_given", [lambda A: A, operator], ids=["stored", "operator"])
-def test_a_guess_of_the_wrong_eigenvectors_misleads_nothing(as_given):
+@pytest.mark.parametrize("k", [3, 5, 8, 11, 20])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_guess_of_exact_eigenvectors_misleads_nothing(first, k, as_given):
     A = tsolve.diags(torch.arange(1, 301, dtype=DOUBLE))
-    assert_pairs(tsolve.eigsh(as_given(A), 8, x0=torch.eye(300, dtype=DOUBLE)[:, 1:9]), A, 8)
+    assert_pairs(tsolve.eigsh(as_given(A), k, x0=torch.eye(300, dtype=DOUBLE)[:, first : first + k]), A, k)
 
 
 @pytest.mark.parametrize("has_members", [False, True])

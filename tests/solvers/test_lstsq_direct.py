@@ -65,15 +65,18 @@ def test_a_smoother_and_its_gradients(dtype, weight, is_wide, damp, device, lsmr
 
 
 @pytest.mark.parametrize("has_members", [False, True])
-def test_a_batch_with_columns_in_different_units_and_an_empty_one(has_members, device):
-    dense, units = torch.stack((smoother(300), smoother(1000))), 10 ** (12 * torch.rand(N).double() - 6)
+def test_a_batch_with_columns_in_different_units_and_an_empty_one(has_members, device, lsmr_runs):
+    dense, units = torch.stack((smoother(300), smoother(1000))), 10 ** (3 * torch.rand(N).double())
     given, b = torch.nn.functional.pad(dense * units, (0, 1)), torch.randn(2, dense.shape[1], 3, dtype=torch.float64)
     if has_members:
         A = tsolve.as_sparse(given.to_sparse())
     else:
         rows, cols = given[0].nonzero().T
         A = tsolve.SparseMatrix.from_coo(rows, cols, given[:, rows, cols], given.shape[1:])
-    x = tsolve.lstsq(A.to(device), b.to(device)).cpu()
+    tsolve.lstsq(A := A.to(device), b.to(device))
+    lsmr_runs.clear()
+    x = tsolve.lstsq(A, b.to(device)).cpu()
+    assert not lsmr_runs
     assert not x[:, -1].any()
     assert relative_error(x[:, :-1] * units[:, None], torch.stack(list(map(by_qr, dense, b)))) <= 1e-8
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .pencil import NOT_DEFINITE, Pencil
+from .pencil import NOT_DEFINITE, Pencil, new_block
 
 _MOST_PASSES = 8
 
@@ -18,7 +18,7 @@ def inner_products(X: Tensor, Y: Tensor) -> Tensor:
 
 def combined(X: Tensor, coefficients: Tensor) -> Tensor:
     """X times the coefficients, with each column contiguous."""
-    return (coefficients.to(X.device).mT @ X.mT).mT
+    return torch.mm(coefficients.to(X.device).mT, X.mT, out=new_block(X, coefficients.shape[1], len(X))).mT
 
 
 def _subtract_product(W: Tensor, X: Tensor, coefficients: Tensor) -> None:
@@ -26,6 +26,11 @@ def _subtract_product(W: Tensor, X: Tensor, coefficients: Tensor) -> None:
         W[:, 0].addmv_(X, coefficients[:, 0], alpha=-1)
     else:
         W.mT.addmm_(coefficients.mT, X.mT, alpha=-1)
+
+
+def _renewed(pencil: Pencil, W: Tensor, R: Tensor, is_lost: Tensor) -> tuple[Tensor, Tensor]:
+    fresh = pencil.random(W.shape[1])
+    return torch.where(is_lost.to(W.device), fresh / pencil.mass_norms(fresh), W), R * ~is_lost[:, None]
 
 
 def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,9 +53,10 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
         squares = gram.diagonal().real
         if (squares < 0).any():
             raise ValueError(NOT_DEFINITE)
-        if (is_lost := squares <= (pencil.eps**2 if done else 0)).any():
-            W = torch.where(is_lost.to(W.device), pencil.random(W.shape[1]), W)
-            W, R = W / pencil.mass_norms(W).where(is_lost.to(W.device), 1), R * ~is_lost[:, None]
+        # Two passes bring out any real direction. What vanishes later is rounding that cannot leave an invariant space.
+        negligible = (0, pencil.eps**2, _ORTHONORMAL * pencil.eps)[min(done, 2)]
+        if (is_lost := squares <= negligible).any():
+            W, R = _renewed(pencil, W, R, is_lost)
             continue
         norms = squares.sqrt()
         spectrum, U = torch.linalg.eigh(gram / norms / norms[:, None])
@@ -60,6 +66,8 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
         W, R = combined(W, U / roots / norms[:, None]), (roots[:, None] * U.mH * norms) @ R
         if done and spectrum[0] * squares.min() > 0.25:
             return W, H, R
+        if done > 1 and (is_lost := spectrum <= negligible).any():
+            W, R = _renewed(pencil, W, R, is_lost)
     raise ValueError(f"{NOT_DEFINITE} to working precision")
 
 
@@ -74,4 +82,4 @@ def rayleigh_ritz(pencil: Pencil, X: Tensor) -> tuple[Tensor, Tensor]:
     squares, U = torch.linalg.eigh(mass)
     normaliser = U * squares.clamp(min=pencil.eps).rsqrt()
     values, vectors = torch.linalg.eigh(normaliser.mH @ stiffness @ normaliser)
-    return values.to(X.device), X @ (normaliser @ vectors).to(X.device)
+    return values.to(X.device), torch.mm(X, (normaliser @ vectors).to(X.device), out=new_block(X))

@@ -15,7 +15,7 @@ from .complement import BlockMap
 from .goal import Goal, Pairs
 from .inverse import Inverse, cholesky_factors
 from .lobpcg import lobpcg
-from .pencil import NOT_DEFINITE, Matrix, Pencil
+from .pencil import NOT_DEFINITE, Matrix, Pencil, unit_columns
 from .shift_invert import ShiftInvert
 
 IterativeInverse = Callable[[Matrix, float, bool], BlockMap]
@@ -34,7 +34,7 @@ _INNER_RTOL, _DEPTH = 0.1, 1e-8
 def eigenpairs(pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: IterativeInverse, record: Record) -> Pairs:
     if isinstance(pencil.M, SparseMatrix) and not (pencil.M.diagonal().real > 0).all():
         raise ValueError(NOT_DEFINITE)
-    record.method = "lobpcg"
+    record.method, guess = "lobpcg", None if guess is None else unit_columns(guess)
     if not pencil.has_entries and goal.target is None:
         return lobpcg(pencil, goal, lambda R: R, guess)
     if pencil.has_entries and goal.target is None and _are_factors_too_dear(pencil, goal):

@@ -11,7 +11,7 @@ from ..._kernels.multifrontal.layout import Kind
 from ..._sparse.matrix import SparseMatrix
 from ..direct.analysis import Matching, analysis_for, first_matching
 from ..direct.multifrontal import Multifrontal
-from .pencil import Pencil
+from .pencil import Pencil, new_block
 
 _THE_SYSTEM = np.ones(1, bool)
 
@@ -37,7 +37,7 @@ class _Factors:
         return self.scaled.numbers.pivots.real
 
     def solve(self, B: Tensor) -> Tensor:
-        side = torch.mul(B.mT, self._D, out=B.new_empty(B.mT.shape))
+        side = torch.mul(B.mT, self._D, out=new_block(B, *B.mT.shape))
         return self.scaled.solve(side[None], _THE_SYSTEM, adjoint=False)[0].mul_(self._D).mT
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .basis import combined, orthonormalised, whole_space
 from .inverse import Inverse
-from .pencil import Pencil
+from .pencil import Pencil, new_block
 
 
 class RitzPairs(NamedTuple):
@@ -32,7 +32,7 @@ class Lanczos:
             self._next, capacity = whole_space(pencil), pencil.n
         else:
             self._next = orthonormalised(pencil, start.clone(), start[:, :0])[0]
-        self._basis = start.new_empty(capacity, pencil.n).mT
+        self._basis = new_block(start, capacity, pencil.n).mT
         self._projection = torch.zeros(capacity, capacity, dtype=start.dtype, device="cpu")
         self._coupling = self._projection.new_zeros(1, self._next.shape[1])
 

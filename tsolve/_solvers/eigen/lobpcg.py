@@ -14,7 +14,7 @@ from ..._kernels.interface import Status
 from . import complement
 from .basis import orthonormalised, rayleigh_ritz, whole_space
 from .goal import Goal, Pairs, count_up_to_gap
-from .pencil import Pencil, column_norms
+from .pencil import Pencil, column_norms, unit_columns
 
 # Within this many roundings of its terms, a residual that does not halve in that many steps is at its floor.
 _NOISE, _PATIENCE = 200, 30
@@ -53,7 +53,7 @@ def lobpcg(pencil: Pencil, goal: Goal, precondition: complement.BlockMap, guess:
                 break
             best_step = step
         is_active = (errors > allowed) | ~(errors > allowed).any()
-        W = orthonormalised(pencil, _unit(precondition(R[:, is_active])), torch.cat((X, P), 1))[0]
+        W = orthonormalised(pencil, unit_columns(precondition(R[:, is_active])), torch.cat((X, P), 1))[0]
         values, X, AX, P, AP = _best_in(torch.cat((X, P, W), 1), torch.cat((AX, AP, pencil.A @ W), 1), width)
         step, is_fresh = step + 1, False
 
@@ -61,11 +61,6 @@ def lobpcg(pencil: Pencil, goal: Goal, precondition: complement.BlockMap, guess:
     solve_outside = functools.partial(complement.with_preconditioner, pencil, precondition)
     error = float(errors[:count].max())
     return Pairs(values[:count], X[:, :count], residuals, status, step, error, values[count:][:1], solve_outside)
-
-
-def _unit(W: Tensor) -> Tensor:
-    norms = column_norms(W)
-    return W / norms.where(norms > 0, 1)
 
 
 def _errors(pencil: Pencil, goal: Goal, values: Tensor, R: Tensor, MX: Tensor) -> tuple[int, Tensor, Tensor]:

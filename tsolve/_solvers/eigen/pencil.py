@@ -22,8 +22,23 @@ def column_norms(X: Tensor) -> Tensor:
     return largest * torch.linalg.vector_norm(X / largest.where(largest > 0, 1), dim=0)
 
 
+def unit_columns(X: Tensor) -> Tensor:
+    norms = column_norms(X)
+    return X / norms.where(norms > 0, 1)
+
+
+def new_block(like: Tensor, *shape: int) -> Tensor:
+    """On the host it has huge pages, since the first touch of small ones takes as long as filling them."""
+    if not like.is_cpu:
+        return like.new_empty(shape or like.shape)
+    from ..._kernels.cpu.memory import new_result
+
+    return new_result(like, shape or like.shape)
+
+
 def _squared(X: Tensor) -> Tensor:
-    return (X.abs() if X.is_complex() else X).square()
+    moduli = X.abs() if X.is_complex() else X
+    return torch.square(moduli, out=new_block(moduli))
 
 
 def magnitudes(A: Matrix, X: Tensor) -> Tensor:
@@ -55,7 +70,7 @@ class Pencil:
         return X if self.M is None else self.M @ X
 
     def mass_norms(self, X: Tensor) -> Tensor:
-        return torch.linalg.vecdot(X, self.mass(X), dim=0).real.abs().sqrt()
+        return torch.mul(X.conj(), self.mass(X), out=new_block(X)).sum(0).real.abs().sqrt()
 
     def shifted(self, shift: float) -> Matrix:
         """A − σM."""

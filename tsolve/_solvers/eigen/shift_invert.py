@@ -12,12 +12,20 @@ from .basis import rayleigh_ritz
 from .goal import Goal, Pairs, count_up_to_gap
 from .inverse import Inverse, count_below
 from .lanczos import Lanczos, RitzPairs
-from .pencil import Pencil
+from .pencil import Pencil, new_block
 
 _DEFAULT_STEPS, _MOST_SHIFTS, _MOST_CORRECTIONS, _MOST_SEARCHES = 2000, 8, 4, 4
 
 # Where in a gap to count. Any of these may fail by being an eigenvalue of a part of the matrix.
 _PLACES_IN_GAP = (0.382, 0.211, 0.573)
+
+
+def _width_for(pencil: Pencil, k: int) -> int:
+    """A block finds no more copies of an eigenvalue than it has columns. So without inertia to show that one is
+    missing, it has a column for every pair. Otherwise a wider block needs more columns in all, but each is cheaper."""
+    if not pencil.has_entries:
+        return k + 2
+    return (6 if pencil.like.is_cpu else 8) * (1 if k < 64 else 2)
 
 
 class ShiftInvert:
@@ -35,10 +43,8 @@ class ShiftInvert:
         return farther - nearer <= self._resolution + 1e-9 * nearer
 
     def run(self, guess: Tensor | None) -> Pairs:
-        """A block finds no more copies of an eigenvalue than it has columns. So without inertia to show that one is
-        missing, it has a column for every pair."""
         pencil, goal = self._pencil, self._goal
-        width = (8 if goal.k < 64 else 16) if pencil.has_entries else goal.k + 2
+        width = _width_for(pencil, goal.k)
         for _ in range(_MOST_SEARCHES):
             offsets, X, has_converged = self._search(self._start(guess, width))
             pairs = self._refined(offsets, X)
@@ -124,11 +130,11 @@ class ShiftInvert:
         pencil, inverse, rtol = self._pencil, self._inverse, self._goal.rtol
         values, beyond = (inverse.shift + offsets.to(X.device)).tensor_split([X.shape[1]])
         edge = offsets[X.shape[1] - 1 :][:2].abs().tolist()
-        X, error, is_endless = X.contiguous(), math.inf, len(edge) == 2 and self._are_level(*edge)
+        X, error, is_endless = new_block(X).copy_(X), math.inf, len(edge) == 2 and self._are_level(*edge)
         for _ in range(_MOST_CORRECTIONS):
             MX = pencil.mass(X)
-            correction = inverse.apply((pencil.A @ X).addcmul_(MX, values, value=-1)).contiguous()
-            outside = correction.addmm(X, MX.mH @ correction, alpha=-1)
+            correction = new_block(X).copy_(inverse.apply((pencil.A @ X).addcmul_(MX, values, value=-1)))
+            outside = torch.addmm(correction, X, MX.mH @ correction, alpha=-1, out=new_block(X))
             errors = pencil.mass_norms(outside)
             if is_endless:  # Rounding may turn a vector within its cluster, and that is no error.
                 errors = errors * (errors * (values - inverse.shift).abs() > self._resolution)

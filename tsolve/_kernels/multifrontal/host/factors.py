@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...cpu.memory import new_result
 from ...cpu.openmp import available_threads
 from ..analysis import Analysis
 from ..layout import PIVOT_BLOCK, Array, Kind
@@ -98,7 +99,7 @@ class HostFactors:
 
     def solve(self, copies: Array, b: Tensor, *, transposed: bool) -> Tensor:
         """For (copies, columns, n) vectors. Those of the other copies become zero."""
-        analysis, x, count = self._analysis, torch.zeros_like(b), min(b.shape[1], solve.MOST_COLUMNS)
+        analysis, x, count = self._analysis, new_result(b, b.shape).zero_(), min(b.shape[1], solve.MOST_COLUMNS)
         tasks, work = len(copies) * -(-b.shape[1] // count), (_WORK_PER_ENTRY + count) * analysis.entries
         with _running(analysis, tasks, work) as (threads, teams, schedule):
             vectors = self._empty(teams, count * (b.shape[2] + schedule.vector_room))
