@@ -1,12 +1,17 @@
 """The derivatives of `eigsh`, against dense torch, and against finite differences at repeated eigenvalues."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from modes import MODES, REAL_ONLY, N, assert_trees_close
 from problems import assert_near
+from torch.utils.checkpoint import checkpoint
 
 import tsolve
 from tsolve import gallery
+from tsolve._solvers.direct.multifrontal import Multifrontal
 
 DOUBLE = torch.float64
 
@@ -60,6 +65,7 @@ def operator(A):
         ("stored", "smallest", torch.float32),
         ("stored", "interior", torch.complex64),
         ("operator", "smallest", DOUBLE),
+        pytest.param("operator", "interior", DOUBLE, marks=pytest.mark.exhaustive),
         ("operator", "largest", torch.complex128),
     ],
 )
@@ -183,3 +189,44 @@ def test_a_loss_on_eigenvalues_needs_no_solve():
     values.sum().backward()
     assert len(products) <= 3
     torch.testing.assert_close(extra.grad, X.detach().square().sum(1))
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        pytest.param(lambda f: lambda x: checkpoint(f, x, use_reentrant=False), id="checkpoint"),
+        pytest.param(lambda f: torch.compile(f, backend="aot_eager"), id="compile"),
+        pytest.param(torch.autocast("cpu"), id="autocast"),
+    ],
+)
+def test_under_a_wrapper(wrapped):
+    A, extra = gallery.poisson((14, 13), dtype=torch.float32), torch.rand(182, requires_grad=True)
+
+    def loss(extra):
+        values, X = tsolve.eigsh(A + tsolve.diags(extra), 2)
+        return values[0] + X[:50].square().sum()
+
+    values, X = torch.linalg.eigh(A.to_dense().double() + extra.diag())
+    expected = torch.autograd.grad(values[0] + X[:50, :2].square().sum(), extra)[0]
+    assert_near(torch.autograd.grad(wrapped(loss)(extra), extra)[0], expected, 1e-4)
+
+
+def test_a_batch_has_the_gradients_of_its_systems():
+    coefficients = (1 + torch.rand(2, 4, 3, dtype=DOUBLE)).requires_grad_()
+    assert torch.autograd.gradcheck(lambda c: tsolve.eigsh(gallery.poisson((4, 3), c), 2), coefficients, fast_mode=True)
+
+
+def test_the_backward_pass_frees_the_factors(monkeypatch):
+    made, make = [], Multifrontal.__init__
+    monkeypatch.setattr(
+        Multifrontal, "__init__", lambda self, *rest: made.append(weakref.ref(self)) or make(self, *rest)
+    )
+    f, x = on_a_square(of_the_subspace, 3, 14)
+    gc.disable()
+    try:
+        loss = f(x.requires_grad_())
+        assert sum(factors() is not None for factors in made) == 1
+        loss.backward()
+        assert not any(factors() for factors in made)
+    finally:
+        gc.enable()

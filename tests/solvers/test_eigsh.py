@@ -75,6 +75,19 @@ def test_an_operator_s_interior_pairs():
     assert_pairs(tsolve.eigsh(operator(A), 2, sigma=0.3), A, 2, sigma=0.3)
 
 
+def test_an_operator_s_sigma_may_not_be_an_eigenvalue():
+    A = operator(tsolve.diags(torch.arange(6, dtype=DOUBLE)))
+    with pytest.raises(tsolve.SolveError, match="if sigma is an eigenvalue"):
+        tsolve.eigsh(A, 1, sigma=2)
+    assert not tsolve.eigsh_ex(A, 1, sigma=2)[2].converged.any()
+
+
+def test_it_runs_in_inference_mode():
+    with torch.inference_mode():
+        A = sparse(banded(200))
+        assert_pairs(tsolve.eigsh(A, 3), A, 3)
+
+
 def hard_matrices():
     L, small = gallery.poisson((20, 20), dtype=DOUBLE), gallery.poisson((5, 5), dtype=DOUBLE)
     identity = tsolve.eye(400, dtype=DOUBLE)
@@ -212,10 +225,17 @@ def test_a_batch(has_members, device):
 
 def test_lobpcg_takes_over_where_the_factors_do_not_fit(monkeypatch):
     monkeypatch.setattr("tsolve._solvers.memory.available_memory", lambda: 2**26)
-    values, _, info = tsolve.eigsh_ex(gallery.poisson((32, 32, 32), dtype=DOUBLE), 4)
+    coefficient = torch.ones(32, 32, 32, dtype=DOUBLE, requires_grad=True)
+    values, X, info = tsolve.eigsh_ex(gallery.poisson(coefficient.shape, coefficient), 4)
     line = 2 - 2 * torch.cos(torch.arange(1, 3, dtype=DOUBLE) * torch.pi / 33)
     assert info.method == "lobpcg"
     torch.testing.assert_close(values, 2 * line[0] + line[[0, 1, 1, 1]], rtol=1e-10, atol=0)
+
+    (gradient,) = torch.autograd.grad(X[:9000, 0].sum(), coefficient)
+    direction = torch.rand_like(coefficient).cumsum(0)
+    ends = [tsolve.eigsh(gallery.poisson((32,) * 3, 1 + h * direction), 1, x0=X[:, :1]) for h in (1e-4, -1e-4)]
+    slope = (ends[0].eigenvectors - ends[1].eigenvectors)[:9000].sum() / 2e-4
+    assert float((gradient * direction).sum()) == pytest.approx(float(slope), 1e-4)
 
 
 POSITIVE_DEFINITE = "apache1 shallow_water1 Dubcova1 bcsstk25 bcsstk38 ex15 s3rmt3m3 bcsstk15 1138_bus gr_30_30".split()  # noqa: SIM905
