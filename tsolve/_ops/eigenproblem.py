@@ -15,13 +15,13 @@ from torch import Tensor
 from .._kernels.interface import Status
 from .._kernels.probes import probe
 from .._operators.matrix_free import Fingerprint, LinearOperator
-from .._solvers.call_site import CallSite
 from .._solvers.eigen.choice import eigenpairs
 from .._solvers.eigen.clusters import Clusters
 from .._solvers.eigen.complement import BlockMap
 from .._solvers.eigen.goal import Goal, Pairs
 from .._solvers.eigen.pencil import Matrix, Pencil, is_hermitian
 from .._solvers.info import Record
+from .._solvers.request import CallSite
 from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.matrix import SparseMatrix
 from .solver import Solver

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._solvers.call_site import CallSite
+from .._solvers.request import CallSite
 from .._sparse.errors import PrecisionWarning
 from .._sparse.operands import is_single
 from .._torch import autograd

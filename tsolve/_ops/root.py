@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Status
-from .._solvers.call_site import CallSite
 from .._solvers.info import Info, Record
 from .._solvers.nonlinear.closures import Fingerprint, refuse_captured_tensors
 from .._solvers.nonlinear.jacobian import JacobianOption, Linearisation, NonlinearFunction
 from .._solvers.nonlinear.newton import Newton
 from .._solvers.options import Options, check_tolerance
 from .._solvers.protocol import check_count
+from .._solvers.request import CallSite
 from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold, check_dense, is_dense
 from .._sparse.pattern import Pattern

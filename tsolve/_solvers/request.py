@@ -4,7 +4,12 @@ A `Context` is a form with a solver. It keeps a `Setup` while the values stay th
 context, which also makes the solves that the call's derivatives need.
 """
 
+import os
+import sys
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +26,6 @@ from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold
 from .._torch.shortcuts import may_autocast
 from .auto import Auto
-from .call_site import CallSite
 from .info import Info, Record
 from .krylov.method import Krylov
 from .options import Options
@@ -36,6 +40,8 @@ RAISE, WARN, REPORT, IGNORE = "raise", "warn", "report", "ignore"
 """What a request does about a failure. REPORT leaves it in the report, and warns only of one in a derivative."""
 
 _MOST_REPEATS, _PLAIN = 4, {str, type(None)}
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
 def solver_for(form: Form, options: Options) -> LinearSolver:
@@ -142,6 +148,21 @@ class Context:
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+class CallSite:
+    """The innermost line that is running outside tsolve and torch. A warning names it, even if it comes from the
+    backward pass and from another thread."""
+
+    def __init__(self) -> None:
+        frame: FrameType = sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        self._file, self._line, self._scope = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+
+    def warn(self, message: str, category: type[Warning]) -> None:
+        module, seen = self._scope.get("__name__", "<string>"), self._scope.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(message, category, self._file, self._line, module, seen)
 
 
 class Request:

@@ -14,7 +14,6 @@ from ..._operators.functions import VectorMap, checked, transpose_of
 from ..._operators.matrix_free import LinearOperator
 from ..._sparse.matrix import SparseMatrix, as_sparse
 from ..._sparse.pattern import Pattern
-from .colouring import filled
 
 JacobianOption = Pattern | Callable[..., Any] | None
 
@@ -133,6 +132,8 @@ class Linearisation:
         if function.jacobian is None:
             return LinearOperator(self._product, shape, (), self._is_hermitian, self._adjoint_product)
         if isinstance(function.jacobian, Pattern):
+            from .colouring import filled  # It loads Numba and SciPy.
+
             matrix = filled(function.jacobian, self._adjoint_product, x)
             complaint = "f's Jacobian has entries outside the Pattern that was given for it"
         else:
