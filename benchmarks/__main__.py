@@ -16,7 +16,7 @@ from .peaks import refuse_more_than_the_host_has
 from .results import Results, describe_machine
 
 USUAL = ["products", "batched", "solves", "triangular", "gradient", "layers"]
-FURTHER = ["field", "multigrid", "eigen", "fits", "iterations", "shapes", "systems", "direct", "adapters"]
+FURTHER = ["field", "multigrid", "eigen", "fits", "iterations", "steps", "shapes", "systems", "direct", "adapters"]
 FURTHER += ["memory", "latency", "small", "huge"]
 SUITES = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in USUAL + FURTHER}
 

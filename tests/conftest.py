@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from processes import Processes
 
+from tsolve._kernels import cpu
 from tsolve._kernels.cuda.direct.factors import DeviceFactors
 from tsolve._kernels.multifrontal.host.factors import HostFactors
 
@@ -50,6 +51,14 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["fused", "unfused"])
+def both_kinds_of_steps(request, monkeypatch):
+    """The CPU's fused passes and compiled LSMR, and then the torch operations that other devices run instead."""
+    if request.param == "unfused":
+        monkeypatch.setattr(cpu, "FUSED_PASS", None)
+        monkeypatch.setattr(cpu, "LSMR", None)
 
 
 @pytest.fixture(scope="session")

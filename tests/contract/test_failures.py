@@ -111,6 +111,7 @@ def test_a_complex_symmetric_matrix_is_not_hermitian(device):
 
 @pytest.mark.parametrize("preconditioner", [None, "jacobi", lambda r: r])
 @pytest.mark.parametrize("matrix", [np.diag([1.0, -1.0]), poisson(12, shift=-2.1)], ids=["diagonal", "shifted"])
+@pytest.mark.usefixtures("both_kinds_of_steps")
 def test_an_indefinite_matrix_is_named_with_a_method_that_fits(matrix, preconditioner, device):
     A = sparse(matrix, device=device)
     b = torch.ones(A.shape[0], dtype=A.dtype, device=device)
@@ -157,6 +158,7 @@ def test_a_solution_that_the_dtype_cannot_hold(method, scale, device):
 
 @pytest.mark.parametrize("method", KRYLOV)
 @pytest.mark.parametrize("preconditioner", [torch.zeros_like, lambda r: r * torch.nan], ids=["zero", "nan"])
+@pytest.mark.usefixtures("both_kinds_of_steps")
 def test_a_useless_preconditioner_is_an_error_and_not_a_wrong_answer(method, preconditioner, device):
     A = sparse(poisson(5), device=device)
     with pytest.raises(tsolve.SolveError, match="preconditioner") as caught:

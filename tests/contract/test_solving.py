@@ -29,11 +29,13 @@ every_krylov_method = pytest.mark.parametrize("method", KRYLOV)
 
 
 def unchanged(r):
-    """As a preconditioner, this selects the recurrence in torch operations over the compiled one."""
+    """As a preconditioner, this selects steps that the host runs over the compiled loop."""
     return r
 
 
-both_paths = pytest.mark.parametrize("preconditioner", [None, unchanged], ids=["compiled", "torch"])
+def both_paths(test):
+    test = pytest.mark.usefixtures("both_kinds_of_steps")(test)
+    return pytest.mark.parametrize("preconditioner", [None, unchanged], ids=["compiled", "host"])(test)
 
 
 def ones(A):

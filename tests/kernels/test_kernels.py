@@ -243,7 +243,7 @@ def test_the_statistics_count_rows_that_are_not_finite(device):
 
 
 def both_loops(A, b, method, jacobi, **options):
-    """A callable preconditioner selects the recurrence in torch operations."""
+    """A callable preconditioner selects steps that the host runs."""
     diagonal = torch.as_tensor(A.to_scipy().diagonal(), device=A.device)
     divisor = (diagonal.abs() if method in HERMITIAN_ONLY else diagonal) if jacobi else 1
     choices = "jacobi" if jacobi else None, lambda r: r / divisor

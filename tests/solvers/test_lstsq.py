@@ -15,6 +15,8 @@ from watching import Operations
 import tsolve
 from tsolve import PrecisionWarning, SolveError, lstsq
 
+pytestmark = pytest.mark.usefixtures("both_kinds_of_steps")
+
 # Operations that launch nothing. The products are not torch's.
 FREE = {"alias", "detach", "new_empty", "permute", "select", "slice", "squeeze", "transpose", "unsqueeze", "view"}
 

@@ -293,11 +293,45 @@ class Loops(NamedTuple):
     """plan(layout, solve) makes every choice beforehand, which leaves the host the least to do for each call."""
 
 
+FusedPass = Callable[..., None]
+"""fused_pass(name, state, sums, *vectors) does all that a Krylov method has to between two products. `state` is as a
+compiled loop's, and `sums` is a (systems, columns, SUMS_WIDTH) table of inner products over this process's rows."""
+
+SUMS_WIDTH = 5
+
+
+class DampedMatrix(NamedTuple):
+    """M = [L; diag(damp)] or Mᴴ, in double precision, as a map from vectors of that `length`."""
+
+    forward: tuple[Csr, Tensor]
+    backward: tuple[Csr, Tensor]
+    """L and Lᴴ for M, and the other way round for Mᴴ."""
+    damp: Tensor
+    """(systems, L's columns), or (systems, 0) if there is none."""
+    length: int
+
+
+class LsmrLoop(NamedTuple):
+    x: Tensor
+    advance: Callable[[int, Reals], None]
+    """advance(steps, rule) takes up to that many further steps. Each task's row of `rule` is its `StoppingRule`."""
+
+
+Lsmr = Callable[[DampedMatrix, Tensor, Tensor], LsmrLoop]
+"""lsmr(M, b, table) starts on min ‖b − Mx‖. The loop keeps each task's row of the table up to date: the steps that it
+has left, the least and the greatest singular value that it has met, and whether it has stopped."""
+
+# A shorter vector's squares underflow.
+SHORTEST_VECTOR = 1e-150
+
+
 class Kernels(Protocol):
     """The module of one device. Tensors are contiguous and have no lazy conjugation. Products with dense operands
     also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
+    FUSED_PASS: FusedPass | None
+    LSMR: Lsmr | None
     BALANCE: Balance | None
     EQUILIBRATE: Equilibrate | None
     SCALE_ROWS: ScaleRows | None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._kernels import plain
 from .._kernels.indexing import expand_starts
-from .._kernels.interface import MAX_EXPONENT
+from .._kernels.interface import MAX_EXPONENT, DampedMatrix
 from .._kernels.portable import widen
 from .._kernels.probes import probe
 from .._kernels.readback import Reader
@@ -148,21 +148,14 @@ def _real_dot(a: Tensor, b: Tensor) -> Tensor:
     return (a.conj() * b).real.sum((2, 3))
 
 
-def _stored_product(orientation: Orientation, values: Tensor, width: int) -> LinearMap:
-    in_order = orientation.gather(values)
-
+def _stored_product(orientation: Orientation, in_order: Tensor, width: int) -> LinearMap:
     def apply(vectors: Tensor) -> Tensor:
         systems, columns, _ = vectors.shape
-        x = vectors.mT.contiguous().view(len(values), width, columns)
+        x = vectors.mT.contiguous().view(len(in_order), width, columns)
         y = orientation.kernels.product(orientation.product_layout, x.dtype, x.shape)(in_order, None, x)
         return y.view(systems, -1, columns).mT
 
     return apply
-
-
-def _stored_products(structure: Structure, values: Tensor) -> tuple[LinearMap, LinearMap]:
-    height, width = structure.shape
-    return _stored_product(structure.by_rows, values, width), _stored_product(structure.by_cols, values.conj(), height)
 
 
 def _vector_products(form: MatrixFree, params: Sequence[Tensor], like: Tensor) -> tuple[VectorMap, VectorMap]:
@@ -199,6 +192,7 @@ class DampedOperator(Operator):
     """
 
     scale: Tensor
+    _column_factors: Tensor | None = None
 
     def __init__(
         self, form: Structure | MatrixFree, layout: Layout, params: Sequence[Tensor], like: Tensor, reader: Reader
@@ -233,7 +227,8 @@ class DampedOperator(Operator):
             scale = self.scale.view(-1, layout.members)
             scale = scale if layout.members == 1 else scale[:, form.rows // layout.height]
             self._values = widen(params[0]) * scale
-            products = _stored_products(form, self._values)
+            self._in_order = form.by_rows.gather(self._values), form.by_cols.gather(self._values.conj())
+            products = list(map(_stored_product, (form.by_rows, form.by_cols), self._in_order, form.shape[::-1]))
         self._lengthen, self._shorten = products[::-1] if layout.is_wide else products
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -264,8 +259,22 @@ class DampedOperator(Operator):
         """M · diag(factors), for its products alone."""
         scaled, lengthen, shorten = copy.copy(self), self._lengthen, self._shorten
         scaled._lengthen, scaled._shorten = lambda x: lengthen(factors * x), lambda y: factors * shorten(y)
-        scaled.damp = self.damp * factors
+        scaled.damp, scaled._column_factors = self.damp * factors, factors
         return scaled
+
+    def as_stored(self, *, adjoint: bool) -> DampedMatrix:
+        """M or Mᴴ, for a compiled loop."""
+        assert isinstance(self._form, Structure)
+        layout, systems, step = self.layout, len(self.scale), -1 if self.layout.is_wide else 1
+        L, LH = (self._form.by_rows.sorting.csr, self._form.by_cols.sorting.csr)[::step]
+        of_L, of_LH = self._in_order[::step]
+        if self._column_factors is not None:
+            factors = self._column_factors.expand(systems, 1, layout.short_side).reshape(len(of_L), -1)
+            of_L = of_L * factors.index_select(1, L.cols)
+            of_LH = of_LH * factors.repeat_interleave(LH.starts.diff(), 1, output_size=len(LH.cols))
+        damp = self.damp.expand(systems, 1, layout.short_side)[:, 0, : layout.lengths[1]].contiguous()
+        forward, backward = ((LH, of_LH), (L, of_L)) if adjoint else ((L, of_L), (LH, of_LH))
+        return DampedMatrix(forward, backward, damp, self.shape[not adjoint])
 
     def _samples(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:
         """Products with random vectors. An element's root mean square estimates the 2-norm of its row or column."""
@@ -283,7 +292,7 @@ class DampedOperator(Operator):
             yield self.row_sizes * self.scale
         else:
             ones = self.scale.new_ones(len(self.scale), 1, layout.height)
-            yield _stored_product(form.by_cols, self._values.abs(), form.shape[0])(ones)
+            yield _stored_product(form.by_cols, form.by_cols.gather(self._values.abs()), form.shape[0])(ones)
 
     def sizes(self, factors: Tensor, *, of_rows: bool) -> Tensor:
         """The size of each row of M · diag(factors), or of each column of diag(factors) · M, leaving out the damp.

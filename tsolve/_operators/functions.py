@@ -41,6 +41,9 @@ def on_each_task(function: VectorMap, source: str) -> LinearMap:
 
     def apply(vectors: Tensor) -> Tensor:
         result = torch.empty_like(vectors, memory_format=torch.contiguous_format)
+        if vectors.shape[:2] == (1, 1):  # The loop's views would take longer than a small product.
+            vector = vectors.reshape(-1).clone()
+            return result.copy_(checked(function(vector), vectors.shape[2:], vectors, source).detach())
         for vector, row in zip(vectors.flatten(0, 1), result.flatten(0, 1), strict=True):
             row.copy_(checked(function(vector.clone()), vector.shape, vector, source).detach())
         return result

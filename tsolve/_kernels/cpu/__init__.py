@@ -15,7 +15,9 @@ from ..interface import (
     ASYMMETRY_IN_EPSILONS,
     Balance,
     FindPattern,
+    FusedPass,
     Loops,
+    Lsmr,
     Packed,
     Product,
     Reals,
@@ -32,8 +34,10 @@ from . import balance, equilibrated, incomplete, products, triangular
 from . import matrix as matrix_kernels
 from . import sweeps as sweep_kernels
 from .blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
+from .fused import fused_pass
 from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
+from .lsmr import lsmr
 from .memory import new_result
 from .openmp import available_threads
 from .product_pattern import product_pattern
@@ -42,6 +46,8 @@ from .sweeps import arrange_sweeps
 __all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "relaxation", "tile_blocks"]
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
+FUSED_PASS: FusedPass | None = fused_pass
+LSMR: Lsmr | None = lsmr
 IS_ASYNCHRONOUS = False
 
 _NO_SCALE = np.empty(0)

@@ -27,4 +27,4 @@ class OffsetCsr:
 def as_tasks(vectors: Tensor) -> Array:
     """(systems, columns, n) as (tasks, n)."""
     array = vectors.numpy()
-    return array.reshape(-1, array.shape[2])
+    return array.reshape(array.shape[0] * array.shape[1], array.shape[2])

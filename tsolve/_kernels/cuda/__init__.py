@@ -105,7 +105,7 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-BALANCE = PRODUCT_PATTERN = None
+FUSED_PASS = LSMR = BALANCE = PRODUCT_PATTERN = None
 EQUILIBRATE: Equilibrate | None = equilibrate
 SCALE_ROWS: ScaleRows | None = scale_rows
 FINDS_OVERFLOW = True

@@ -1,18 +1,21 @@
 """Conjugate gradients (Hestenes and Stiefel, 1952), for Hermitian definite matrices."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
+from .fused import Passes
 from .method import Krylov
 from .monitor import Monitor
 
 
 class CG(Krylov):
     name = loop = "cg"
-    allows_rounding = True
+    allows_rounding = has_fused_steps = True
     requires, products = Symmetry.DEFINITE, 1
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
@@ -38,3 +41,18 @@ class CG(Krylov):
             del z
             rho, last_curvature = next_rho, curvature
         return x
+
+    def fused_steps(
+        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
+    ) -> Iterator[None]:
+        p = torch.zeros_like(r)
+        run.inner_products(r, z := M(r))
+        run("cg_direction", z, p)
+        while True:
+            del z
+            run.inner_products(p, s := A(p))
+            run("cg_step", p, s, x, r)
+            del s
+            run.inner_products(r, z := M(r), have_squares=True)
+            run("cg_direction", z, p)
+            yield

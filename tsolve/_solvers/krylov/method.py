@@ -1,6 +1,7 @@
-"""What all Krylov methods share: their description, and the choice between a compiled loop and torch operations."""
+"""What all Krylov methods share: their description, and the choice between a compiled loop, fused passes and
+torch operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kernels import kernels_for
 from ..._kernels.interface import (
     BUDGET,
     ESTIMATE,
@@ -30,6 +32,7 @@ from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
 from ..repeat import MOST_TASKS, MOST_WORK
+from .fused import Passes
 from .monitor import Monitor
 from .reordered import loop_in_order
 from .stalls import FIRST_CHECK, StallWatch
@@ -62,6 +65,9 @@ class Krylov(LinearSolver):
     loop: str | None = None
     """The name of its compiled loop, if the kernels have one."""
 
+    has_fused_steps = False
+    """Whether it gives `fused_steps`."""
+
     has_shadow = False
     """Whether it takes inner products with a fixed shadow vector."""
 
@@ -70,6 +76,12 @@ class Krylov(LinearSolver):
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
         """The x with A x = r, in torch operations. It may overwrite r."""
+        raise NotImplementedError
+
+    def fused_steps(
+        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
+    ) -> Iterator[None]:
+        """The same in the kernels' passes, from x = 0. It updates x and r in place, and yields after each step."""
         raise NotImplementedError
 
     def cycle_length(self, problem: Problem) -> int:
@@ -103,8 +115,21 @@ class Krylov(LinearSolver):
         if self.is_compiled(A):
             return self._run_compiled(self.preconditioner.compiled(state, A), problem)
         A.reader.confirm(f"{self.name} has no compiled loop for this matrix and preconditioner, so the host runs it")
+        M = self.preconditioner.as_map(state, A)
+        if self.has_fused_steps and kernels_for(problem.b.device).FUSED_PASS is not None:
+            return self._run_fused(M, problem)
         monitor = Monitor(problem, self._shadow(problem))
-        return monitor.result(self.recurrence(A, self.preconditioner.as_map(state, A), monitor.first_residual, monitor))
+        return monitor.result(self.recurrence(A, M, monitor.first_residual, monitor))
+
+    def _run_fused(self, M: LinearMap, problem: Problem) -> Result:
+        A, b, state, is_idle = problem.A, problem.b, _first_state(problem), problem.budgets == 0
+        state[is_idle, STATUS], kernels = Status.ITERATION_LIMIT, kernels_for(b.device)
+        table, x = kernels.upload(state.copy(), b.device), b.new_zeros(b.shape)
+        r = b.masked_fill(kernels.upload(is_idle[..., None], b.device), 0).contiguous()
+        run, at_a_time = Passes(table, A.ranks), FIRST_CHECK if problem.listener is None else 1
+        loop = Loop(x, partial(run.advance, self.fused_steps(A, M, x, r, self._shadow(problem), run)))
+        final = _carry_on(problem, loop, table, lambda _: at_a_time, 0, FIRST_CHECK, state, state)
+        return final or Result(x, torch.from_numpy(state))
 
     def as_small_solve(self, state: Any, problem: Problem) -> SmallSolve | None:
         (inverse_diagonal, sweeps), A, b = self.preconditioner.compiled(state, problem.A), problem.A, problem.b

@@ -13,12 +13,15 @@ carried along: rₖ = s² rₖ₋₁ − (c φ̄ / γ) uₖ₊₁, with φ̄ fro
 of those two vectors, which share a reduction with βₖ₊₁.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
+from .fused import Passes
 from .method import Krylov
 from .monitor import Monitor
 
@@ -26,6 +29,7 @@ from .monitor import Monitor
 class MINRES(Krylov):
     name = loop = "minres"
     requires, products, is_robust = Symmetry.HERMITIAN, 1.3, True
+    has_fused_steps = True
 
     def recurrence(self, A: LinearMap, M: LinearMap, r: Tensor, monitor: Monitor) -> Tensor:
         live = monitor.coefficient
@@ -60,3 +64,18 @@ class MINRES(Krylov):
             monitor.count_step((of_r**2 * rr - 2 * of_r * of_u * ru + of_u**2 * uu).abs().sqrt())
             phi_bar, last_beta, beta, last_u, u = sine * phi_bar, beta, next_beta, u, next_u
         return x
+
+    def fused_steps(
+        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
+    ) -> Iterator[None]:
+        u, (v, next_u, w, next_w) = r.clone(), (torch.zeros_like(r) for _ in range(4))
+        run.inner_products(u, z := M(u))
+        run("minres_start", z, v)
+        while True:
+            run("minres_recur", v, A(v), next_u)
+            run.reduce()
+            run("minres_orthogonalise", u, r, next_u)
+            run.inner_products(next_u, z := M(next_u), have_squares=True)
+            run("minres_reflect", next_u, z, v, w, next_w, x, r)
+            u, next_u, w, next_w = next_u, u, next_w, w
+            yield

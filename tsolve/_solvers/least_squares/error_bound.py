@@ -30,7 +30,7 @@ from ..goal import highest_floor
 from ..options import Options
 from ..protocol import Problem, Result, default_iteration_limit
 from ..refine import refine
-from .lsmr import LSMR, Progress, Spectrum, StoppingRule
+from .lsmr import LSMR, Spectrum, StoppingRule, size_of
 
 # A backward error of this many epsilons may be all rounding. Below it, LSMR on a rank-deficient matrix starts to
 # take the rounding errors for singular values.
@@ -48,11 +48,6 @@ def where(condition: Mask, chosen: Tensor, other: Tensor | float) -> Tensor:
 
 def _ratio(a: Reals, b: Reals) -> Reals:
     return np.where(a == 0, 0, a / b)
-
-
-def _size(x_norm: Reals, b_norm: Reals, spectrum: Spectrum) -> Reals:
-    """What errors are relative to. Where b is all but orthogonal to the range, x has no digits to get right."""
-    return np.maximum(x_norm, np.where(spectrum.largest > 0, b_norm / spectrum.largest, 0))
 
 
 class Units(NamedTuple):
@@ -118,21 +113,11 @@ class ErrorBound:
         return norms[: 1 + len(units)], np.concatenate(([self._b_norm], norms[1 + len(units) :] * self._b_norm))
 
     def rule_near(self, correction: Tensor) -> StoppingRule:
-        norms, polishing = self._norms_in(self.x + correction), self._is_polishing
-        rtol, eps, depth = self._rtol, self._M.eps, self._depth
+        (x_norms, b_norms), polishing = self._norms_in(self.x + correction), self._is_polishing
+        x_norm = np.where(polishing, size_of(x_norms, b_norms, self.spectrum).min(0), x_norms[0])
         negligible = np.where(polishing, torch.finfo(self._M.dtype).eps, 0)
-
-        def should_stop(progress: Progress) -> Mask:
-            residual, normal, (smallest, largest) = progress
-            sizes = _size(*norms, progress.spectrum)
-            size = np.where(polishing, sizes.min(0), sizes[0])
-            error = np.minimum(residual, normal / smallest) / smallest
-            backward_error = np.fmin(residual / size, normal / residual) / largest
-            # Half the tolerance leaves room for the recurrence's drift.
-            is_met = (error <= 0.5 * rtol * size) & (backward_error <= depth)
-            return is_met | ~(backward_error > eps) | (smallest < negligible * largest)
-
-        return should_stop
+        # Half the tolerance leaves room for the recurrence's drift.
+        return StoppingRule(x_norm, b_norms[0] * ~polishing, 0.5 * self._rtol, self._depth, self._M.eps, negligible)
 
     def judge(self, run: Result) -> None:
         active, x, s = self.status == RUNNING, self.x + run.x, self.r - self._A(run.x)
@@ -142,7 +127,7 @@ class ErrorBound:
 
         # Before its first step LSMR knows no singular value, and only Aᴴb = 0 shows that x = 0 is right.
         sigma = np.where(np.isfinite(self.spectrum.smallest), self.spectrum.smallest, 0)
-        sizes = _size(*self._norms_in(x), self.spectrum)
+        sizes = size_of(*self._norms_in(x), self.spectrum)
         size = sizes[0]
         if_consistent = _ratio(r_norm, sigma * size)
         bound = np.minimum(if_consistent, _ratio(drift + _ratio(normal, sigma), sigma * size))

@@ -12,8 +12,9 @@ LSQR's iterate y, whose residual has the norm |φ̄|:
 The vectors Aᴴ(b − Ayₖ) are orthogonal, with norms θₖ₊₁|φₖ|. So the x with the least ‖Aᴴr‖, which is LSMR's, is a
 running mean of the yₖ, weighted by the inverse squares of those norms.
 
-The process does not depend on any of this. So the device runs it for several steps at a time, at eleven operations a
-step. The host then takes those steps on the α and β alone, and one matrix product brings w, y and x up to date.
+A stored matrix takes the compiled loop, where the device has one. Otherwise the device runs the process, which depends
+on none of the rest, for several steps at a time. The host then takes those steps on the α and β alone, and one matrix
+product brings w, y and x up to date.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Counts, Mask, Reals, Status
+from ..._kernels import kernels_for, resolved
+from ..._kernels.interface import SHORTEST_VECTOR, Counts, DampedMatrix, Lsmr, Mask, Reals, Status
 from ..._operators.functions import LinearMap
 from ..protocol import LinearSolver, Problem, Result, table_of
 
@@ -31,9 +33,6 @@ _STEPS_AT_A_TIME = 8
 
 # The places of w, y and x in the basis. The v of each step follow.
 _W, _Y, _X, _FIRST_V = range(4)
-
-# A shorter vector's squares underflow.
-_SHORTEST = 1e-150
 
 
 class Spectrum(NamedTuple):
@@ -51,7 +50,32 @@ class Progress(NamedTuple):
     spectrum: Spectrum
 
 
-StoppingRule = Callable[[Progress], Mask]
+class StoppingRule(NamedTuple):
+    """When a run may stop. Each field is a number, or has one for each task."""
+
+    x_norm: Reals
+    b_norm: Reals
+    tolerance: float
+    """For the bound on the error."""
+    depth: Reals
+    """The backward error that must be reached too."""
+    eps: float
+    """The backward error beyond which steps are of no use."""
+    negligible: Reals
+    """A singular value below this share of the largest ends the run."""
+
+    def is_met(self, progress: Progress) -> Mask:
+        residual, normal, (smallest, largest) = progress
+        size = size_of(self.x_norm, self.b_norm, progress.spectrum)
+        error = np.minimum(residual, normal / smallest) / smallest
+        backward_error = np.fmin(residual / size, normal / residual) / largest
+        is_accurate = (error <= self.tolerance * size) & (backward_error <= self.depth)
+        return is_accurate | ~(backward_error > self.eps) | (smallest < self.negligible * largest)
+
+
+def size_of(x_norm: Reals, b_norm: Reals, spectrum: Spectrum) -> Reals:
+    """What errors are relative to. Where b is all but orthogonal to the range, x has no digits to get right."""
+    return np.maximum(x_norm, np.where(spectrum.largest > 0, b_norm / spectrum.largest, 0))
 
 
 def _bidiagonalise(A: LinearMap, AH: LinearMap, b: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -59,7 +83,7 @@ def _bidiagonalise(A: LinearMap, AH: LinearMap, b: Tensor) -> Iterator[tuple[Ten
 
     def normalised(vector: Tensor) -> tuple[Tensor, Tensor]:
         length = torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
-        return length, vector / length.clamp(min=_SHORTEST)
+        return length, vector / length.clamp(min=SHORTEST_VECTOR)
 
     beta, u = normalised(b)
     alpha, v = normalised(AH(u))
@@ -138,7 +162,7 @@ def _lsmr(
     ((first_beta, first_alpha),) = _to_host([beta, alpha])
     scalars, steps = _Scalars(first_beta, first_alpha, known), np.zeros_like(budget)
     basis = v.new_zeros(_FIRST_V + _STEPS_AT_A_TIME, *v.shape)
-    should_stop = rule_near(basis[_X])
+    should_stop = rule_near(basis[_X]).is_met
     running = (budget > 0) & ~should_stop(scalars.progress)
     while running.any():
         lengths, ahead = [], min(_STEPS_AT_A_TIME, int((budget - steps)[running].max()))
@@ -153,8 +177,24 @@ def _lsmr(
             steps += running
             running &= (steps < budget) & ~should_stop(scalars.progress)
         basis[:_FIRST_V] = torch.einsum("ijsc,jscn->iscn", torch.from_numpy(weights).to(basis), basis)
-        should_stop = rule_near(basis[_X])
+        should_stop = rule_near(basis[_X]).is_met
     return basis[_X].clone(), steps, scalars.progress.spectrum
+
+
+def _compiled(
+    lsmr: Lsmr, M: DampedMatrix, b: Tensor, budget: Counts, known: Spectrum, rule_near: Callable[[Tensor], StoppingRule]
+) -> tuple[Tensor, Counts, Spectrum]:
+    """The same in a compiled loop. x changes ever more slowly, so the rule is renewed each time the steps double."""
+    kernels = kernels_for(b.device)
+    table = kernels.upload(np.stack(np.broadcast_arrays(budget, *known, budget == 0), -1, dtype=np.float64), b.device)
+    loop, steps = lsmr(M, resolved(b), table), _STEPS_AT_A_TIME
+    while True:
+        loop.advance(steps, np.stack(np.broadcast_arrays(*rule_near(loop.x)), -1))
+        left, smallest, largest, is_stopped = np.moveaxis(kernels.read(table)[0], -1, 0)
+        taken = budget - left.astype(np.int64)
+        if is_stopped.all():
+            return loop.x, taken, Spectrum(smallest, largest)
+        steps = int(taken.max())
 
 
 class RunsSoFar(Protocol):
@@ -174,7 +214,10 @@ class LSMR(LinearSolver):
         self._adjoint = adjoint
 
     def solve(self, state: RunsSoFar, problem: Problem) -> Result:
-        products = (problem.A, problem.A.adjoint_product)[:: -1 if self._adjoint else 1]
-        stopping = problem.budgets, state.spectrum, state.rule_near
-        x, steps, state.spectrum = _lsmr(products[0], products[1], problem.b, *stopping)
+        M, b, stopping = problem.A, problem.b, (problem.budgets, state.spectrum, state.rule_near)
+        if M.has_entries and (lsmr := kernels_for(b.device).LSMR) is not None:
+            x, steps, state.spectrum = _compiled(lsmr, M.as_stored(adjoint=self._adjoint), b, *stopping)
+        else:
+            forward, backward = (M.adjoint_product, M) if self._adjoint else (M, M.adjoint_product)
+            x, steps, state.spectrum = _lsmr(forward, backward, b, *stopping)
         return Result(x, table_of(np.where(steps < problem.budget, Status.CONVERGED, Status.ITERATION_LIMIT), steps))
