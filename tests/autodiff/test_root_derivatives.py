@@ -67,3 +67,29 @@ def test_the_graph_holds_only_the_root_and_the_params():
     x = ours(theta.requires_grad_(), b)
     (node, _), *_ = x.grad_fn.next_functions
     assert [saved.numel() for saved in node.saved_tensors] == [x.numel(), theta.numel(), b.numel()]
+
+
+@pytest.mark.parametrize(("dtype", "unit", "tolerance"), [(torch.float64, 1e-8, 1e-6), (torch.float32, 1e-4, 1e-4)])
+def test_a_matrix_free_gradient_is_accurate_in_mixed_units(dtype, unit, tolerance, device):
+    A = tsolve.gallery.poisson((8, 8), dtype=dtype, device=device)
+    units, load = torch.ones(2, 64, dtype=dtype, device=device)
+    units[32:] = unit
+
+    def f(x, load):
+        return units * (A @ (units * x) + 0.1 * (units * x) ** 3 - load)
+
+    x = tsolve.root(f, torch.zeros_like(load), (load,), jacobian=A.pattern)
+    expected = torch.linalg.solve((A.to_dense() + torch.diag(0.3 * (units * x) ** 2)).double(), load.double())
+    load = load.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad((units * tsolve.root(f, x, (load,))).sum(), load)
+    assert (gradient - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore:this solve")
+def test_a_matrix_free_gradient_that_rounding_spoils_warns(device):
+    basis = torch.linalg.qr(torch.randn(20, 20, device=device)).Q
+    spectrum = torch.cat((basis.new_ones(19), basis.new_tensor([2e-7])))
+    J, load = (basis * spectrum) @ basis.mT, basis.new_zeros(20, requires_grad=True)
+    x = tsolve.root(lambda x, load: J @ x - load, basis.new_zeros(20), (load,))
+    with pytest.warns(tsolve.PrecisionWarning, match="a derivative of root has"):
+        x.backward(basis[:, 0])

@@ -1,5 +1,6 @@
 """The root of f(x, *params) = 0: its entry points, and its equation for the rules of `implicit.py`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -12,6 +13,7 @@ from .._solvers.info import Info, Record
 from .._solvers.nonlinear.closures import Fingerprint, refuse_captured_tensors
 from .._solvers.nonlinear.jacobian import JacobianOption, Linearisation, NonlinearFunction
 from .._solvers.nonlinear.newton import Newton
+from .._solvers.nonlinear.refinement import refined
 from .._solvers.options import Options, check_tolerance
 from .._solvers.protocol import check_count
 from .._solvers.request import CallSite
@@ -181,12 +183,30 @@ class _UsersEquation:
         J = Linearisation(self._function, x, params)
         matrix = J.adjoint_matrix() if adjoint else J.matrix
         if self._raises:
-            return solve(matrix, b, **self._derivative_options)
+            return self._checked(matrix, b, solve(matrix, b, **self._derivative_options))
         y, info = solve_ex(matrix, b, **self._derivative_options)
         if adjoint:
             self.record.adjoint = info
         if info.status > Status.ROUNDING_FLOOR:
             self._site.warn(f"the solve for a derivative of root failed: {info}", RuntimeWarning)
+            return y
+        return self._checked(matrix, b, y)
+
+    def _checked(self, J: Any, b: Tensor, y: Tensor) -> Tensor:
+        """y, with at least half of the digits that its solve asked for, or else with a warning."""
+        if self._function.jacobian is not None or self._derivative_options["rtol"] == 0:
+            return y
+
+        def rough_solve(J: Any, b: Tensor, rtol: float) -> tuple[Tensor, Info]:
+            return solve_ex(J, b, **self._linear | {"rtol": rtol})
+
+        y, error = refined(J, b, y, rough_solve, tolerance := math.sqrt(self._derivative_options["rtol"]))
+        if error > tolerance:
+            digits = f"about {round(-math.log10(error))} digits" if error < 0.1 else "no digit that can be confirmed"
+            remedy = "Give its Pattern as the jacobian, or scale the equations and unknowns alike"
+            self._site.warn(
+                f"a derivative of root has {digits}, as its Jacobian is ill-conditioned. {remedy}.", PrecisionWarning
+            )
         return y
 
     def release(self) -> None:
