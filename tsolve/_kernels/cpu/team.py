@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..numba_cache import cached
+from ..numba_pipeline import KERNEL, SUBROUTINE
 from .openmp import MEMBERS, available_threads, barrier, fork, thread_count, thread_number
 from .simd import load, store
 
@@ -26,7 +27,7 @@ _BUFFER_WIDTH = 8 * _TERM_WIDTH
 # Kernels allocate nothing, so reference counts, which threads would contend for, are off. Unless a
 # function is "in order" the compiler may regroup its arithmetic, which lets it vectorise sums but could
 # undo a scaling that guards against overflow. NaN and Inf always keep their meaning.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS = SUBROUTINE | {"_nrt": False, "error_model": "numpy"}
 jit = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)
 jit_in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
 inline = numba.njit(fastmath={"contract", "reassoc"}, forceinline=True, **_OPTIONS)
@@ -69,7 +70,7 @@ def kernel_in_order(member: Callable[..., None]) -> Callable[..., None]:
 def stand_alone(function: Callable[..., Any], signature: Any) -> int:
     """The address of the function's machine code, for kernels to call. It is kept for the life of the process."""
     function.__qualname__ = f"{function.__name__}_{_DIGEST}"
-    options = _OPTIONS | {"no_cpython_wrapper": False}  # Numba cannot load a function from its cache without one.
+    options = _OPTIONS | KERNEL  # Numba cannot load a function from its cache without a wrapper for Python.
     _stand_alone.append(dispatcher := cached(numba.njit(fastmath={"contract"}, **options)(function)))
     dispatcher.compile(signature)
     compiled = dispatcher.overloads[signature.args]
@@ -84,7 +85,7 @@ def _launcher(member: Any) -> Callable[..., None]:
         fork(name, threads, (LaunchDescriptor(threads, tasks, together, buffers),) + args)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{_DIGEST}"
-    compiled = cached(numba.njit(nogil=True, no_cfunc_wrapper=True)(entry))
+    compiled = cached(numba.njit(nogil=True, **KERNEL)(entry))
 
     def launch(tasks: int, work_per_task: int, *arguments: Any) -> None:
         threads, together = 1, False

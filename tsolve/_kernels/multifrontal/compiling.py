@@ -9,6 +9,7 @@ import numba
 import numpy as np
 
 from ..numba_cache import cached
+from ..numba_pipeline import KERNEL, SUBROUTINE
 
 NONE = -1
 """In place of an index."""
@@ -16,10 +17,10 @@ NONE = -1
 variable: Callable[[int], int] = cast(Any, np.int64)
 """For a constant argument, since Numba would compile a function again for each literal that it is called with."""
 
-OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
+OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
-jit = numba.njit(no_cpython_wrapper=True, **OPTIONS)
-inline = numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+jit = numba.njit(**SUBROUTINE, **OPTIONS)
+inline = numba.njit(forceinline=True, **SUBROUTINE, **OPTIONS)
 
 
 def digest_for(function: Callable[..., Any]) -> str:
@@ -32,4 +33,4 @@ def digest_for(function: Callable[..., Any]) -> str:
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that Python calls."""
     function.__qualname__ = f"{function.__name__}_{digest_for(function)}"
-    return cached(numba.njit(nogil=True, **OPTIONS)(function))
+    return cached(numba.njit(nogil=True, **KERNEL, **OPTIONS)(function))

@@ -7,6 +7,7 @@ import numba
 
 from ...cpu.openmp import MEMBERS, barrier, fork, thread_count, thread_number
 from ...numba_cache import cached
+from ...numba_pipeline import KERNEL
 from ..compiling import digest_for, inline, jit, variable
 from ..layout import PIVOT_BLOCK, Array
 from .schedule import Schedule
@@ -31,7 +32,7 @@ def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
         fork(name, threads, (threads,) + arguments)  # noqa: RUF005 (for Numba)
 
     entry.__qualname__ = f"{name}_{digest_for(function)}"
-    return cached(numba.njit(nogil=True, no_cfunc_wrapper=True)(entry))
+    return cached(numba.njit(nogil=True, **KERNEL)(entry))
 
 
 @inline
