@@ -40,7 +40,8 @@ class Pattern:
     first use. A Pattern never changes.
 
     Args:
-        rows, cols: int32 or int64 indices, in any order. Entries at the same position add up.
+        rows, cols: int32 or int64 indices in any order, as tensors or as NumPy or JAX arrays. Entries at the same
+            position add up.
         shape: (rows, columns), or (*batch, rows, columns) with `members`.
         members: for a batch of different patterns, the member that each entry is in, counting through the batch
             in row-major order.

@@ -1,5 +1,6 @@
 """Checks on indices. Kernels trust what has passed them."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,12 +35,24 @@ def check_batch_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(int(size) for size in shape)
 
 
+def _from_jax(name: str, indices: Any) -> Any:
+    """A copy if it is a JAX array, of which there are none unless JAX is loaded."""
+    if (jax := sys.modules.get("jax")) is None or not isinstance(indices, jax.Array):
+        return indices
+    if isinstance(indices, jax.core.Tracer):
+        raise TypeError(f"{name} is being traced, so it has no values yet: make the Pattern outside jit, grad and vmap")
+    whole = jax.device_put(indices, min(indices.devices(), key=lambda device: device.id))
+    return torch.from_dlpack(whole).clone()
+
+
 def as_indices(name: str, indices: Any, *, ndim: int = 1) -> Tensor:
-    """An int32 or int64 tensor, from a tensor, a NumPy array or a list."""
+    """An int32 or int64 tensor, from a tensor, a NumPy or JAX array, or a list."""
     if isinstance(indices, (list, tuple, range)):
         indices = torch.tensor(indices, dtype=None if len(indices) else torch.int64)
     elif isinstance(indices, np.ndarray):
         indices = torch.from_numpy(indices.copy())
+    elif not isinstance(indices, Tensor):
+        indices = _from_jax(name, indices)
     if not isinstance(indices, Tensor):
         raise TypeError(f"{name} must be a tensor of indices, got {type(indices).__name__}")
     if indices.dtype not in (torch.int32, torch.int64):
