@@ -17,7 +17,7 @@ from .results import Results, describe_machine
 
 USUAL = ["products", "batched", "solves", "triangular", "gradient", "layers"]
 FURTHER = ["field", "multigrid", "eigen", "fits", "iterations", "steps", "shapes", "systems", "direct", "adapters"]
-FURTHER += ["memory", "latency", "small", "huge"]
+FURTHER += ["memory", "latency", "small", "huge", "from_jax"]
 SUITES = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in USUAL + FURTHER}
 
 

@@ -76,6 +76,14 @@ def test_every_library_solves_the_users_matrix(tmp_path):
     assert again.returncode == 2 and "never overwritten" in again.stderr
 
 
+def test_the_gradient_from_jax_is_that_from_torch(tmp_path):
+    run = command("from_jax", "--device=cpu", "--seconds=0", f"--output={tmp_path / 'out'}", "--only", "small")
+    assert run.returncode == 0, run.stderr
+    rows = rows_of(tmp_path / "out" / "results.csv")
+    assert [(row["library"], row["status"]) for row in rows] == [("from torch", "ok"), ("from JAX", "ok")]
+    assert float(rows[1]["error"]) < 1e-6
+
+
 @pytest.mark.parametrize("name", field.SYSTEMS)
 def test_each_system_from_the_field_is_of_its_kind_and_is_solved(name, device):
     system = field.SYSTEMS[name](np.random.default_rng(1), 0.01)

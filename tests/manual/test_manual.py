@@ -1,5 +1,6 @@
 """The code in the README and the manual runs, and prints what its comments say."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -35,18 +36,61 @@ def taken_for_granted():
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "distributed"], ids=lambda page: page.stem)
-def test_a_page(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    tsolve.io.write("bcsstk16.mtx.gz", gallery.poisson((2,)))
-    names = {} if blocks_of(page)[0].startswith("import") else taken_for_granted()
-    for block in blocks_of(page):
-        exec(block, names)
-        printed, promised = (
-            capsys.readouterr().out.splitlines(),
-            re.findall(r"^print\(.*\)  # (.*)", block, re.MULTILINE),
-        )
-        assert not promised or printed == promised
+# Other projects whose use a page shows, by the names under which they are imported.
+CLIENTS = "jax", "lineax", "optimistix", "skfem", "torchfem"
+
+CHECKED_BELOW = "distributed", "jax", "torch-fem"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """run(page) gives the names that the page has made. It skips a page whose client is not installed."""
+
+    def run(page):
+        imported = re.findall(r"^(?:import|from) (\w+)", "".join(blocks_of(page)), re.MULTILINE)
+        for client in set(CLIENTS).intersection(imported):
+            pytest.importorskip(client)
+        monkeypatch.chdir(tmp_path)
+        tsolve.io.write("bcsstk16.mtx.gz", gallery.poisson((2,)))
+        names = {} if blocks_of(page)[0].startswith("import") else taken_for_granted()
+        for block in blocks_of(page):
+            exec(block, names)
+            printed, promised = (
+                capsys.readouterr().out.splitlines(),
+                re.findall(r"^print\(.*\)  # (.*)", block, re.MULTILINE),
+            )
+            assert not promised or printed == promised
+        return names
+
+    return run
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem not in CHECKED_BELOW], ids=lambda page: page.stem)
+def test_a_page(page, run):
+    run(page)
+
+
+@pytest.fixture
+def jax():
+    """The page turns on 64-bit types for the whole process."""
+    jax = pytest.importorskip("jax")
+    importlib.import_module("tsolve_jax.arrays").start()
+    was_enabled = jax.config.jax_enable_x64
+    yield jax
+    jax.config.update("jax_enable_x64", was_enabled)
+
+
+def test_the_jax_page_finds_the_root_and_gradient_of_a_dense_newton(jax, run):
+    names = run(ROOT / "docs" / "jax.md")
+    optx, lx, jnp = names["optx"], names["lx"], jax.numpy
+
+    def dense_loss(source):
+        newton, adjoint = optx.Newton(1e-10, 1e-10, linear_solver=lx.LU()), optx.ImplicitAdjoint(lx.LU())
+        return jnp.sum(optx.root_find(names["residual"], newton, 0 * source, source, adjoint=adjoint).value ** 2)
+
+    loss, gradient = jax.jit(jax.value_and_grad(dense_loss))(names["source"])
+    assert abs(names["value"] - loss) <= 1e-8 * loss
+    assert jnp.linalg.norm(names["gradient"] - gradient) <= 1e-7 * jnp.linalg.norm(gradient)
 
 
 @pytest.mark.parametrize("group", [("gloo", 4)], indirect=True)
