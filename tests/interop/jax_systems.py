@@ -14,14 +14,16 @@ from tsolve_jax import arrays
 
 @pytest.fixture
 def on_device(device):
-    """JAX works on the test's device, in double precision."""
+    """JAX works on the test's device, in double precision. Optimising would take most of the time."""
     arrays.start()
     try:
         (chosen, *_) = jax.devices(device.type)
     except RuntimeError:
         pytest.skip("needs a JAX with CUDA")
+    jax.config.update("jax_disable_most_optimizations", True)
     with jax.default_device(chosen), jax.enable_x64(True):
         yield chosen
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def normal(*shape, dtype=np.float64, seed=1):

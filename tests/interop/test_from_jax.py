@@ -91,7 +91,12 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+SLOW_TO_COMPILE = "reverse over reverse", "reverse over forward", "third derivative", "checkpoint"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW_TO_COMPILE)) for name in TRANSFORMATIONS]
+)
 @pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float64, marks=pytest.mark.exhaustive)])
 def test_a_solve_and_a_product_under_jit(name, dtype):
     system, transformed = System(dtype, rtol=1e-12), TRANSFORMATIONS[name]

@@ -61,7 +61,6 @@ def living_factors(monkeypatch):
 @pytest.mark.parametrize("options", [{"method": "direct"}, {"preconditioner": "amg"}, {"preconditioner": "ilu0"}])
 def test_a_gradient_takes_one_set_up(compiled, options, set_ups):
     pattern, values, b = from_gallery(gallery.convection_diffusion((12, 12), (1.0, 2.0)))
-    # This loss is linear, so its adjoint solve could run before the forward one.
     step = compiled(jax.value_and_grad(lambda values: tsolve.jax.solve(pattern, values, b, **options).sum()))
     for scale in (1, 2, 3):
         jax.block_until_ready(step(scale * values))
@@ -123,17 +122,17 @@ def test_equal_values_with_other_options_or_null_vectors_start_afresh():
 @pytest.mark.parametrize(
     ("program", "most"),
     [
-        (lambda f: f, 1),
-        (lambda f: jax.grad(f), 1),
-        (lambda f: lambda values: jax.jvp(f, (values,), (values,)), 1),
-        (lambda f: jax.value_and_grad(jax.checkpoint(f)), 1),
-        (lambda f: lambda values: jax.vjp(f, values)[0], 32),
+        (jax.jit, 1),
+        (lambda f: jax.jit(jax.grad(f)), 1),
+        (lambda f: jax.jit(lambda values: jax.jvp(f, (values,), (values,))), 1),
+        (lambda f: jax.value_and_grad(jax.checkpoint(f)), 1),  # Under jit, XLA would merge its two forward solves.
+        (lambda f: jax.jit(lambda values: jax.vjp(f, values)[0]), 32),
     ],
     ids=["solve", "grad", "jvp", "checkpoint", "a backward pass that never comes"],
 )
 def test_a_loop_keeps_a_bounded_number_of_factors(program, most, living_factors):
     system = System(method="direct")
-    step = jax.jit(program(lambda values: loss(system.solve(values, system.b))))
+    step = program(lambda values: loss(system.solve(values, system.b)))
     for shift in range(40):
         jax.block_until_ready(step(system.values + shift / 40))
     assert len(living_factors) == most
@@ -162,6 +161,13 @@ def test_a_failure_raises_with_the_cause_and_the_next_solve_works():
         with fails_in_a_program(words):
             program(values, system.b).block_until_ready()
         assert_same(program(values.at[1].set(values[0]), system.b)[1], system.dense_solve(system.values, system.b))
+
+
+def test_the_forward_solve_comes_first_even_if_the_gradient_does_not_need_x():
+    system = System()
+    gradient = jax.jit(jax.grad(lambda b: system.solve(0 * system.values, b).sum()))
+    with fails_in_a_program("SolveError: the solve failed: A is singular"):
+        gradient(system.b).block_until_ready()
 
 
 def test_a_failure_in_the_backward_pass():
@@ -276,6 +282,7 @@ def printed_by(code):
     return run.stdout.strip()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("device", [torch.device("cpu")])
 def test_shard_map_adds_up_the_gradient_of_a_common_matrix():
     """JAX's number of devices is fixed when it starts, so this needs a process of its own."""

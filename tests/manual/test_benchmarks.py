@@ -76,6 +76,7 @@ def test_every_library_solves_the_users_matrix(tmp_path):
     assert again.returncode == 2 and "never overwritten" in again.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_from_jax_is_that_from_torch(tmp_path):
     run = command("from_jax", "--device=cpu", "--seconds=0", f"--output={tmp_path / 'out'}", "--only", "small")
     assert run.returncode == 0, run.stderr
