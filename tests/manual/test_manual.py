@@ -93,6 +93,33 @@ def test_the_jax_page_finds_the_root_and_gradient_of_a_dense_newton(jax, run):
     assert jnp.linalg.norm(names["gradient"] - gradient) <= 1e-7 * jnp.linalg.norm(gradient)
 
 
+@pytest.fixture
+def fem(monkeypatch):
+    """The page replaces torch-fem's solver and torch's default dtype."""
+    fem, dtype = pytest.importorskip("torchfem.sparse"), torch.get_default_dtype()
+    monkeypatch.setattr(fem, "sparse_solve", fem.sparse_solve)
+    yield fem
+    torch.set_default_dtype(dtype)
+
+
+def test_the_torch_fem_page_gives_the_gradient_of_the_built_in_solver(fem, run, monkeypatch):
+    names, made = run(ROOT / "docs" / "torch-fem.md"), []
+
+    def gradient(method):
+        return torch.autograd.grad(names["compliance"](names["density"], method), names["density"])[0]
+
+    class Counted(tsolve.Solver):
+        def __init__(self, A, **options):
+            super().__init__(A, **options)
+            made.append(options["method"])
+
+    monkeypatch.setattr(tsolve, "Solver", Counted)
+    found = [names["density"].grad, *map(gradient, ["cg", "bicgstab", "direct"])]
+    fem.sparse_solve = names["builtin"]
+    torch.testing.assert_close(found, [gradient("direct")] * 4, rtol=1e-6, atol=1e-9)
+    assert made == ["cg", "bicgstab", "bicgstab", "direct", "direct"]
+
+
 @pytest.mark.parametrize("group", [("gloo", 4)], indirect=True)
 def test_the_distributed_page(group):
     names = {"torch": torch}
