@@ -115,9 +115,13 @@ def test_the_torch_fem_page_gives_the_gradient_of_the_built_in_solver(fem, run, 
 
     monkeypatch.setattr(tsolve, "Solver", Counted)
     found = [names["density"].grad, *map(gradient, ["cg", "bicgstab", "direct"])]
+    K, (first, second) = gallery.poisson((9, 9)).to_torch(), torch.randn(2, 81)
+    for earlier in (first, 0 * first):  # Unlike the compliance's adjoint, this solution is no multiple of the last.
+        x, *_ = fem.sparse_solve(K.t(), second, method="cg", M=fem.sparse_solve(K, earlier, method="cg")[1])
+        torch.testing.assert_close(K @ x, second)
     fem.sparse_solve = names["builtin"]
     torch.testing.assert_close(found, [gradient("direct")] * 4, rtol=1e-6, atol=1e-9)
-    assert made == ["cg", "bicgstab", "bicgstab", "direct", "direct"]
+    assert made == ["cg", "bicgstab", "bicgstab", "direct", "direct", "cg", "cg"]
 
 
 @pytest.mark.parametrize("group", [("gloo", 4)], indirect=True)
