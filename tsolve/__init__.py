@@ -14,17 +14,20 @@ from ._ops.matmul import matmul, sampled_matmul
 from ._ops.root import root, root_ex
 from ._ops.solve import solve, solve_ex
 from ._ops.solver import Solver
+from ._ops.torch_functions import register_torch_functions as _register_torch_functions
 from ._ops.triangular import solve_triangular
 from ._solvers import info as _info
 from ._solvers.krylov.gmres import GMRES
 from ._solvers.preconditioners.block_jacobi import BlockJacobi
 from ._solvers.preconditioners.multigrid.options import AMG
-from ._sparse.constructors import block_diag, diags, eye
+from ._sparse.constructors import block, block_diag, diags, eye, kron
 from ._sparse.dirichlet import dirichlet
 from ._sparse.errors import PrecisionWarning, SolveError
 from ._sparse.matrix import SparseMatrix, as_sparse
 from ._sparse.pattern import Pattern
 from ._torch.fork import register_fork_handlers as _register_fork_handlers
+
+__version__ = "0.3.0"
 
 __all__ = [
     "AMG",
@@ -38,6 +41,7 @@ __all__ = [
     "SparseMatrix",
     "as_sparse",
     "backend",
+    "block",
     "block_diag",
     "cholesky",
     "compat",
@@ -49,6 +53,7 @@ __all__ = [
     "eye",
     "gallery",
     "io",
+    "kron",
     "logdet",
     "lstsq",
     "matmul",
@@ -80,4 +85,5 @@ _sys.modules[_info.Info.__module__] = _info
 # Both are loaded through constructors that check their arguments, so `weights_only=True` may admit them.
 _add_safe_globals([Pattern, SparseMatrix])
 
+_register_torch_functions()
 _register_fork_handlers()

@@ -90,7 +90,20 @@ VALUE_ERRORS = {
     r"cannot multiply shapes \(2, 2\) and \(3, 3\)": lambda: A @ tsolve.eye(3),
     r"cannot add or subtract shapes \(2, 2\) and \(3, 3\)": lambda: A + tsolve.eye(3),
     r"\(2,\) and \(3,\), do not broadcast": lambda: tsolve.diags(torch.ones(2, 2)) - tsolve.diags(torch.ones(3, 2)),
-    r"factor must be a scalar or of shape \(\*batch, 1, 1\), got \(2,\)": lambda: B * A,
+    r"factor of shape \(3,\) does not broadcast.*to scale each member": lambda: VALUES * A,
+    r"cannot multiply shapes \(2, 2\) and \(3, 3\) entry by entry": lambda: A * tsolve.eye(3),
+    r"blocks\[0\]\[1\] has 3 rows, but blocks\[0\]\[0\] has 2": lambda: tsolve.block([[A, tsolve.eye(3)]]),
+    r"blocks\[1\]\[0\] has 3 columns, but": lambda: tsolve.block([[A], [tsolve.eye(3)]]),
+    r"the rows have \[2, 1\] blocks": lambda: tsolve.block([[A, A], [A]]),
+    "block needs at least one matrix": lambda: tsolve.block([[None]]),
+    "is a batch of shape.*use mT": lambda: A[None].T,
+    "names a dimension twice": lambda: A.sum((0, -2)),
+    "step must be positive": lambda: A[::-1],
+    "the index is on meta": lambda: A[ROWS.to("meta")],
+    "vmap cannot map over an index": lambda: torch.func.vmap(lambda rows: A[rows].values)(COLS.expand(2, 3)),
+    "b must be rectangular": lambda: tsolve.solve(A, [[1, 2], [3]]),
+    r"torch.mv does not take shapes \(2, 2\) and \(2, 2\)": lambda: torch.mv(A, torch.ones(2, 2)),
+    "with left=False, B must have rows": lambda: torch.linalg.solve(A, B, left=False),
     "the matrix is on cpu but the factor is on meta": lambda: A / tensor(2.0, device="meta"),
     "n must not be negative": lambda: tsolve.eye(-1),
     "v must have at least one dimension": lambda: tsolve.diags(tensor(1.0)),
@@ -119,12 +132,24 @@ TYPE_ERRORS = {
     "A is torch.float32 but b is torch.float64": lambda: tsolve.solve(A, B.double()),
     "A is torch.float32 but b is torch.complex128": lambda: tsolve.solve(A, B.to(torch.complex128)),
     "A must be float32.*got torch.float16": lambda: tsolve.solve(A.to(torch.float16), B),
-    "b must be a dense torch tensor, got ndarray": lambda: tsolve.solve(A, np.ones(2)),
+    "b must be a tensor, a NumPy array, a list or a sparse matrix, got float": lambda: tsolve.solve(A, 1.0),
+    "b must hold numbers": lambda: tsolve.solve(A, ["1", "2"]),
+    "b is a list of tensors": lambda: tsolve.solve(A, list(B)),
+    "b must be float32.*got torch.bfloat16": lambda: tsolve.solve(A, B.bfloat16()),
     "x0 is torch.complex64 but the system is real": solve_with(x0=B.to(torch.complex64)),
     "left operand is torch.float32 but the right operand is torch.float64": lambda: A + A.to(torch.float64),
     r"matrices\[0\] is torch.float32 but matrices\[2\] is": lambda: tsolve.block_diag(A, A, A.to(torch.float64)),
     "the matrix is torch.float32 but the factor is torch.float64": lambda: A * tensor(2.0).double(),
-    "factor must be a number or a dense torch tensor, got SparseMatrix": lambda: A * A,
+    "factor must be a number or a dense torch tensor, got SparseMatrix": lambda: A / A,
+    r"csr_matrix \* SparseMatrix is ambiguous": lambda: sp.csr_matrix(np.eye(2)) * A,
+    "blocks must be a list of rows": lambda: tsolve.block([A, A]),
+    r"blocks\[0\]\[0\] is torch.float32 but blocks\[1\]\[1\]": lambda: tsolve.block([[A, None], [A, A.double()]]),
+    "A is torch.float32 but B is torch.float64": lambda: tsolve.kron(A, A.double()),
+    "offset must be an integer, got list": lambda: tsolve.diags(B, [0, 1]),
+    "dim must be an integer": lambda: A.sum(0.0),
+    "not iterable": lambda: LinearOperator(lambda x, A: A @ x, (2, 2), A),
+    "torch's exp takes no SparseMatrix: apply it to A.values": lambda: torch.exp(A),
+    "out= is not supported": lambda: torch.matmul(A, B, out=torch.empty(2)),
     "SciPy sparse matrix, got int": lambda: A + 1,
     "diagonal must be an integer, got float": lambda: A.tril(0.5),
     "n must be an integer": lambda: tsolve.eye(2.0),
@@ -141,6 +166,25 @@ TYPE_ERRORS = {
     "matvec returned torch.float64": lambda: tsolve.solve(LinearOperator(lambda x: x.double(), (2, 2)), B),
     "params must be dense tensors": lambda: LinearOperator(lambda x, c: c * x, (2, 2), (2.0,)),
 }
+INDEX_ERRORS = {
+    "index 2 is out of range for dimension -2, which has size 2": lambda: A[2],
+    "index -3 is out of range for dimension -1": lambda: A[:, [0, -3]],
+    "index 5 is out of range": lambda: A[[0, 5], [0, 0]],
+    "too many indices": lambda: A[0, 0, 0],
+    r"mask of shape \(3,\) does not fit": lambda: A[ROWS.bool()],
+    r"shapes \(3,\), \(2,\) do not broadcast. For a submatrix": lambda: A[ROWS, ROWS[:2]],
+    "an index must be.*float32": lambda: A[B],
+    "an index must be.*got str": lambda: A["rows"],
+    "an index must be.*got SparseMatrix": lambda: A[A],
+    "nested list is ambiguous": lambda: A[[[0, 1], [1, 0]]],
+    "dim must be from -2 to 1, got 2": lambda: A.sum(2),
+}
+
+
+@pytest.mark.parametrize("message", INDEX_ERRORS)
+def test_a_bad_index_is_an_index_error_as_in_torch(message):
+    with pytest.raises(IndexError, match=message):
+        INDEX_ERRORS[message]()
 
 
 @pytest.mark.parametrize("message", [*VALUE_ERRORS, *TYPE_ERRORS])

@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import pickle
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,12 +30,14 @@ MODULES = {
         "Solver": f"A, *, {OPTIONS}, {WATCHING}, nullspace=None",
         "SparseMatrix": "pattern, values",
         "as_sparse": "A",
+        "block": "blocks",
         "block_diag": "*matrices",
-        "diags": "v",
+        "diags": "v, offset=0",
         "dirichlet": "A, b, fixed, values=0.0",
         "eigsh": EIGSH,
         "eigsh_ex": EIGSH,
         "eye": f"n, *, {PLACE}",
+        "kron": "A, B",
         "logdet": "A",
         "slogdet": "A",
         "cholesky": "A",
@@ -71,6 +75,7 @@ MODULES = {
     "tsolve.nn": {
         "SparseLinear": "in_features, out_features, bias=True, *, sparsity=None, structure='unstructured', "
         "save_memory=False, device=None, dtype=None",
+        "SparseParameter": "A",
         "sparsify": "model, sparsity=None, structure='unstructured', *, where=None, prune=True, save_memory=False",
     },
 }
@@ -85,8 +90,11 @@ CLASSES = {
     "SolveError": ("info x", {}),
     "Solver": ("", {"logdet": "", "solve": "b, x0=None", "solve_ex": "b, x0=None"}),
     "SparseMatrix": (
-        "device dtype mH mT pattern shape values",
+        "T device dtype mH mT ndim nnz pattern requires_grad shape values",
         {
+            **dict.fromkeys(["abs", "clone", "conj", "cpu", "detach", "double", "float"], ""),
+            "cuda": "device=None, non_blocking=False",
+            "sum": "dim=None, keepdim=False",
             "coalesce": "",
             "diagonal": "offset=0",
             "from_coo": "rows, cols, values, shape",
@@ -119,6 +127,7 @@ CLASSES = {
         "bias in_features mask out_features path sparsity structure values weight",
         {"from_dense": "linear, sparsity=None, structure='unstructured', *, prune=True, save_memory=False"},
     ),
+    "SparseParameter": ("matrix values", {}),
     "Line": ("bytes_after bytes_before error name shape skipped sparsity", {}),
 }
 
@@ -150,6 +159,7 @@ def examples():
         "Backend": (tsolve.backend.Backend, object),
         "ShardedMatrix": (tsolve.distributed.ShardedMatrix, object),
         "SparseLinear": (tsolve.nn.SparseLinear(4, 4), torch.nn.Module()),
+        "SparseParameter": (tsolve.nn.SparseParameter(A), torch.nn.Module()),
         "Line": (tsolve.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(4, 4)))[0], tuple),
     }
 
@@ -169,6 +179,11 @@ def test_a_class_offers_these_names_and_no_others(name, examples):
     declared = vars(example).get("__annotations__", ()) if isinstance(example, type) else ()
     assert public([*dir(example), *declared]) - set(dir(base)) == {*attributes.split(), *methods}
     assert {method: arguments_of(getattr(example, method)) for method in methods} == methods
+
+
+def test_the_version_is_that_of_the_package():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert tsolve.__version__ == project["version"]
 
 
 def test_the_errors_are_caught_as_torch_s_and_python_s():

@@ -242,7 +242,7 @@ def test_a_solution_that_the_dtype_cannot_hold(factor, device):
     [
         ({"b": torch.ones(2)}, ValueError, "does not fit"),
         ({"b": torch.ones(3).double()}, TypeError, "precision"),
-        ({"b": [1.0, 2, 3]}, TypeError, "b must be"),
+        ({"b": "123"}, TypeError, "b must be"),
         ({"damp": -1}, ValueError, "damp"),
         ({"damp": float("nan")}, ValueError, "damp"),
         ({"damp": 1j}, TypeError, "damp"),

@@ -14,6 +14,7 @@ from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices.validation import check_shape
 from .._sparse.operands import check_dense
+from .._torch.autocast import HALF_DTYPES, is_autocast, upcast, without_autocast
 from .._torch.autograd import is_batched_gradient, is_differentiated, on_each_slice
 from .._torch.capture import refuse_capture
 from .._torch.compile import Expression, later
@@ -22,7 +23,7 @@ from .protocol import Form, SquareOperator, Symmetry
 
 
 class LinearOperator:
-    """A matrix that is known only by its product with a vector.
+    """A matrix that is known only by its product with a vector. Under autocast it works in float32.
 
     Args:
         matvec: matvec(x, *params), linear in x and written for one vector.
@@ -71,15 +72,24 @@ class LinearOperator:
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """The product with a vector, or with each column of (*batch, n, k)."""
-        check_dense("the dense operand", x)
+        check_dense("the dense operand", x := upcast(x))
         if x.shape[max(0, x.ndim - 2)] != self._shape[1]:
             raise ValueError(f"cannot multiply shapes {self._shape} and {tuple(x.shape)}")
-        if x.ndim == 1:
-            return self._matvec(x, *self._params)
-        if x.numel() == 0:
+        if x.ndim > 1 and x.numel() == 0:
             return x.new_zeros(*x.shape[:-2], self._shape[0], x.shape[-1])
-        products = torch.stack([self._matvec(column, *self._params) for column in x.mT.flatten(0, -2)])
+        params = self._upcast()._params
+        with without_autocast(x.device):
+            if x.ndim == 1:
+                return self._matvec(x, *params)
+            products = torch.stack([self._matvec(column, *params) for column in x.mT.flatten(0, -2)])
         return products.reshape(*x.shape[:-2], x.shape[-1], self._shape[0]).mT
+
+    def _upcast(self, *, always: bool = False) -> "LinearOperator":
+        """Under autocast, or always, the operator with its half-precision params in float32."""
+        if not any(param.dtype in HALF_DTYPES and (always or is_autocast(param.device)) for param in self._params):
+            return self
+        params = [param.float() if param.dtype in HALF_DTYPES else param for param in self._params]
+        return LinearOperator(self._matvec, self._shape, params, self._hermitian, self._rmatvec)
 
     def _working_dtype(self, b: Tensor) -> torch.dtype:
         """Try the matvec once, to learn whether it is complex and to catch its mistakes before any solve."""
@@ -88,7 +98,8 @@ class LinearOperator:
         complex_dtype = torch.promote_types(b.dtype, torch.complex64)
         dtype = complex_dtype if any(param.is_complex() for param in self._params) else b.dtype
         x = torch.zeros(self._shape[1], dtype=dtype, device=b.device)
-        y = self._matvec(x, *(param.detach() for param in self._params))
+        with without_autocast(b.device):
+            y = self._matvec(x, *(param.detach() for param in self._params))
         if isinstance(y, Tensor) and y.dtype == complex_dtype:
             x = x.to(complex_dtype)
         checked(y, self._shape[:1], x, "matvec")
@@ -161,7 +172,8 @@ class MatrixFree(Form):
             return self._gradients(params, wanted, *((x, y) if adjoint else (y, x)))
 
         y = x.new_zeros(x.shape[0], self.shape[adjoint], x.shape[2])
-        return vjp(gradients, [y], tuple(dot for dot in dots if dot is not None))[0]
+        with without_autocast(x.device):
+            return vjp(gradients, [y], tuple(dot for dot in dots if dot is not None))[0]
 
     def _gradients(self, params: Sequence[Tensor], wanted: Sequence[bool], y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
         if is_batched_gradient(x):  # Its products would hide that they require grad.
@@ -178,7 +190,8 @@ class MatrixFree(Form):
             columns = [self.matvec(column.clone(), *merged) for column in x[0].unbind(1)]
             return torch.stack(columns, 1).unsqueeze(0) if columns else torch.zeros_like(y)
 
-        return vjp(products, [param for param, want in zip(params, wanted, strict=True) if want], y)
+        with without_autocast(x.device):
+            return vjp(products, [param for param, want in zip(params, wanted, strict=True) if want], y)
 
 
 class Fingerprint:

@@ -15,6 +15,7 @@ from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.operands import Fold, folded_values
 from .._sparse.pattern import Pattern
 from .._torch import autograd
+from .._torch.autocast import without_autocast
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly
 from .._torch.untracked import untracked
@@ -58,7 +59,9 @@ class _Cholesky(Mapped):
         if not len(values):
             return values.new_empty(0, plan.pattern.structure.entries)
         A = StoredOperator(structure, values.detach(), Reader(values.device, {}, may_assume=False), adjoint=False)
-        return plan.factor(A, functools.partial(failure, "cholesky", fold.fitted(len(values) * structure.members, 1)))
+        fail = functools.partial(failure, "cholesky", fold.fitted(len(values) * structure.members, 1))
+        with without_autocast(values.device):
+            return plan.factor(A, fail)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -95,7 +98,8 @@ class _Derivative(autograd.Primitive):
 
     @staticmethod
     def forward(plan: Cholesky, is_adjoint: bool, L: Tensor, direction: Tensor) -> Tensor:
-        return (plan.gradient if is_adjoint else plan.tangent)(L.detach(), direction.detach())
+        with without_autocast(L.device):
+            return (plan.gradient if is_adjoint else plan.tangent)(L.detach(), direction.detach())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

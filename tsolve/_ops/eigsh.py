@@ -22,6 +22,7 @@ from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.operands import Fold, broadcast_batches, check_dense, check_square, common_dtype
 from .._sparse.pattern import Pattern
 from .._torch import autograd
+from .._torch.autocast import upcast, without_autocast
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly
 from .._torch.internals import is_transforming
@@ -95,6 +96,7 @@ def _eigsh(
     if torch.compiler.is_compiling():
         return eagerly(_eigsh, A, k, M, which, sigma, rtol, max_iterations, x0, raises)
     A, M = _checked_matrix("A", A), None if M is None else _checked_matrix("M", M)
+    x0 = upcast(x0)
     n, batch = _checked_shapes(A, M, x0)
     dtype, device = _place(A, M, x0)
     refuse_capture(device, "the host runs each step of an eigensolver, and decides when to stop")
@@ -110,7 +112,8 @@ def _eigsh(
         own_A, own_M = _member(A, batch, index, like.dtype), None if M is None else _member(M, batch, index, like.dtype)
         problem = Eigenproblem(own_A, own_M, goal, -1 if which == "largest" else 1, like, dtype, record, raises=raises)
         own_guess = guess.expand(*batch, n, -1)[index]
-        results.append(_pairs_of(problem, own_guess, (*params_of(own_A), *params_of(own_M)), k, dtype))
+        with without_autocast(device):
+            results.append(_pairs_of(problem, own_guess, (*params_of(own_A), *params_of(own_M)), k, dtype))
         if problem.complaint:
             complaints.append(
                 f" of system {index[0] if len(index) == 1 else index}" * bool(index) + f": {problem.complaint}"
@@ -154,7 +157,7 @@ def _checked_matrix(name: str, A: Any) -> Matrix:
     if not isinstance(A, LinearOperator):
         return square_matrix(A)
     check_square(A.shape)
-    return A
+    return A._upcast()
 
 
 def _checked_shapes(A: Matrix, M: Matrix | None, x0: Tensor | None) -> tuple[int, tuple[int, ...]]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._operators.functions import vjp
 from .._torch import autograd
+from .._torch.autocast import without_autocast
 from .._torch.shortcuts import retains_graph
 
 
@@ -89,7 +90,7 @@ def _gradients(
 class Implicit(autograd.Primitive):
     @staticmethod
     def forward(equation: Equation, x0: Tensor | None, *params: Tensor) -> tuple[Tensor, Tensor | None]:
-        with torch.no_grad(), torch.autocast((params[0] if x0 is None else x0).device.type, enabled=False):
+        with torch.no_grad(), without_autocast((params[0] if x0 is None else x0).device):
             return equation.solve(x0, [param.detach() for param in params])
 
     @staticmethod
@@ -107,7 +108,8 @@ class Implicit(autograd.Primitive):
         if x_bar is None or not places:
             return (None,) * len(ctx.needs_input_grad)
         x, *params = ctx.saved_tensors
-        gradients = dict(zip(places, _gradients(ctx.equation, x, params, places, x_bar), strict=True))
+        with without_autocast(x.device):
+            gradients = dict(zip(places, _gradients(ctx.equation, x, params, places, x_bar), strict=True))
         if not retains_graph():
             ctx.equation.release()
         return None, None, *map(gradients.get, range(len(params)))
@@ -115,7 +117,7 @@ class Implicit(autograd.Primitive):
     @staticmethod
     def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
         given = {place: dot for place, dot in enumerate(dots[2:]) if dot is not None}
-        with autograd.primals(ctx.saved_tensors) as (x, *params):
+        with autograd.primals(ctx.saved_tensors) as (x, *params), without_autocast(x.device):
             residual = _varying(ctx.equation, x, params, list(given))
             change = _jvp(residual, [params[place] for place in given], list(given.values()), x)
             return Implicit.apply(_LinearisedEquation(ctx.equation, is_adjoint=False), None, -change, x, *params)[

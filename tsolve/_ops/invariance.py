@@ -12,6 +12,7 @@ from .._solvers.request import CallSite
 from .._sparse.errors import PrecisionWarning
 from .._sparse.operands import is_single
 from .._torch import autograd
+from .._torch.autocast import without_autocast
 from .._torch.internals import bare
 
 _TELLS_APART = (
@@ -61,7 +62,9 @@ class Guard:
         elif self._is_first_pass:  # A later cotangent is only one term of a sum, and need not be invariant by itself.
             # Turning the vectors by exp(S) changes the loss by Re⟨Xᴴ X̄, S⟩, which must vanish for every skew S.
             lengths, sizes = (torch.linalg.vector_norm(each, dim=0) for each in (result, cotangent))
-            turning, tolerance = result.mH @ cotangent, 2e-5 if is_single(result.dtype) else 1e-6
+            with without_autocast(result.device):
+                turning = result.mH @ cotangent
+            tolerance = 2e-5 if is_single(result.dtype) else 1e-6
             asymmetry, allowed = (turning - turning.mH).abs(), tolerance * (lengths * sizes).max()
         else:
             return

@@ -22,6 +22,7 @@ from .._sparse.matrix import SparseMatrix, square_matrix
 from .._sparse.operands import Fold, folded_values
 from .._sparse.products import product, sampled_product
 from .._torch import autograd
+from .._torch.autocast import without_autocast
 from .._torch.capture import refuse_capture
 from .._torch.compile import StandIn, later, like, record, traced
 from .._torch.handles import resolve
@@ -108,7 +109,8 @@ def _computed(operation: str, request: Request, function: Callable[..., Any], va
         return function(context.options.factorisation(), A, functools.partial(failure, operation, fold))
 
     arguments = [values], values.device, work
-    return checkpoints.unseen(context.run, *arguments) if autograd.is_checkpointed() else context.run(*arguments)
+    with without_autocast(values.device):
+        return checkpoints.unseen(context.run, *arguments) if autograd.is_checkpointed() else context.run(*arguments)
 
 
 def _value(operation: str, request: Any, members: int, values: Tensor) -> tuple[Tensor, ...]:

@@ -12,17 +12,17 @@ from .._solvers.least_squares.solver import AugmentedSolver
 from .._solvers.options import Options, check_tolerance
 from .._solvers.request import RAISE, WARN, Context, Request
 from .._sparse.indices.members import stacked, unstacked
-from .._sparse.matrix import as_sparse
-from .._sparse.operands import broadcast_batches, check_dense, common_dtype, fold_for, folded_values, is_dense
+from .._sparse.matrix import solvable_matrix
+from .._sparse.operands import broadcast_batches, common_dtype, fold_for, folded_values, is_dense
 from .._torch.autograd import is_recorded
 from .._torch.compile import eagerly, later, now, traced
 from .._torch.internals import is_transforming
 from . import traced as tracing
-from .solve import differentiable_solve, form_of, operands
+from .solve import dense_side, differentiable_solve, form_of, operands
 
 
 def lstsq(
-    A: Any, b: Tensor, *, damp: float | Tensor = 0.0, rtol: float | None = None, max_iterations: int | None = None
+    A: Any, b: Any, *, damp: float | Tensor = 0.0, rtol: float | None = None, max_iterations: int | None = None
 ) -> Tensor:
     """The x that minimises ‖b − Ax‖² + damp²‖x‖², and the shortest if there are many. Differentiable in A, b and damp
     to any order.
@@ -32,7 +32,7 @@ def lstsq(
 
     Args:
         A: an m × n matrix or a batch of them, as anything that `as_sparse` takes, or a LinearOperator.
-        b: of shape (m,), (m, k), (*batch, m) or (*batch, m, k), read as `torch.linalg.solve` reads it.
+        b: of shape (m,), (m, k), (*batch, m) or (*batch, m, k), as in `solve`.
         damp: a number, or a real tensor that broadcasts to A's batch shape.
         rtol: a bound on the relative error of x in every column. By default 1e-8 in double and 1e-5 in single
             precision.
@@ -54,14 +54,13 @@ def lstsq_or_warn(A: Any, b: Tensor) -> Tensor:
     return _lstsq(A, b, 0.0, Options(), WARN)
 
 
-def _lstsq(A: Any, b: Tensor, damp: float | Tensor, options: Options, on_failure: str) -> Tensor:
+def _lstsq(A: Any, b: Any, damp: float | Tensor, options: Options, on_failure: str) -> Tensor:
     if torch.compiler.is_compiling() and tracing.prefers_eager(A, options):
         return eagerly(_lstsq, A, b, damp, options, on_failure)
     options.check()
-    check_dense("b", b)
-    if is_stored := not isinstance(A, LinearOperator):
-        A = as_sparse(A)
-        check_dense("A", A.values)
+    is_stored = not isinstance(A, LinearOperator)
+    A = solvable_matrix(A) if is_stored else A._upcast()
+    b = dense_side("b", b, A)
     fold, (b, params), copies, members = fold_for(A.shape, b), operands(A, b), 1, 1
     if is_stored:
         params, members = (folded_values(params[0]),), A.pattern._count

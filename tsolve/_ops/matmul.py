@@ -10,6 +10,7 @@ from .._sparse.dense_products import sampled
 from .._sparse.matrix import SparseMatrix, as_sparse
 from .._sparse.operands import check_dense, common_dtype, converted, is_dense
 from .._sparse.pattern import Pattern
+from .._torch import autocast
 
 
 def matmul(A: Any, B: Any, *, backend: str = "torch") -> Any:
@@ -40,6 +41,7 @@ def sampled_matmul(pattern: Pattern, U: Tensor, V: Tensor) -> SparseMatrix:
         raise TypeError(f"pattern must be a tsolve.Pattern, got {type(pattern).__name__}")
     check_dense("U", U, allow_half=True)
     check_dense("V", V, allow_half=True)
+    U, V = autocast.factors(U, V)
     dtype = common_dtype("U", U, "V", V)
     if U.device != pattern.device:
         raise ValueError(f"U is on {U.device} but the pattern is on {pattern.device}")

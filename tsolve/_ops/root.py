@@ -21,6 +21,7 @@ from .._sparse.errors import PrecisionWarning, SolveError
 from .._sparse.operands import Fold, check_dense, is_dense
 from .._sparse.pattern import Pattern
 from .._torch import autograd
+from .._torch.autocast import upcast
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly
 from .._torch.internals import is_transforming
@@ -86,7 +87,7 @@ def root_ex(
 def _root(f: Any, x0: Tensor, params: Any, jacobian: Any, *settings: Any, raises: bool) -> tuple[Tensor, Info]:
     if torch.compiler.is_compiling():
         return eagerly(_root, f, x0, params, jacobian, *settings, raises=raises)
-    params = (params,) if isinstance(params, Tensor) else tuple(params)
+    x0, params = upcast(x0), tuple(map(upcast, (params,) if isinstance(params, Tensor) else params))
     function, guess = _checked_function(f, x0, params, jacobian), x0.detach().reshape(-1)
     is_differentiated = autograd.is_recorded(*params) or is_transforming()
     equation = _UsersEquation(function, x0.dtype, *settings, raises=raises, is_differentiated=is_differentiated)

@@ -29,8 +29,9 @@ from .._solvers.preconditioners.nested import InnerSolver
 from .._solvers.protocol import LinearSolver
 from .._solvers.request import RAISE, REPORT, Context, Request, solver_for
 from .._sparse.indices.members import stacked, unstacked
-from .._sparse.matrix import SparseMatrix, as_sparse
+from .._sparse.matrix import SparseMatrix, solvable_matrix
 from .._sparse.operands import (
+    SOLVABLE_DTYPES,
     Fold,
     broadcasts_to,
     check_dense,
@@ -39,8 +40,10 @@ from .._sparse.operands import (
     converted,
     fold_for,
     folded_values,
+    is_dense,
 )
 from .._sparse.products import as_system
+from .._sparse.sides import as_side
 from .._torch import autograd
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly, traced
@@ -61,14 +64,14 @@ Solved = tuple[Tensor, Any, Fold, Any]
 
 def solve(
     A: Any,
-    b: Tensor,
+    b: Any,
     *,
     method: MethodOption = "auto",
     preconditioner: PreconditionerOption = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
-    x0: Tensor | None = None,
+    x0: Any = None,
     backend: str = "torch",
     history: bool = False,
     progress: bool = False,
@@ -81,7 +84,8 @@ def solve(
     Args:
         A: a square matrix or a batch of them, as anything that `as_sparse` takes, a LinearOperator or a
             ShardedMatrix.
-        b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
+        b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it. A NumPy
+            array or a list gets A's precision and device, and a sparse b is made dense.
         method: "auto", "cg", "bicgstab", "minres", "gmres", GMRES(restart=...), "fgmres", "direct", or a
             callable (A, b) -> x that solves one system.
         preconditioner: "auto", None, "jacobi", "ic0", "ilu0", "amg", AMG(...), BlockJacobi(...), a Solver, or a
@@ -110,14 +114,14 @@ def solve(
 
 def solve_ex(
     A: Any,
-    b: Tensor,
+    b: Any,
     *,
     method: MethodOption = "auto",
     preconditioner: PreconditionerOption = "auto",
     rtol: float | None = None,
     atol: float = 0.0,
     max_iterations: int | None = None,
-    x0: Tensor | None = None,
+    x0: Any = None,
     backend: str = "torch",
     history: bool = False,
     progress: bool = False,
@@ -139,9 +143,10 @@ def checked(A: Any, options: Options) -> Matrix:
         )
     is_stored = not isinstance(A, LinearOperator)
     objects = options.check(has_entries=is_stored)
-    if is_stored:
-        A = A if isinstance(A, SparseMatrix) else as_sparse(A)
-        check_dense("A", A._values)
+    if not is_stored:
+        A = A._upcast()
+    elif not (isinstance(A, SparseMatrix) and A._values.dtype in SOLVABLE_DTYPES):
+        A = solvable_matrix(A)
     check_square(shape := shape_of(A))
     for solver, option in objects:
         solver.check_fit(option, A, shape[-1])
@@ -204,6 +209,14 @@ def _folded_guess(x0: Tensor, b: Tensor, fold: Fold, n: int) -> Tensor:
     return fold.dense(x0.detach().to(b.dtype).expand(shape))
 
 
+def dense_side(name: str, b: Any, A: SparseMatrix | LinearOperator) -> Tensor:
+    if is_dense(b) and b.dtype in SOLVABLE_DTYPES and b.ndim:
+        return b
+    params = A._params if isinstance(A, LinearOperator) else (A._values,)
+    numbers = [param for param in params if param.is_floating_point() or param.is_complex()]
+    return as_side(name, b, numbers[0] if numbers else None)
+
+
 def operands(A: Matrix, b: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
     """b and A's params, in the dtype of the solve."""
     if isinstance(A, LinearOperator):
@@ -229,17 +242,17 @@ def _solve_together(
     return A._like(b, fold.unfold(x), fold), report, fold, request.record
 
 
-def solve_in(A: Matrix, context: Context | Tensor, b: Tensor, x0: Tensor | None, on_failure: str) -> Solved:
+def solve_in(A: Matrix, context: Context | Tensor, b: Any, x0: Any, on_failure: str) -> Solved:
     """Fold the operands, make a request of the context, and call the primitive."""
     is_traced = torch.compiler.is_compiling()
     if is_traced and (isinstance(context, Context) or isinstance(A, ShardedMatrix)):
         return eagerly(solve_in, A, context, b, x0, on_failure)
     if isinstance(A, ShardedMatrix):
         return _solve_together(A, context, b, x0, on_failure)
-    check_dense("b", b)
+    b = dense_side("b", b, A)
     fold = fold_for(shape := shape_of(A), b)
     b, params = operands(A, b)
-    x0 = None if x0 is None else _folded_guess(x0, b, fold, shape[-1])
+    x0 = None if x0 is None else _folded_guess(as_side("x0", x0, b), b, fold, shape[-1])
 
     # One stored system goes to the primitive as it is. The views that folding takes cost as much as a small solve.
     is_folded = is_traced or bool(fold.batch) or x0 is not None or isinstance(A, LinearOperator) or is_transforming()

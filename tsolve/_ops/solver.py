@@ -15,8 +15,8 @@ from .._solvers.options import Options
 from .._solvers.preconditioners.nested import InnerSolver
 from .._solvers.request import IGNORE, RAISE, REPORT, Context, Request, solver_for
 from .._sparse.backends import NATIVE
-from .._sparse.matrix import SparseMatrix
-from .._sparse.operands import Fold, folded_values
+from .._sparse.matrix import SparseMatrix, as_sparse
+from .._sparse.operands import HALF_DTYPES, Fold, folded_values
 from .._torch.handles import handle_for, resolve
 from .._torch.internals import is_mapped
 from .logdet import logdet_in, with_entries
@@ -77,11 +77,11 @@ class Solver(InnerSolver):
         ranks = form_of(self._matrix).ranks
         return bool(ranks.anywhere(not all(torch.equal(old, new) for old, new in pairs)))
 
-    def solve(self, b: Tensor, x0: Tensor | None = None) -> Tensor:
+    def solve(self, b: Any, x0: Any = None) -> Tensor:
         """As `tsolve.solve`."""
         return solve_in(*self._current(), b, x0, RAISE)[0]
 
-    def solve_ex(self, b: Tensor, x0: Tensor | None = None) -> tuple[Tensor, Info]:
+    def solve_ex(self, b: Any, x0: Any = None) -> tuple[Tensor, Info]:
         """As `tsolve.solve_ex`."""
         return with_info(*solve_in(*self._current(), b, x0, REPORT))
 
@@ -97,9 +97,13 @@ class Solver(InnerSolver):
     def _current(self) -> tuple[Matrix, Context | Tensor]:
         if self._has_new_null_vectors():
             self._adopt(self._matrix)
-        if isinstance(self._source, (SparseMatrix, ShardedMatrix, LinearOperator)):
+        if self._source is self._matrix:
             return self._source, self._context
-        A, known = checked(self._source, self._options), self._matrix
+        # A source in half precision was admitted under autocast, which is off in a backward pass or an outer solve.
+        if isinstance(self._source, LinearOperator):
+            return self._source._upcast(always=True), self._context
+        given, known = as_sparse(self._source), self._matrix
+        A = checked(given.float() if given.dtype in HALF_DTYPES else given, self._options)
         assert isinstance(A, SparseMatrix) and isinstance(known, SparseMatrix)
         if torch.compiler.is_compiling() or not A.pattern._equals(known.pattern):
             self._adopt(A)

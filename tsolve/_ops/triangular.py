@@ -16,7 +16,7 @@ from .._sparse.pattern import Pattern
 from .solve import context_for, solve_in
 
 
-def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = False, backend: str = "torch") -> Tensor:
+def solve_triangular(A: Any, b: Any, *, upper: bool, unitriangular: bool = False, backend: str = "torch") -> Tensor:
     """The x with T x = b, where T is one triangle of A. Differentiable in A and b to any order.
 
     Entries outside the triangle are ignored, and their gradient is zero. For the transposed or the adjoint system,
@@ -24,7 +24,7 @@ def solve_triangular(A: Any, b: Tensor, *, upper: bool, unitriangular: bool = Fa
 
     Args:
         A: a square matrix or a batch of them, as anything that `as_sparse` takes.
-        b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), read as `torch.linalg.solve` reads it.
+        b: of shape (n,), (n, k), (*batch, n) or (*batch, n, k), as in `solve`.
         upper: whether T is the upper triangle or the lower.
         unitriangular: whether T has ones on its diagonal, whatever A has there.
         backend: "torch", "cupy" or "scipy".

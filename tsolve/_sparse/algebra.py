@@ -12,9 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dense_products import sampled
+from .._torch import autocast
+from .dense_products import sampled, times_dense
 from .indices import symbolic
-from .operands import accumulator_dtype, broadcast_batches, common_dtype, converted, folded_values, is_dense
+from .operands import (
+    accumulator_dtype,
+    broadcast_batches,
+    broadcasts_to,
+    common_dtype,
+    converted,
+    folded_values,
+    is_dense,
+)
 from .pattern import Pattern
 
 Elementwise = Callable[[Tensor, Any], Tensor]
@@ -46,13 +55,13 @@ def spread(matrix: Stored, batch: Sequence[int]) -> Stored:
 
 def _aligned(matrices: Sequence[Stored], names: Sequence[str]) -> tuple[list[Stored], tuple[int, ...]]:
     """The matrices in one dtype and on patterns of one batch, and the batch to which their values broadcast."""
-    widest, batch = 0, matrices[0].shape()[:-2]
+    widest, dtype, batch = 0, matrices[0].values.dtype, matrices[0].shape()[:-2]
     for at, matrix in enumerate(matrices):
         so_far = matrices[widest].values
-        if common_dtype(names[widest], so_far, names[at], matrix.values) != so_far.dtype:
-            widest = at
+        common = common_dtype(names[widest], so_far, names[at], matrix.values)
+        widest, dtype = widest if common == so_far.dtype else at, torch.promote_types(dtype, common)
         batch = broadcast_batches(batch, matrix.shape()[:-2], "the operands")
-    dtype, outer = matrices[widest].values.dtype, len(batch) - max([len(m.pattern._batch) for m in matrices])
+    outer = len(batch) - max([len(m.pattern._batch) for m in matrices])
     return [spread(Stored(m.pattern, converted(m.values, dtype)), batch[outer:]) for m in matrices], batch[:outer]
 
 
@@ -81,14 +90,25 @@ def combine(operation: Elementwise, a: Stored, b: Stored) -> Stored:
     return Stored(union, operation(values_at(union, a), values_at(union, b)))
 
 
+def hadamard(a: Stored, b: Stored) -> Stored:
+    """A * B, at the entries that both have."""
+    if a.pattern._shape != b.pattern._shape:
+        raise ValueError(
+            f"cannot multiply shapes {a.shape()} and {b.shape()} entry by entry. The matrix product is A @ B"
+        )
+    (a, b), _ = _aligned([a, b], _SIDES)
+    both = Pattern._derived(symbolic.intersection, [a.pattern, b.pattern], a.pattern.shape, [a.pattern._count])
+    return Stored(both, values_at(both, a) * values_at(both, b))
+
+
 def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
-    """A * c or A / c."""
+    """A * c or A / c at A's entries, for a number or a dense tensor that broadcasts."""
     if not is_dense(c):
         return Stored(a.pattern, operation(a.values, _as_number(c)))
-    if any(size != 1 for size in c.shape[-2:]):
+    if not broadcasts_to(c.shape[-2:], a.pattern._shape):
         raise ValueError(
-            f"a factor must be a scalar or of shape (*batch, 1, 1), got {tuple(c.shape)}: write c[..., None, None] "
-            "to scale each member of a batch, or multiply by tsolve.diags(c) to scale rows or columns"
+            f"a factor of shape {tuple(c.shape)} does not broadcast to a matrix of shape {a.shape()}: write "
+            "c[:, None] to scale the rows, or c[..., None, None] to scale each member of a batch"
         )
     if not (c.is_floating_point() or c.is_complex()):  # A count can be beyond the range of half precision.
         working = accumulator_dtype(a.values.dtype)
@@ -98,11 +118,22 @@ def scale(operation: Elementwise, a: Stored, c: Any) -> Stored:
     batch, rank = broadcast_batches(a.shape()[:-2], c.shape[:-2], "the matrix and the factor"), len(a.pattern._batch)
     if all(size == 1 for size in c.shape[-rank - 2 :]):
         return Stored(a.pattern, operation(a.values, c.reshape(*c.shape[: -rank - 2], 1)))
-    # Each entry gets its member's factor from a sampled product, whose backward sums in a fixed order.
     pattern, values = spread(a, batch[len(batch) - rank :])
-    height, width = pattern._shape
-    _, factors = sampled(pattern, c.expand(*c.shape[:-2], height, 1), c.new_ones(1, width))
-    return Stored(pattern, operation(values, factors))
+    return Stored(pattern, operation(values, _at_entries(pattern, torch.atleast_2d(c))))
+
+
+def _at_entries(pattern: Pattern, c: Tensor) -> Tensor:
+    """Where many entries share an element of c, they get it from a sampled product, whose backward sums in a fixed
+    order."""
+    (height, width), batch = pattern._shape, c.shape[:-2]
+    if c.shape[-1] == 1:
+        return sampled(pattern, c.expand(*batch, height, 1), c.new_ones(1, width))[1]
+    if c.shape[-2] == 1:
+        return sampled(pattern, c.new_ones(height, 1), c)[1]
+    members, rows, cols = pattern._indices()
+    outer = batch[: max(len(batch) - len(pattern._batch), 0)]
+    whole = c.expand(*outer, *pattern.shape).reshape(*outer, pattern._count * height, width)
+    return whole[..., rows if members is None else members * height + rows, cols]
 
 
 def _as_number(c: Any) -> Any:
@@ -117,12 +148,27 @@ def multiply(a: Stored, b: Stored, backend: str) -> Stored:
     """A B = A (Bᵀ)ᵀ, at the entries that it can have."""
     if a.pattern._shape[1] != b.pattern._shape[0]:
         raise ValueError(f"cannot multiply shapes {a.shape()} and {b.shape()}")
-    (a, b), outer = _aligned([a, b], _SIDES)
+    left, right = autocast.factors(a.values, b.values)
+    (a, b), outer = _aligned([Stored(a.pattern, left), Stored(b.pattern, right)], _SIDES)
     shape = *a.pattern.shape[:-1], b.pattern._shape[1]
     pattern = Pattern._derived(symbolic.product, [a.pattern, b.pattern], shape, [a.pattern._count])
     u, v = _systems(a.values, outer), _systems(b.values, outer)
     values = pattern._sampled_sparse_product(a.pattern, u, b.pattern._transposed(), v, backend)
     return Stored(pattern, values.view(*outer, pattern.nnz))
+
+
+def kronecker(a: Stored, b: Stored) -> Stored:
+    (a, b), _ = _aligned([a, b], ["A", "B"])
+    shapes, count = (a.pattern._shape, b.pattern._shape), a.pattern._count
+    shape = *a.pattern._batch, shapes[0][0] * shapes[1][0], shapes[0][1] * shapes[1][1]
+    pattern = Pattern._derived(symbolic.kronecker, [a.pattern, b.pattern], shape, [count])
+
+    def factors(side: int, of: Stored) -> Tensor:
+        settings, entries = (count, shapes, side), pattern.nnz
+        origins = Pattern._derived(symbolic.kronecker_origins, [pattern], of.pattern.shape, settings, entries)
+        return values_at(origins, of)
+
+    return Stored(pattern, factors(0, a) * factors(1, b))
 
 
 def coalesce(a: Stored) -> Stored:
@@ -157,10 +203,53 @@ def diagonal(a: Stored, offset: int) -> Tensor:
     return (values.clone() if values is a.values else values).reshape(*a.shape()[:-2], length)
 
 
-def block_diagonal(blocks: Sequence[Stored]) -> Stored:
-    blocks, outer = _aligned(blocks, [f"matrices[{at}]" for at in range(len(blocks))])
+def dense(a: Stored) -> Tensor:
+    pattern, values = a.pattern, a.values.movedim(-1, 0)
+    members, rows, cols = pattern._indices()
+    height, width = pattern._shape
+    rows = rows if members is None else members * height + rows
+    elements = values.new_zeros(pattern._count * height, width, *values.shape[1:])
+    elements = elements.index_put((rows, cols), values, accumulate=True)
+    return elements.movedim((0, 1), (-2, -1)).contiguous().view(a.shape())
+
+
+def total(a: Stored, dim: Any, keepdim: bool) -> Tensor:
+    """The sum along some dimensions. Along the rows or the columns it is a product with ones."""
+    shape, outer = a.shape(), a.values.ndim - 1
+    dims = _as_dims(dim, len(shape))
+    # Partial sums in half precision would be rounded, and could overflow.
+    values = converted(a.values, accumulator_dtype(a.values.dtype))
+    if of_values := [each for each in dims if each < outer]:
+        values = values.sum(of_values, keepdim=True)
+    if len(shape) - 1 in dims:
+        sums = times_dense(a.pattern, values, values.new_ones(shape[-1])).unsqueeze(-1)
+    elif len(shape) - 2 in dims:
+        sums = times_dense(a.pattern._transposed(), values, values.new_ones(shape[-2])).unsqueeze(-2)
+    else:
+        sums = dense(Stored(a.pattern, values))
+    return converted(sums.sum(dims, keepdim=keepdim), a.values.dtype)
+
+
+def _as_dims(dim: Any, rank: int) -> list[int]:
+    """As in torch, none at all means every one."""
+    given = list(dim) if isinstance(dim, (tuple, list)) else [] if dim is None else [dim]
+    if not all(isinstance(each, (int, np.integer)) for each in given):
+        raise TypeError(f"dim must be an integer or a tuple of integers, got {dim!r}")
+    if not all(-rank <= each < rank for each in given):
+        raise IndexError(f"dim must be from {-rank} to {rank - 1}, got {dim}")
+    dims = [int(each) % rank for each in given]
+    if len(set(dims)) != len(dims):
+        raise ValueError(f"dim names a dimension twice: {dim}")
+    return dims or list(range(rank))
+
+
+def placed(
+    blocks: Sequence[Stored], names: Sequence[str], corners: Sequence[tuple[int, int]], shape: tuple[int, int]
+) -> Stored:
+    """A matrix of this shape, with the first row and column of each block at its corner."""
+    blocks, outer = _aligned(blocks, names)
     patterns = [block.pattern for block in blocks]
-    shape = *patterns[0]._batch, sum([p._shape[0] for p in patterns]), sum([p._shape[1] for p in patterns])
     values = torch.cat([block.values.expand(*outer, block.pattern.nnz) for block in blocks], -1)
-    pattern = Pattern._derived(symbolic.block_diagonal, patterns, shape, [patterns[0]._count], values.shape[-1])
+    settings = patterns[0]._count, shape, tuple(corners)
+    pattern = Pattern._derived(symbolic.placed, patterns, (*patterns[0]._batch, *shape), settings, values.shape[-1])
     return Stored(pattern, values)

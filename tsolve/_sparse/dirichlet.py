@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import kernels_for
+from .._torch.autocast import upcast
 from .._torch.capture import refuse_capture
 from .._torch.compile import computed, later, now
 from .._torch.internals import outside_transforms
@@ -17,9 +18,10 @@ from .dense_products import sampled, times_dense
 from .indices.validation import as_indices, check_range
 from .matrix import SparseMatrix, square_matrix
 from .operands import broadcasts_to, check_dense, common_dtype, converted, fold_for
+from .sides import as_side
 
 
-def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> tuple[SparseMatrix, Tensor]:
+def dirichlet(A: Any, b: Any, fixed: Any, values: complex | Tensor = 0.0) -> tuple[SparseMatrix, Tensor]:
     """The system whose solution is `values` at the fixed unknowns, and meets the other rows of A x = b.
 
     With g the prescribed values and zero elsewhere, the free rows become (b − A g) and lose their fixed columns.
@@ -35,7 +37,7 @@ def dirichlet(A: Any, b: Tensor, fixed: Any, values: complex | Tensor = 0.0) -> 
             unknown, or for each True of a 1-D mask. A 1-D tensor serves all columns and members.
     """
     A = square_matrix(A)
-    check_dense("b", b)
+    b, values = as_side("b", b, A.values), upcast(values)
     fold, n = fold_for(A.shape, b), A.shape[-1]
     batch, is_vector = fold.batch, fold.columns is None
     b = converted(b.unsqueeze(-1) if is_vector else b, common_dtype("A", A.values, "b", b))

@@ -1,7 +1,7 @@
 """The public SparseMatrix."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from .._interop import is_matrix, read_matrix, torch_tensors
+from .._torch import autocast
+from .._torch.shortcuts import may_autocast
 from . import algebra as _algebra
 from .backends import NATIVE
 from .dense_products import dense_times, times_dense
+from .indexing import index
 from .operands import check_dense, check_square, is_dense
 from .pattern import Pattern
 from .shortcuts import repeat_product
 
+TORCH_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""What each of torch's functions does with a SparseMatrix. `_ops/torch_functions.py` fills it."""
 
-def _is_sparse(operand: Any) -> bool:
+
+def is_sparse(operand: Any) -> bool:
     return isinstance(operand, SparseMatrix) or (not is_dense(operand) and is_matrix(operand))
 
 
@@ -35,6 +41,9 @@ def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix"
 class SparseMatrix:
     """A pattern with values: one matrix, or a batch of them.
 
+    It is not a tensor, so a `torch.nn.Module` neither trains, moves nor saves one that it holds as an attribute. Use
+    `tsolve.nn.SparseParameter` for that.
+
     Args:
         pattern: where the entries are.
         values: an ordinary dense tensor of shape (*batch, entries), in the order in which the pattern's entries
@@ -43,6 +52,7 @@ class SparseMatrix:
     """
 
     __array_ufunc__ = None  # Keeps NumPy from treating the matrix as a scalar in `array @ A`.
+    __iter__ = None  # Python would iterate through `__getitem__`, so `tuple(A)` would silently make every row dense.
 
     def __init__(self, pattern: Pattern, values: Tensor) -> None:
         if not isinstance(pattern, Pattern):
@@ -86,6 +96,26 @@ class SparseMatrix:
         return self._values.device
 
     @property
+    def ndim(self) -> int:
+        return self._values.ndim + len(self._pattern._batch) + 1
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries, which is the length of `values`. It counts duplicates and stored zeros."""
+        return self._pattern.nnz
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._values.requires_grad
+
+    @property
+    def T(self) -> "SparseMatrix":
+        """The transpose of one matrix. For a batch, use `mT`."""
+        if self.ndim > 2:
+            raise ValueError(f"T is for one matrix, but this is a batch of shape {tuple(self.shape)}: use mT")
+        return self.mT
+
+    @property
     def mT(self) -> "SparseMatrix":
         """The transpose. It shares the values, and the analysis of the pattern."""
         return SparseMatrix(self._pattern._transposed(), self._values)
@@ -104,8 +134,44 @@ class SparseMatrix:
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseMatrix":
         """Change the device or the values' dtype. Takes what `Tensor.to` takes."""
-        values = self._values.to(*args, **kwargs)
+        return self._moved(self._values.to(*args, **kwargs))
+
+    def _moved(self, values: Tensor) -> "SparseMatrix":
         return SparseMatrix(self._pattern.to(values.device), values)
+
+    def cpu(self) -> "SparseMatrix":
+        return self._moved(self._values.cpu())
+
+    def cuda(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> "SparseMatrix":
+        return self._moved(self._values.cuda(device, non_blocking))
+
+    def float(self) -> "SparseMatrix":
+        return self.with_values(self._values.float())
+
+    def double(self) -> "SparseMatrix":
+        return self.with_values(self._values.double())
+
+    def detach(self) -> "SparseMatrix":
+        """The same values, outside the autograd graph."""
+        return self.with_values(self._values.detach())
+
+    def clone(self) -> "SparseMatrix":
+        """A copy of the values. The pattern never changes, so it is shared."""
+        return self.with_values(self._values.clone())
+
+    def conj(self) -> "SparseMatrix":
+        return self.with_values(self._values.conj())
+
+    def abs(self) -> "SparseMatrix":
+        """The modulus of each element, on the pattern of `coalesce`, since duplicates must be summed first."""
+        pattern, values = _algebra.coalesce(self._stored)
+        return SparseMatrix(pattern, values.abs())
+
+    __abs__ = abs
+
+    def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+        """The sum along these dimensions, or of all elements, as a dense tensor."""
+        return _algebra.total(self._stored, dim, keepdim)
 
     def coalesce(self) -> "SparseMatrix":
         """The same matrix with its entries in row-major order and duplicates summed. Stored zeros stay."""
@@ -126,13 +192,7 @@ class SparseMatrix:
         return SparseMatrix(*_algebra.triangle(self._stored, diagonal, upper=True))
 
     def to_dense(self) -> Tensor:
-        pattern, values = self._pattern, self._values.movedim(-1, 0)
-        members, rows, cols = pattern._indices()
-        height, width = pattern._shape
-        rows = rows if members is None else members * height + rows
-        dense = values.new_zeros(pattern._count * height, width, *values.shape[1:])
-        dense = dense.index_put((rows, cols), values, accumulate=True)
-        return dense.movedim((0, 1), (-2, -1)).contiguous().view(self.shape)
+        return _algebra.dense(self._stored)
 
     def to_torch(self, layout: torch.layout = torch.sparse_csr, blocksize: Sequence[int] | None = None) -> Tensor:
         """A coalesced copy as a torch COO, CSR, CSC, BSR or BSC tensor, through which gradients flow.
@@ -170,6 +230,11 @@ class SparseMatrix:
 
         return jax_sparse.write(self._stored, format)
 
+    def __getitem__(self, key: Any) -> Any:
+        """As on a tensor. A matrix or a batch of them is a SparseMatrix, and any other result is a dense tensor."""
+        result = index(self._stored, key)
+        return result if isinstance(result, Tensor) else SparseMatrix(*result)
+
     def __add__(self, other: Any) -> "SparseMatrix":
         return _combined(operator.add, self, other)
 
@@ -187,11 +252,16 @@ class SparseMatrix:
     def __neg__(self) -> "SparseMatrix":
         return SparseMatrix(self._pattern, -self._values)
 
-    def __mul__(self, c: complex | Tensor) -> "SparseMatrix":
-        """By a number, a 0-dim tensor, or a tensor of shape (*batch, 1, 1)."""
+    def __mul__(self, c: Any) -> "SparseMatrix":
+        """Element by element, with a number, a dense tensor that broadcasts, or another sparse matrix."""
+        if is_sparse(c):
+            return SparseMatrix(*_algebra.hadamard(self._stored, as_sparse(c)._stored))
         return SparseMatrix(*_algebra.scale(operator.mul, self._stored, c)) if _is_known(c) else NotImplemented
 
-    __rmul__ = __mul__
+    def __rmul__(self, c: Any) -> "SparseMatrix":
+        if is_sparse(c) and not isinstance(c, (SparseMatrix, Tensor)):  # SciPy's matrices and its arrays differ.
+            raise TypeError(f"{type(c).__name__} * SparseMatrix is ambiguous: write B @ A, or tsolve.as_sparse(B) * A")
+        return self.__mul__(c)
 
     def __truediv__(self, c: complex | Tensor) -> "SparseMatrix":
         return SparseMatrix(*_algebra.scale(operator.truediv, self._stored, c)) if _is_known(c) else NotImplemented
@@ -202,7 +272,7 @@ class SparseMatrix:
     def __matmul__(self, x: Any) -> Any: ...
     def __matmul__(self, x: Any) -> Any:
         """By `torch.matmul`'s rules: a 1-D x is a vector, and batch dimensions broadcast. Sparse if x is."""
-        may_repeat = not (self._pattern._batch or torch.compiler.is_compiling())
+        may_repeat = not (self._pattern._batch or torch.compiler.is_compiling() or may_autocast())
         if may_repeat and (y := repeat_product(self._pattern._structure, self._values, x)) is not None:
             return y
         return self._times(x, NATIVE)
@@ -211,20 +281,32 @@ class SparseMatrix:
         return self._left_times(x, NATIVE)
 
     def _times(self, x: Any, backend: str) -> Any:
-        if _is_sparse(x):
+        if is_sparse(x):
             return SparseMatrix(*_algebra.multiply(self._stored, as_sparse(x)._stored, backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[max(0, x.ndim - 2)] != self._pattern._shape[1]:
             raise ValueError(f"cannot multiply shapes {tuple(self.shape)} and {tuple(x.shape)}")
-        return times_dense(self._pattern, self._values, x, backend)
+        return times_dense(self._pattern, *autocast.factors(self._values, x), backend)
 
     def _left_times(self, x: Any, backend: str) -> Any:
-        if _is_sparse(x):
+        if is_sparse(x):
             return SparseMatrix(*_algebra.multiply(as_sparse(x)._stored, self._stored, backend))
         check_dense("the dense operand", x, allow_half=True)
         if x.shape[-1] != self._pattern._shape[0]:
             raise ValueError(f"cannot multiply shapes {tuple(x.shape)} and {tuple(self.shape)}")
-        return dense_times(x, self._pattern, self._values, backend)
+        x, values = autocast.factors(x, self._values)
+        return dense_times(x, self._pattern, values, backend)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function in TORCH_FUNCTIONS:
+            return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
+        if not all(issubclass(kind, (SparseMatrix, Tensor)) for kind in types):
+            return NotImplemented
+        # In an operator such as `tensor + A`, torch takes a TypeError to mean that the right operand gets its turn.
+        raise TypeError(
+            f"torch's {function.__name__} takes no SparseMatrix: apply it to A.values, A.to_dense() or A.to_torch()"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)
@@ -248,8 +330,16 @@ def as_sparse(A: Any) -> SparseMatrix:
     return A if isinstance(A, SparseMatrix) else SparseMatrix(*read_matrix(A))
 
 
-def square_matrix(A: Any) -> SparseMatrix:
+def solvable_matrix(A: Any) -> SparseMatrix:
+    """In single or double precision. Under autocast, half precision becomes single."""
     A = as_sparse(A)
+    if A.dtype in autocast.HALF_DTYPES:
+        A = A.with_values(autocast.upcast(A.values))
     check_dense("A", A.values)
+    return A
+
+
+def square_matrix(A: Any) -> SparseMatrix:
+    A = solvable_matrix(A)
     check_square(A.shape)
     return A

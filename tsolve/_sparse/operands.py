@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch.autocast import HALF_DTYPES, is_autocast
+
 SOLVABLE_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _REAL_PART = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -34,10 +35,14 @@ def check_dense(name: str, operand: Any, *, allow_half: bool = False) -> None:
 
 
 def common_dtype(first_name: str, first: Tensor, second_name: str, second: Tensor) -> torch.dtype:
-    """Real meets complex by promotion. Precisions never mix silently, nor do devices."""
+    """Real meets complex by promotion. Devices never mix, nor do precisions, except that under autocast half
+    precision counts as single."""
     if first.device != second.device:
         raise ValueError(f"{first_name} is on {first.device} but {second_name} is on {second.device}")
     if _REAL_PART.get(first.dtype, first.dtype) != _REAL_PART.get(second.dtype, second.dtype):
+        single = torch.float32, torch.complex64, *HALF_DTYPES
+        if first.dtype in single and second.dtype in single and is_autocast(first.device):
+            return torch.promote_types(accumulator_dtype(first.dtype), accumulator_dtype(second.dtype))
         raise TypeError(
             f"{first_name} is {first.dtype} but {second_name} is {second.dtype}: "
             "convert one of them to the other's precision with .to(dtype)"

@@ -213,11 +213,11 @@ class Pattern:
         operation: symbolic.Operation,
         operands: Sequence["Pattern"],
         shape: Sequence[int],
-        settings: Sequence[int],
+        settings: Sequence[Any],
         entries: int | None = None,
     ) -> "Pattern":
         """The pattern of a result, worked out once for these operands. Give `entries` if the shapes decide it."""
-        index_dtype = torch.int64 if max(shape[-2:]) >= 2**31 else torch.int32
+        index_dtype = torch.int64 if shape[-2] >= 2**31 or shape[-1] >= 2**31 else torch.int32
         for operand in operands:
             index_dtype = torch.promote_types(index_dtype, operand._index_dtype)
         if not torch.compiler.is_compiling():

@@ -56,6 +56,11 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def assume(condition: bool) -> None:
+    """Tell torch.compile a fact about a size that is known only when the graph runs."""
+    torch._check(condition)
+
+
 def openmp_library() -> str:
     """The path of a shared library that has loaded torch's OpenMP runtime."""
     return str(torch._C.__file__)

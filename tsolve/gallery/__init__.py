@@ -4,7 +4,8 @@ The spacing is 1 and the unknowns are numbered in row-major order, so `x.reshape
 
 A coefficient is a number, a 0-dimensional tensor, or a tensor of shape (*batch, *shape) with one value a cell, in
 which any size may be 1. Batch dimensions broadcast, and give a batch of matrices on one pattern. `dtype` and `device`
-default to those of the tensors among the coefficients, and without any to float64 on torch's default device.
+default to those of the tensors among the coefficients, and without any to float64 on torch's default device. Under
+autocast, a coefficient in half precision counts as float32.
 
 The patterns of the last few grids are kept, so a call in a training loop computes only values.
 """

@@ -12,6 +12,7 @@ from .._kernels import kernels_for
 from .._sparse.matrix import SparseMatrix
 from .._sparse.operands import SOLVABLE_DTYPES, broadcast_batches
 from .._sparse.pattern import Pattern
+from .._torch.autocast import upcast
 from .._torch.internals import assert_in_graph, bare, outside_transforms
 from .._torch.untracked import untracked
 
@@ -39,6 +40,7 @@ def as_fields(
     allow_complex: bool = False,
 ) -> list[Tensor]:
     """The named coefficients as tensors of one shape (*batch, *grid), on one device and in one precision."""
+    coefficients = {name: upcast(coefficient) for name, coefficient in coefficients.items()}
     dtypes = [known for known in SOLVABLE_DTYPES if allow_complex or not known.is_complex]
     if dtype is not None and dtype not in dtypes:
         raise TypeError(f"dtype must be {' or '.join(map(str, dtypes))}, got {dtype!r}")

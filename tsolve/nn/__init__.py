@@ -1,9 +1,10 @@
-"""Pruned layers: y = x Wᵀ + b with a sparse W, trainable, and with an ordinary row-major result."""
+"""Modules with sparse weights: a trainable matrix, and pruned layers y = x Wᵀ + b with an ordinary row-major result."""
 
 from ._linear import SparseLinear
+from ._parameter import SparseParameter
 from ._sparsify import sparsify
 
-__all__ = ["SparseLinear", "sparsify"]
+__all__ = ["SparseLinear", "SparseParameter", "sparsify"]
 
 # A pickled model then names the public place, which stays when private modules move.
-SparseLinear.__module__ = __name__
+SparseLinear.__module__ = SparseParameter.__module__ = __name__

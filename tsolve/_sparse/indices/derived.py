@@ -38,6 +38,12 @@ def _results_for(operands: Sequence[Structure]) -> dict[Hashable, Any]:
     return _records[key].results
 
 
+def _recall(results: dict[Hashable, Any], name: Hashable) -> Any:
+    """The result moves to the end, so that one which every step of a loop needs is never the oldest."""
+    result = results.pop(name, None)
+    return None if result is None else results.setdefault(name, result)
+
+
 def _keep(results: dict[Hashable, Any], name: Hashable, result: T) -> T:
     for oldest in list(results)[: 1 - _MAX_RESULTS]:
         results.pop(oldest, None)
@@ -55,10 +61,10 @@ def once(function: Callable[..., T], *operands: Structure, key: Hashable = None)
     return result
 
 
-def structure(operation: Operation, operands: Sequence[Structure], settings: Sequence[int]) -> Structure:
+def structure(operation: Operation, operands: Sequence[Structure], settings: Sequence[Hashable]) -> Structure:
     """The result's structure. If it equals an operand it is that operand, so `A = A + B` soon makes nothing new."""
     results, name = _results_for(operands), (operation, *settings)
-    if (result := results.get(name)) is None:
+    if (result := _recall(results, name)) is None:
         with untracked(operands[0].rows.device):
             found = operation(*operands, *settings)
             result = next((at for at, operand in enumerate(operands) if found.describes(operand)), None)

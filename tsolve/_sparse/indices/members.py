@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .sorting import row_major_order, strictly_ordered
 from .structure import Structure
 
 
@@ -34,6 +35,13 @@ def join(member: Tensor, rows: Tensor, cols: Tensor, count: int, height: int, wi
     """From indices within `count` members. The whole may need 64 bits where no member does."""
     member = member.long()
     return Coordinates(member * height + rows, member * width + cols, (count * height, count * width), count)
+
+
+def in_row_major_order(entries: Coordinates) -> Coordinates:
+    if strictly_ordered(entries.rows, entries.cols):
+        return entries
+    order = row_major_order(entries.rows, entries.cols)
+    return entries._replace(rows=entries.rows[order], cols=entries.cols[order])
 
 
 def split(rows: Tensor, cols: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:

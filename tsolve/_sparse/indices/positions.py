@@ -32,6 +32,15 @@ def distinct_entries(structure: Structure) -> tuple[Tensor, Tensor]:
     return expand_starts(starts, len(cols)), cols
 
 
+def equal_pairs(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """All (i, j) with left[i] = right[j]."""
+    right, order = right.sort(stable=True)
+    first = torch.searchsorted(right, left)
+    starts = torch.nn.functional.pad((torch.searchsorted(right, left, right=True) - first).cumsum(0), (1, 0))
+    i = expand_starts(starts, int(starts[-1]))
+    return i, order[first[i] + torch.arange(len(i), device=i.device) - starts[i]]
+
+
 def scipy_graph(structure: Structure) -> Any:
     """A boolean CSR array on the host."""
     from scipy.sparse import csr_array

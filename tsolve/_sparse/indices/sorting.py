@@ -16,11 +16,11 @@ class Sorting(NamedTuple):
     """Where each distinct entry's copies start in `order`, or None if there are no duplicates."""
 
 
-def _strictly_ordered(rows: Tensor, cols: Tensor) -> bool:
+def strictly_ordered(rows: Tensor, cols: Tensor) -> bool:
     return bool(((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (cols[1:] > cols[:-1]))).all())
 
 
-def _row_major_order(rows: Tensor, cols: Tensor) -> Tensor:
+def row_major_order(rows: Tensor, cols: Tensor) -> Tensor:
     """Stable sorts, last key first. A combined key would double the memory, and could overflow."""
     if bool((cols[1:] >= cols[:-1]).all()):  # The transpose of a sorted pattern.
         return rows.argsort(stable=True).to(rows.dtype)
@@ -30,8 +30,8 @@ def _row_major_order(rows: Tensor, cols: Tensor) -> Tensor:
 
 def sort_entries(rows: Tensor, cols: Tensor, height: int) -> Sorting:
     order = runs = None
-    if not _strictly_ordered(rows, cols):
-        order = _row_major_order(rows, cols)
+    if not strictly_ordered(rows, cols):
+        order = row_major_order(rows, cols)
         rows, cols = rows.index_select(0, order), cols.index_select(0, order)
         edges = torch.ones(len(rows) + 1, dtype=torch.bool, device=rows.device)
         edges[1:-1] = (rows[1:] != rows[:-1]) | (cols[1:] != cols[:-1])

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._kernels.indexing import expand_starts
-from .members import Coordinates, join, split
-from .positions import distinct_entries, flattened, scipy_graph, unflattened
+from .members import Coordinates, in_row_major_order, join, split
+from .positions import distinct_entries, equal_pairs, flattened, scipy_graph, unflattened
 from .structure import Structure
 
 Operation = Callable[..., Coordinates]
@@ -48,6 +48,11 @@ def union(a: Structure, b: Structure, members: int) -> Coordinates:
         return Coordinates(a.rows, a.cols, a.shape, a.members)
     positions = torch.cat([flattened(*distinct_entries(operand), operand.shape) for operand in (a, b)])
     return unflattened(positions.unique(), a.shape, members)
+
+
+def intersection(a: Structure, b: Structure, members: int) -> Coordinates:
+    left, right = (flattened(*distinct_entries(operand), operand.shape) for operand in (a, b))
+    return unflattened(left[torch.isin(left, right, assume_unique=True)], a.shape, members)
 
 
 def product(a: Structure, b: Structure, members: int) -> Coordinates:
@@ -96,14 +101,30 @@ def diagonal(operand: Structure, members: int, offset: int, length: int) -> Coor
     return join(member, step - min(offset, 0), step + max(offset, 0), members, *_member_shape(operand, members))
 
 
-def block_diagonal(*arguments: Any) -> Coordinates:
-    """The blocks' entries one after another, each in its own order."""
-    *blocks, members = arguments
-    parts, height, width = [], 0, 0
-    for block in blocks:
-        shape = _member_shape(block, members)
-        member, rows, cols = split(block.rows.long(), block.cols.long(), *shape)
-        parts.append((member, rows + height, cols + width))
-        height, width = height + shape[0], width + shape[1]
+def placed(*arguments: Any) -> Coordinates:
+    """The blocks' entries one after another, each in its own order. A corner is a block's first row and column."""
+    *blocks, members, shape, corners = arguments
+    parts = []
+    for block, (top, left) in zip(blocks, corners, strict=True):
+        member, rows, cols = split(block.rows.long(), block.cols.long(), *_member_shape(block, members))
+        parts.append((member, rows + top, cols + left))
     member, rows, cols = (torch.cat(indices) for indices in zip(*parts, strict=True))
-    return join(member, rows, cols, members, height, width)
+    return join(member, rows, cols, members, *shape)
+
+
+def kronecker(a: Structure, b: Structure, members: int) -> Coordinates:
+    """An entry for each pair of entries that are in the same member."""
+    (m, n), (p, q) = _member_shape(a, members), _member_shape(b, members)
+    member, a_rows, a_cols = map(Tensor.long, split(*distinct_entries(a), m, n))
+    b_member, b_rows, b_cols = map(Tensor.long, split(*distinct_entries(b), p, q))
+    i, j = equal_pairs(member, b_member)
+    rows, cols = a_rows[i] * p + b_rows[j], a_cols[i] * q + b_cols[j]
+    return in_row_major_order(join(member[i], rows, cols, members, m * p, n * q))
+
+
+def kronecker_origins(result: Structure, members: int, shapes: Any, side: int) -> Coordinates:
+    """For each entry of A ⊗ B, the position of its factor in A (side 0) or in B (side 1)."""
+    (m, n), (p, q) = shapes
+    member, rows, cols = split(result.rows.long(), result.cols.long(), m * p, n * q)
+    (a_rows, b_rows), (a_cols, b_cols) = (rows // max(p, 1), rows % max(p, 1)), (cols // max(q, 1), cols % max(q, 1))
+    return join(member, b_rows, b_cols, members, p, q) if side else join(member, a_rows, a_cols, members, m, n)
