@@ -24,6 +24,24 @@ def test_a_batch_of_different_patterns():
     assert A.to_dense().tolist() == [[[0, 0, 2], [0, 0, 0]], [[0, 3, 0], [5, 0, 0]]]
 
 
+def test_a_sparse_parameter_from_0_3():
+    """The state is plain tensors, so it opens without tsolve's classes."""
+    state = torch.load(STORED / "parameter-0.3.pt", weights_only=True)
+    assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+    starts = {"one": torch.ones(2, 2), "batch": torch.ones(2, 2, 3).to_sparse()}
+    model = torch.nn.ModuleDict({name: tsolve.nn.SparseParameter(A) for name, A in starts.items()})
+    model.load_state_dict(state)
+    one, batch = model["one"].matrix, model["batch"].matrix
+    assert one.values.tolist() == [4, 1.5, 1, 0.5] and one.to_dense().tolist() == [[2, 1], [0, 4]]
+    assert batch.to_dense().tolist() == [[[0, 0, 2], [0, 0, 0]], [[0, 3, 0], [5, 0, 0]]]
+    torch.testing.assert_close(dict(model.state_dict()), dict(state), rtol=0, atol=0)
+
+
+def test_a_whole_sparse_parameter_from_0_3():
+    parameter = torch.load(STORED / "parameter-module-0.3.pt", weights_only=False)
+    assert parameter.matrix.to_dense().tolist() == [[2, 1], [0, 4]] and parameter.matrix.requires_grad
+
+
 def test_a_solver_and_an_info_from_0_1():
     solver, info = torch.load(STORED / "solver-0.1.pt", weights_only=False)
     assert (info.method, info.preconditioner, info.status.item(), info.adjoint.converged.item()) == (
