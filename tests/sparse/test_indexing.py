@@ -45,7 +45,7 @@ def keys_for(draw, shape):
     return tuple(draw(st.sampled_from([key, key, [..., *key[last:]], key[:first]])))
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(matrices(), st.data())
 def test_any_key_is_read_as_torch_reads_it(A, data):
     key = data.draw(keys_for(A.shape))

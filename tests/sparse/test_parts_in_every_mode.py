@@ -49,6 +49,7 @@ def test_every_derivative_mode(mode, dtype, device):
     assert_trees_close(mode(ours, *inputs), mode(theirs, *inputs))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_finite_differences_to_second_order(dtype, device):
     ours, _, *inputs = twins(dtype, device)

@@ -51,7 +51,7 @@ def test_determinants_and_the_other_functions(device):
         torch.logdet,
         lambda A: torch.slogdet(A).logabsdet * torch.linalg.slogdet(-A[1:, 1:]).sign,
         lambda A: torch.linalg.solve(A=A, B=x[:, 0]),
-        lambda A: torch.mm(A, x) + torch.mv(A, x[:, 0])[:, None] + torch.bmm(A[None], x[None]) + x.T.matmul(A).T,
+        lambda A: torch.mm(A, x) + torch.mv(A, x[:, 0])[:, None] + torch.bmm(A[None], x[None]),
         lambda A: torch.sum(torch.abs(torch.tril(A, diagonal=1)), dim=0),
         lambda A: torch.block_diag(torch.triu(torch.clone(A)), torch.conj(A), torch.detach(A)),
     ):
@@ -64,6 +64,15 @@ def test_a_tensor_on_the_left_of_an_operator_still_gives_way():
         assert_trees_close(operation(b, A).to_dense(), operation(b, a))
     with pytest.raises(TypeError, match=r"is torch\.float64 but the dense operand is torch\.float32"):
         b.float() @ A
+
+
+def test_compiled_operators_keep_their_operands_in_order():
+    def function(A, x):
+        return A @ x + 2 * (x @ A) + (A - x).to_dense() + (A / x.exp()).to_dense()
+
+    torch.compiler.reset()
+    A, x = scattered((4, 4))[0], torch.randn(4, 4, dtype=torch.float64)
+    assert_as_dense(torch.compile(function, backend="aot_eager"), function, A, x)
 
 
 def test_torch_s_functions_compile(device):

@@ -71,14 +71,14 @@ def _slogdet(input: SparseMatrix, *, out: Any = None) -> tuple[Tensor, Tensor]:
 
 
 def register_torch_functions() -> None:
+    """No method of Tensor may be among them. Dynamo traces `A @ x` as `Tensor.matmul(x, A)`, with the operands
+    exchanged, so it would silently compute `x @ A`."""
     methods = "abs", "clone", "conj", "detach", "sum", "tril", "triu"
     TORCH_FUNCTIONS.update({getattr(torch, name): getattr(SparseMatrix, name) for name in methods})
     TORCH_FUNCTIONS.update(
         {
             torch.matmul: _matmul,
             torch.linalg.matmul: _matmul,
-            Tensor.matmul: _matmul,
-            Tensor.__matmul__: _matmul,
             torch.mm: _product_of_ranks("mm", 2, 2),
             torch.mv: _product_of_ranks("mv", 2, 1),
             torch.bmm: _product_of_ranks("bmm", 3, 3),

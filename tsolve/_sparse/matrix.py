@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._interop import is_matrix, read_matrix, torch_tensors
 from .._torch import autocast
+from .._torch.compile import eagerly
 from .._torch.shortcuts import may_autocast
 from . import algebra as _algebra
 from .backends import NATIVE
@@ -36,6 +37,15 @@ def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix"
     if not (_is_known(a) and _is_known(b)):
         return NotImplemented
     return SparseMatrix(*_algebra.combine(operation, as_sparse(a)._stored, as_sparse(b)._stored))
+
+
+def _decline(function: Any, types: Any) -> Any:
+    if not all(issubclass(kind, (SparseMatrix, Tensor)) for kind in types):
+        return NotImplemented
+    # In an operator such as `tensor @ A`, torch takes a TypeError to mean that the right operand gets its turn.
+    raise TypeError(
+        f"torch's {function.__name__} takes no SparseMatrix: apply it to A.values, A.to_dense() or A.to_torch()"
+    )
 
 
 class SparseMatrix:
@@ -301,12 +311,8 @@ class SparseMatrix:
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if function in TORCH_FUNCTIONS:
             return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
-        if not all(issubclass(kind, (SparseMatrix, Tensor)) for kind in types):
-            return NotImplemented
-        # In an operator such as `tensor + A`, torch takes a TypeError to mean that the right operand gets its turn.
-        raise TypeError(
-            f"torch's {function.__name__} takes no SparseMatrix: apply it to A.values, A.to_dense() or A.to_torch()"
-        )
+        # An exception would make Dynamo give up the whole frame, where a break costs only this operation.
+        return eagerly(_decline, function, types) if torch.compiler.is_compiling() else _decline(function, types)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)
