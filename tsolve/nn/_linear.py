@@ -17,6 +17,7 @@ from . import _derivatives as derivatives
 from . import _masks as masks
 from ._cache import WeightCache
 from ._masks import Structure
+from ._resizing import resized
 
 _AUTOCAST_DTYPES = (torch.float32, *HALF_DTYPES)
 _DTYPES = (*HALF_DTYPES, *SOLVABLE_DTYPES, torch.int8)
@@ -192,23 +193,10 @@ class SparseLinear(nn.Module):
                 errors.append(f"{prefix}values and {prefix}mask cannot be loaded: {error}.")
                 return
             if values is not None and values.shape != self.values.shape:
-                self._make_room(len(values), is_replaced=metadata.get("assign_to_params_buffers", False))
+                self.values = resized(self.values, (len(values),), metadata)
         self._cache.forget()
         super()._load_from_state_dict(state, prefix, metadata, *args)
         self._keep_mask_ordinary()
-
-    def _make_room(self, count: int, *, is_replaced: bool) -> None:
-        """The parameter stays the same object, for an optimiser that holds it, unless it is about to be replaced."""
-        values = self.values
-        with torch.inference_mode(values.is_inference()):
-            room = values.new_empty(count)
-            if is_replaced:
-                self.values = nn.Parameter(room, values.requires_grad)
-                return
-            # While an earlier loss is alive, autograd expects the old shape. A change of dtype makes it forget.
-            values.grad = None
-            values.data = room.new_empty(0, dtype=torch.float32 if room.dtype == torch.float64 else torch.float64)
-            values.data = room
 
     def _check_stored(self, values: Any, bits: Any) -> None:
         if not (is_dense(values) and is_dense(bits)):

@@ -8,6 +8,7 @@ from torch import nn
 from .._sparse.matrix import SparseMatrix, as_sparse
 from .._sparse.operands import is_dense
 from .._sparse.pattern import Pattern
+from ._resizing import resized
 
 _KEYS = "values", "rows", "cols", "members", "shape"
 
@@ -67,7 +68,7 @@ class SparseParameter(nn.Module):
                 errors.append(f"the sparse matrix {prefix}values cannot be loaded: {error}.")
                 return
             if stored["values"].shape != self.values.shape:
-                self._resize(stored["values"].shape, is_replaced=metadata.get("assign_to_params_buffers", False))
+                self.values = resized(self.values, stored["values"].shape, metadata)
             if not pattern._equals(self._pattern):  # An equal one stays, with its analysis.
                 self._pattern = pattern
         indices = {prefix + name for name in _KEYS[1:]}
@@ -85,19 +86,6 @@ class SparseParameter(nn.Module):
         if (whole := (*values.shape[:-1], *pattern.shape)) != self._shape:
             raise ValueError(f"it has shape {whole}, but this one has shape {self._shape}")
         return pattern
-
-    def _resize(self, shape: torch.Size, *, is_replaced: bool) -> None:
-        """The parameter stays the same object, for an optimiser that holds it, unless it is about to be replaced."""
-        values = self.values
-        with torch.inference_mode(values.is_inference()):
-            room = values.new_empty(shape)
-            if is_replaced:
-                self.values = nn.Parameter(room, values.requires_grad)
-                return
-            # While an earlier loss is alive, autograd expects the old shape. A change of dtype makes it forget.
-            values.grad = None
-            values.data = room.new_empty(0, dtype=torch.float32 if room.dtype == torch.float64 else torch.float64)
-            values.data = room
 
     @property
     def _shape(self) -> tuple[int, ...]:
