@@ -77,12 +77,8 @@ USES = {
 }
 
 
-# torch advises against a backward pass under autocast, since it rounds the gradient of each dense product. Only the
-# eigenvectors of an operator pass through such a product in float32.
-CASES = [(name, inside) for name in USES for inside in (False, True) if not (inside and name == "operator's eigsh")]
-
-
-@pytest.mark.parametrize(("name", "backward_inside"), CASES)
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize("name", USES)
 def test_a_solve_is_what_it_would_be_in_float32(name, backward_inside, device):
     half = (1 + torch.rand(N)).to(device, torch.bfloat16).requires_grad_()
     single, autocast = half.detach().float().requires_grad_(), torch.autocast(device.type, torch.bfloat16)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels.portable import widen
 from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
 from .._solvers.eigen.goal import Goal
@@ -146,7 +147,9 @@ def _pairs_of(
         return values, X.to(dtype), report
     # The equation fixes the vectors' lengths only against a constant. This changes their derivatives, not their values.
     M = problem.matrices(params)[1]
-    gram = (X.mH @ (X if M is None else hermitian_product(M, X))) * unknowns.in_one_cluster
+    # It is done in double precision, which a backward pass under autocast does not round.
+    MX, X = widen(X if M is None else hermitian_product(M, X)), widen(X)
+    gram = (X.mH @ MX) * unknowns.in_one_cluster
     X = X @ torch.linalg.inv_ex(torch.linalg.cholesky_ex(gram).L).inverse.mH
     return *Guard(problem.site)(values, X.to(dtype), unknowns.clusters), report
 
