@@ -31,25 +31,37 @@ plugins:
               warn_unknown_params: false
 nav:
   - index.md
-  - Guide:
-      - solving.md
-      - gradients.md
+  - Basics:
       - matrices.md
       - algebra.md
+      - solving.md
+      - gradients.md
+  - Tasks:
+      - boundary-conditions.md
+      - time-stepping.md
+      - saddle-points.md
+      - batches.md
+      - eigenproblems.md
+      - nonlinear.md
+      - lstsq.md
+      - operators.md
+      - cuda-graphs.md
+      - distributed.md
+      - layers.md
+      - examples.md
+  - Methods:
       - preconditioners.md
       - direct.md
       - triangular.md
-      - lstsq.md
-      - eigenproblems.md
-      - nonlinear.md
+  - Other libraries:
+      - jax.md
+      - torch-fem.md
       - backends.md
-      - layers.md
-      - distributed.md
-      - files.md
-      - gallery.md
       - migrating.md
-      - examples.md
+      - files.md
   - Reference:
       - api.md
+      - gallery.md
+      - platforms.md
       - benchmarks.md
       - architecture.md

@@ -167,7 +167,8 @@ def examples():
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_offers_these_names_and_no_others(name):
     module, expected = importlib.import_module(name), MODULES[name]
-    assert set(module.__all__) == public(dir(module)) == set(expected)
+    # tsolve.jax is an attribute only once a program has imported it.
+    assert set(module.__all__) == public(dir(module)) - ({"jax"} if module is tsolve else set()) == set(expected)
     assert {
         key: text if text is None else arguments_of(getattr(module, key)) for key, text in expected.items()
     } == expected

@@ -14,8 +14,8 @@ skfem = pytest.importorskip("skfem")
 
 @pytest.fixture
 def recipe():
-    page = (Path(__file__).parents[2] / "docs" / "algebra.md").read_text("utf-8")
-    exec(re.search(r"```python\n(import skfem.*?)```", page, re.DOTALL)[1], names := {"torch": torch, "tsolve": tsolve})
+    page = (Path(__file__).parents[2] / "docs" / "boundary-conditions.md").read_text("utf-8")
+    exec(re.search(r"```python\n(import skfem.*?)```", page, re.DOTALL)[1], names := {})
     return names
 
 
