@@ -13,12 +13,23 @@ from ..compiling import inline, jit, variable
 from ..layout import PIVOT_BLOCK, Array, Tree
 from .blas import at, multiply
 from .factor import Numbers, one_copy
+from .prefetch import prefetch
 from .schedule import Schedule
 from .subnormals import flush_subnormals, restore_mode
 from .threads import Team, assignment, join, keep_in_step, parallel_kernel, share, turns_in, wait
 
 MOST_COLUMNS = 32
 """That go through the tree together."""
+
+# A product reads a small block in strides that the processor cannot foresee. The panels lie in the order of the tree,
+# so each block asks for as much memory as it has, this many numbers further on. A tall one streams well by itself.
+_AHEAD, _TALLEST = 1024, 1024
+
+
+@inline
+def _prefetch_block(team: Team, panel: Array, k: int, n: int, size: int, ahead: int) -> None:
+    if team.size == 1 and size <= _TALLEST:
+        prefetch(panel, k * size + ahead, n * size)
 
 
 @inline
@@ -66,6 +77,7 @@ def _forward(
         n, strides = min(PIVOT_BLOCK, width - k), (count, size, count)
         low, high = share(team, k + n, size)
         H, Z, rest = panel[k * size + k :], panel[k * size + low :], work[low * count :]
+        _prefetch_block(team, panel, k, n, size, _AHEAD)
         multiply(gemm, (count, n, n), 1.0, work[k * count :], H, np.bool_(False), 0.0, solved, strides)
         for i in range(n):
             inverse = numbers.inverse_pivots[at(first + k + i)]
@@ -97,6 +109,7 @@ def _backward(
         n, strides = min(PIVOT_BLOCK, width - k), (count, size, count)
         low, high = share(team, variable(0), n)
         H, Z, rest = panel[k * size + k :], panel[(k + low) * size + k + n :], work[(k + n) * count :]
+        _prefetch_block(team, panel, k, n, size, -_AHEAD)
         wait(team)
         shape = count, high - low, size - k - n
         multiply(gemm, shape, -1.0, rest, Z, np.bool_(False), 0.0, reduced[low * count :], strides)
