@@ -141,6 +141,18 @@ def test_the_nearest_to_sigma_wins_though_the_shift_had_to_move(sign):
     assert_pairs(tsolve.eigsh(A, 4, sigma=0), A, 4, sigma=0)
 
 
+@pytest.mark.parametrize("has_mass", [False, True])
+def test_a_large_grid_has_the_known_pairs(has_mass, device):
+    shape = 151, 123
+    A = gallery.poisson(shape, dtype=DOUBLE, device=device)
+    across, along = (2 - 2 * torch.cos(torch.arange(1, n + 1, dtype=DOUBLE) * torch.pi / (n + 1)) for n in shape)
+    D = tsolve.diags(1 + has_mass * torch.rand(A.shape[0], dtype=DOUBLE, device=device))
+    values, X = tsolve.eigsh(D @ A @ D, 7, M=D @ D if has_mass else None)
+    torch.testing.assert_close(values.cpu(), (across[:, None] + along).flatten().sort().values[:7], rtol=1e-9, atol=0)
+    torch.testing.assert_close((D @ X).mT @ (D @ X), torch.eye(7).to(X))
+    torch.testing.assert_close(A @ (D @ X), D @ X * values, rtol=0, atol=1e-10)
+
+
 def test_the_largest_beside_an_outlier():
     A = gallery.poisson((200,), dtype=DOUBLE) + tsolve.diags(1e6 * (torch.arange(200) == 0).double())
     assert_pairs(tsolve.eigsh(A, 3, which="largest"), A, 3, which="largest")

@@ -10,10 +10,22 @@ _MOST_PASSES = 8
 # In units of rounding.
 _ORTHONORMAL = 64
 
+# For such shapes the CPU's own kernels are faster than BLAS.
+_TALL, _NARROW = 2**14, 32
+
+
+def _is_tall(X: Tensor, Y: Tensor) -> bool:
+    is_real_on_cpu = X.is_cpu and X.dtype == torch.float64
+    return is_real_on_cpu and len(X) >= _TALL and Y.shape[1] <= _NARROW and X.mT.is_contiguous()
+
 
 def inner_products(X: Tensor, Y: Tensor) -> Tensor:
-    """Xᴴ Y. In this order BLAS is fastest for a narrow Y, and X needs no conjugated copy."""
-    return (Y.mH @ X).mH
+    """Xᴴ Y."""
+    if _is_tall(X, Y):
+        from ..._kernels.cpu import tall
+
+        return tall.inner_products(X.mT, Y.mT.contiguous())
+    return (Y.mH @ X).mH  # In this order BLAS is fastest for a narrow Y, and X needs no conjugated copy.
 
 
 def combined(X: Tensor, coefficients: Tensor) -> Tensor:
@@ -22,7 +34,11 @@ def combined(X: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def _subtract_product(W: Tensor, X: Tensor, coefficients: Tensor) -> None:
-    if W.shape[1] == 1:  # On CUDA, addmm_ takes a single row for a bias, and cuBLASLt may then refuse it.
+    if _is_tall(X, W) and W.mT.is_contiguous():
+        from ..._kernels.cpu import tall
+
+        tall.subtract_product(W.mT, coefficients.mT, X.mT)
+    elif W.shape[1] == 1:  # On CUDA, addmm_ takes a single row for a bias, and cuBLASLt may then refuse it.
         W[:, 0].addmv_(X, coefficients[:, 0], alpha=-1)
     else:
         W.mT.addmm_(coefficients.mT, X.mT, alpha=-1)
@@ -47,7 +63,7 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
             coefficients = inner_products(part, pencil.mass(W))
             _subtract_product(W, part, coefficients)
             H[start:] += coefficients.cpu() @ R
-        gram = (W.mH @ pencil.mass(W)).cpu()
+        gram = inner_products(W, pencil.mass(W)).cpu()
         if done and (gram - identity).abs().max() <= _ORTHONORMAL * pencil.eps:
             return W, H, R
         squares = gram.diagonal().real
