@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from .._kernels import has_own_kernels
 from .._sparse.indices.structure import Structure
 from .._torch.internals import int8_matmul
 from .._torch.untracked import untracked
@@ -58,7 +59,7 @@ class Mirror:
         self._target, self._places = target, places
         self._last = target.new_zeros(0 if places is None else len(places))
         self._scatter: Callable[[Tensor], None] | None = None
-        if places is not None and target.is_cuda and torch.version.hip is None:
+        if places is not None and target.is_cuda and has_own_kernels(target.device):
             from .._kernels.cuda.formats.mirror import scatter_of_changes
 
             self._scatter = scatter_of_changes(self._last, places, target)

@@ -6,12 +6,13 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ... import interface
 from ...multifrontal import layout
+from .architectures import Capability, architecture_for, load_nvrtc
 
 _FOLDER = Path(__file__).parents[1]
 
@@ -100,16 +101,6 @@ class Program(NamedTuple):
         return [f"-D{name}={value}" for name, value in (macros | _CONSTANTS).items()]
 
 
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError as error:
-        raise ImportError(
-            "tsolve's CUDA kernels need cuda-bindings and NVRTC. Install tsolve with its extra: pip install '.[cuda]'"
-        ) from error
-    return nvrtc
-
-
 def cache_folder() -> Path:
     if chosen := os.environ.get("TSOLVE_CACHE_DIR"):
         return Path(chosen)
@@ -122,20 +113,22 @@ def _headers() -> dict[bytes, bytes]:
     return {path.name.encode(): path.read_bytes() for path in sorted(_FOLDER.glob("*/*.cuh"))}
 
 
-def machine_code(program: Program, capability: tuple[int, int]) -> bytes:
+def machine_code(program: Program, capability: Capability) -> bytes:
+    """Or PTX, for a card that is much newer than NVRTC. The driver loads both in the same way."""
     source = next(_FOLDER.glob(f"*/{program.source}.cu")).read_bytes()
-    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-std=c++17", "-default-device", *program.definitions()]
+    architecture = architecture_for(capability)
+    options = [f"-arch={architecture}", "-std=c++17", "-default-device", *program.definitions()]
     key = repr((source, _headers(), options, torch.version.cuda)).encode()
     path = cache_folder() / f"{program.source}-{hashlib.sha256(key).hexdigest()[:32]}.cubin"
     if (cached := _load(path)) is not None:
         return cached
-    code = _compile(program.source, source, options)
+    code = _compile(program.source, source, options, "CUBIN" if architecture.startswith("sm") else "PTX")
     _store(path, code)
     return code
 
 
-def _compile(name: str, source: bytes, options: list[str]) -> bytes:
-    nvrtc, headers = _nvrtc(), _headers()
+def _compile(name: str, source: bytes, options: list[str], output: str) -> bytes:
+    nvrtc, headers = load_nvrtc(), _headers()
     _, unit = nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), [*headers.values()], [*headers])
     try:
         (result,) = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])
@@ -143,8 +136,8 @@ def _compile(name: str, source: bytes, options: list[str]) -> bytes:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(unit)[1])
             nvrtc.nvrtcGetProgramLog(unit, log)
             raise RuntimeError(f"NVRTC could not compile {name}.cu ({result.name}):\n{log.decode(errors='replace')}")
-        code = bytearray(nvrtc.nvrtcGetCUBINSize(unit)[1])
-        nvrtc.nvrtcGetCUBIN(unit, code)
+        code = bytearray(getattr(nvrtc, f"nvrtcGet{output}Size")(unit)[1])
+        getattr(nvrtc, f"nvrtcGet{output}")(unit, code)
         return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(unit)
