@@ -27,11 +27,6 @@ class Matching(Enum):
     """It moves the matched entries onto the diagonal."""
 
 
-def has_own_kernels(device: torch.device) -> bool:
-    """Otherwise torch operations factor and solve."""
-    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
-
-
 def first_matching(structure: Structure, *, is_general: bool, has_zero_diagonal: bool) -> Matching:
     """One that an earlier matrix on the pattern needed, or else the least that this one may do with."""
     allowed = (Matching.COLUMNS, Matching.PAIRS) if is_general else (Matching.PAIRS,)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kernels import has_own_kernels
 from ..._kernels.interface import ASYMMETRY_IN_EPSILONS, Counts, Mask, Reals, Statistics
 from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.portable import widen
@@ -22,7 +23,7 @@ from .. import memory
 from ..protocol import Factorisation
 from ..sharing import SHARING
 from . import cost, superlu
-from .analysis import Matching, analysis_for, first_matching, has_own_kernels
+from .analysis import Matching, analysis_for, first_matching
 from .captured import Choice
 from .multifrontal import Multifrontal
 from .placing import HOST, Variant, itemsize_for, place_to_factor

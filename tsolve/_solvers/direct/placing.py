@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._kernels import has_own_kernels
 from ..._kernels.multifrontal.layout import Kind
 from .. import memory
-from .analysis import has_own_kernels
 
 if TYPE_CHECKING:
     from ..._kernels.multifrontal.analysis import Analysis

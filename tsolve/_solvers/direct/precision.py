@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..._kernels import has_own_kernels
 from ..._kernels.multifrontal.layout import Kind
 from ..._torch.shortcuts import is_deterministic
 from .. import memory
 from ..protocol import Workload
 from . import cost
-from .analysis import has_own_kernels
 from .placing import HOST, bytes_to_factor, itemsize_for, place_to_factor
 
 if TYPE_CHECKING:
