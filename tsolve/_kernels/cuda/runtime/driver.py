@@ -5,6 +5,8 @@ import functools
 import sys
 from ctypes import byref, c_char_p, c_int, c_void_p
 
+_KERNEL_EXEC_TIMEOUT = 17
+
 
 @functools.cache
 def library() -> ctypes.CDLL:
@@ -21,6 +23,14 @@ def check(result: int) -> None:
     if result:
         library().cuGetErrorName(result, byref(name := c_char_p()))
         raise RuntimeError(f"the CUDA driver reported {name.value.decode() if name.value else result}")
+
+
+@functools.cache
+def has_watchdog(device: int) -> bool:
+    """Whether the system ends a kernel after some seconds, as it does on a card that drives a display."""
+    check(library().cuDeviceGet(byref(ordinal := c_int()), device))
+    check(library().cuDeviceGetAttribute(byref(is_set := c_int()), _KERNEL_EXEC_TIMEOUT, ordinal))
+    return bool(is_set.value)
 
 
 class _Context:

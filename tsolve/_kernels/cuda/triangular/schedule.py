@@ -77,6 +77,10 @@ class Schedule:
         self._struct = self._n, self.helpers, len(self._steps), *(t.data_ptr() for t in self.arrays)
 
     @property
+    def levels(self) -> int:
+        return len(self._sizes)
+
+    @property
     def arrays(self) -> tuple[Tensor, ...]:
         return self._steps, self._cols, self._sources
 
