@@ -80,6 +80,8 @@ class Chain:
                 kernel.start(blocks, threads, addresses, False, shared)
 
     def _graph_for(self, key: Hashable, launches: Callable[[], Launches]) -> _Graph | None:
+        if not hasattr(library(), "cuGraphAddDependencies_v2"):  # It came with the driver for CUDA 12.3.
+            return None
         if isinstance(known := self._recent.pop(key, 0), int):
             known = known + 1 if known < _LAUNCHES_BEFORE_A_GRAPH else _Graph(self._device.index, launches())
         if len(self._recent) == _MOST_KEPT:
