@@ -5,7 +5,9 @@ row-major order, followed by their positions, and only the values change. That l
 when the weight is first compressed. Where the test fails, every call compresses anew.
 """
 
+import functools
 import itertools
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -24,7 +26,19 @@ _DTYPES = torch.float16, torch.bfloat16, torch.int8
 
 
 def suits(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype in _DTYPES and cusparselt.is_available(device)
+    return dtype in _DTYPES and _are_available(device)
+
+
+@functools.cache
+def _are_available(device: torch.device) -> bool:
+    """The answer is cached, so that each device warns once."""
+    if (obstacle := cusparselt.obstacle(device)) is not None:
+        warnings.warn(
+            f"A 2:4 layer on {device} cannot use the sparse tensor cores: {obstacle}. It will take the dense or the "
+            "sparse path, with the same results but no gain in speed.",
+            stacklevel=1,
+        )
+    return obstacle is None
 
 
 def _whole_tiles(size: int) -> int:

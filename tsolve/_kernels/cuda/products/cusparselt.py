@@ -5,6 +5,7 @@ torch's own call makes a new plan each time, and always puts the sparse operand 
 
 import ctypes
 import functools
+import sys
 import weakref
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
@@ -47,11 +48,16 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-@functools.cache
-def is_available(device: torch.device) -> bool:
-    if torch.version.hip is not None or torch.backends.cusparselt.version() not in _VERSIONS:
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+def obstacle(device: torch.device) -> str | None:
+    """Why the library cannot be used there, if it cannot."""
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need an NVIDIA GPU of compute capability 8.0 or later"
+    if sys.platform != "linux":
+        return "tsolve calls cuSPARSELt only on Linux"
+    if (version := torch.backends.cusparselt.version()) not in _VERSIONS:
+        found = f"{version // 1000}.{version // 100 % 10}" if version else "none"
+        return f"they need cuSPARSELt 0.8 or 0.9, as in the CUDA 13 builds of torch, and this torch has {found}"
+    return None
 
 
 def _call(name: str, *arguments: Any) -> None:
