@@ -12,6 +12,7 @@ from ..indexing import Csr, as_systems, expand_starts, product_shape
 from ..interface import ASYMMETRY_IN_EPSILONS, Loops, Packed, Product, Reals, Residual, Scaling, Step
 from ..profile import Profile
 from .blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
+from .devices import refuse_captured_solve, require_double_precision
 from .residuals import equilibrated_residual_from, residual_from, widen
 from .sweeps import arrange_sweeps, factor_incompletely, run_sweeps
 from .triangular import schedule, substitute
@@ -67,6 +68,7 @@ def read(*tables: Tensor) -> list[Reals]:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    require_double_precision(device)
     return torch.from_numpy(array).to(device)
 
 
@@ -163,6 +165,7 @@ def _asymmetry(csr: Csr, values: Tensor) -> Tensor:
 
 
 def pack(layout: Profile, values: Tensor, *, test_symmetry: bool) -> tuple[Packed, Tensor]:
+    refuse_captured_solve(values.device)
     csr, n = layout.csr, layout.height // layout.members
     on_diagonal = expand_starts(csr.starts, layout.entries) == csr.cols
     diagonal = _sum_segments(torch.where(on_diagonal, values, 0), csr.starts).view(-1, n)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..interface import EVEN_SPREAD, FLOOR_IN_EPSILONS, MAX_EXPONENT, Residual, Scaling, Step
+from .devices import require_double_precision
 
 Products = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From x to A x and |A||x|, in double precision."""
@@ -18,6 +19,7 @@ Reduction = Callable[[Tensor], Tensor]
 def widen(tensor: Tensor) -> Tensor:
     if tensor.dtype in (torch.float64, torch.complex128):
         return tensor
+    require_double_precision(tensor.device)
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..indexing import as_systems
 from ..interface import UNIT_PIVOT, Status, Triangle
+from .devices import refuse_captured_solve, require_double_precision
 
 Level = tuple[Tensor, Tensor, Tensor]
 """Rows that depend only on earlier levels, their entries, and for each of those its row's place in the level."""
@@ -26,6 +27,8 @@ def schedule(triangle: Triangle) -> tuple[Triangle, list[Level]]:
 
 
 def substitute(schedule: tuple[Triangle, list[Level]], values: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    require_double_precision(b.device)
+    refuse_captured_solve(b.device)
     (triangle, levels), result = schedule, torch.empty_like(b)
     values, b, x = torch.atleast_2d(values), b.view(shape := as_systems(b.shape)), result.view(shape)
     pivots, is_stored = (triangle.pivots == UNIT_PIVOT).to(values.dtype).repeat(len(values), 1), triangle.pivots >= 0
