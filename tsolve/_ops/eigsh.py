@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.portable import widen
+from .._kernels.portable.devices import require_double_precision
 from .._operators.matrix_free import LinearOperator
 from .._operators.sharded.matrix import ShardedMatrix
 from .._solvers.eigen.goal import Goal
@@ -100,6 +101,7 @@ def _eigsh(
     x0 = upcast(x0)
     n, batch = _checked_shapes(A, M, x0)
     dtype, device = _place(A, M, x0)
+    require_double_precision(device)
     refuse_capture(device, "the host runs each step of an eigensolver, and decides when to stop")
     goal = _checked_goal(k, n, which, sigma, rtol, max_iterations, dtype)
 
