@@ -61,6 +61,13 @@ def both_kinds_of_steps(request, monkeypatch):
         monkeypatch.setattr(cpu, "LSMR", None)
 
 
+@pytest.fixture(autouse=True)
+def compiles_or_skips(monkeypatch):
+    """On a torch that cannot trace tsolve, a test is skipped at the point where it calls torch.compile."""
+    if torch.__version__ < "2.11.dev0":
+        monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.skip("torch.compile needs torch 2.11"))
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data files, which holds matrices/ and matrix-market/."""

@@ -96,6 +96,8 @@ def like(tensor: Tensor, *shape: int) -> Output:
 
 def record(expression: Expression, *outputs: Sequence[Any], identity: Sequence[Tensor] = ()) -> list[Tensor]:
     """Put a `later` expression into the graph. Its value is a tensor for each output, among which None is left out."""
+    from . import dynamo
+
     integers: list[Any] = []
     tensors = list(identity)
 
@@ -114,7 +116,7 @@ def record(expression: Expression, *outputs: Sequence[Any], identity: Sequence[T
             return {type(part).__name__: str(part).removeprefix("torch.")}
         return float(part) if isinstance(part, torch.SymFloat) else part
 
-    return _evaluate(json.dumps(encoded((outputs, evaluate_now(expression)))), integers, tensors)
+    return dynamo.recorded_call(json.dumps(encoded((outputs, evaluate_now(expression)))), integers, tensors)
 
 
 def _record_one(expression: Expression, *output: Any) -> Tensor:
@@ -171,16 +173,12 @@ def _decoded(part: Any, integers: Sequence[int], tensors: Sequence[Tensor]) -> A
 _parsed = functools.lru_cache(maxsize=1024)(json.loads)
 
 
-# Under mode="reduce-overhead", Inductor replays the rest of a graph and calls this operator in between. A replay of the
-# operator itself would skip the Python that finds the pattern behind a handle, which may differ from call to call.
-@torch.library.custom_op("tsolve::evaluate", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _evaluate(program: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+def run_recorded(program: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
     with as_if_eager():
         value = _decoded(_parsed(program)[1], integers, tensors)
     return [value] if isinstance(value, Tensor) else [tensor for tensor in value if tensor is not None]
 
 
-@_evaluate.register_fake
-def _(program: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+def empty_outputs(program: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
     outputs = _decoded(_parsed(program)[0], integers, tensors)
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in outputs]

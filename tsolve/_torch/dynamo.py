@@ -13,9 +13,17 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from .compile import Expression, evaluate_now, later
+from .compile import Expression, empty_outputs, evaluate_now, later, run_recorded
 from .handles import resolve
 from .internals import bare, outside_transforms
+
+# Earlier releases cannot trace all that the operations do, and their errors do not say so. Dynamo runs this import for
+# real, so the error reaches the user and is not taken for a graph break.
+if torch.__version__ < "2.11.dev0":
+    raise RuntimeError(
+        f"torch.compile needs torch 2.11 or later to trace tsolve, and this is torch {torch.__version__}. Upgrade "
+        "torch, or leave tsolve out of the graph: decorate the function that calls it with torch.compiler.disable."
+    )
 
 # Weak, like Dynamo's guards: when a function dies, so do the graphs that call it.
 _functions: dict[int, Callable[[], Any]] = {}
@@ -36,6 +44,14 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 @torch.compiler.allow_in_graph
 def evaluate(expression: Expression) -> Any:
     return evaluate_now(expression)
+
+
+# Under mode="reduce-overhead", Inductor replays the rest of a graph and calls this operator in between. A replay of the
+# operator itself would skip the Python that finds the pattern behind a handle, which may differ from call to call.
+recorded_call = torch.library.custom_op(
+    "tsolve::evaluate", run_recorded, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+recorded_call.register_fake(empty_outputs)
 
 
 @torch.library.custom_op("tsolve::entries", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
