@@ -9,12 +9,10 @@ from problems import DTYPES
 pytest.importorskip("cuda.bindings", reason="install the cuda extra to compile the CUDA sources")
 
 from tsolve._kernels.cuda.direct.factors import THREADS as FRONTAL
-from tsolve._kernels.cuda.runtime import compiler
+from tsolve._kernels.cuda.runtime import architectures, compiler
 
-SOURCES = sorted(
-    {path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu")}
-    - {"single_block", "merged_rows", "equilibrate", "blocks", *FRONTAL}
-)
+EVERY_SOURCE = sorted(path.stem for path in Path(compiler.__file__).parents[1].glob("*/*.cu"))
+SOURCES = sorted({*EVERY_SOURCE} - {"single_block", "merged_rows", "equilibrate", "blocks", *FRONTAL})
 WITH_COLUMN_BLOCKS = ["cg", "bicgstab", "minres", "products", "wide_products", "entries", "mirror"]
 SMALL = compiler.Program("packing", torch.float32, torch.int32)
 
@@ -104,6 +102,39 @@ def test_the_sweeps_of_equilibration_compile():
 
 def test_the_mirror_compiles_for_int8():
     assert compiler.machine_code(compiler.Program("mirror", torch.int8, torch.int32, column_block=16), (8, 0))
+
+
+def programs_in(value):
+    """One for each source. Among them are a resident, a streamed and a preconditioned loop."""
+    plain = compiler.Program("", value, torch.int32)
+    special = {
+        "equilibrate": {"stored": torch.float64},
+        "single_block": {"group": 2, "held": 8},
+        "merged_rows": {"balanced": True, "block": 4},
+        "cg_one_sum": {"resident": True, "held": 2, "group": 2, "threads": 512},
+        "cg": {"sweeps": True, "threads": 768},
+        "bicgstab": {"streaming": True, "jacobi": True},
+    } | {source: {"threads": threads} for source, threads in FRONTAL.items()}
+    return {source: plain._replace(source=source, **special.get(source, {})) for source in EVERY_SOURCE}
+
+
+@pytest.mark.parametrize("source", EVERY_SOURCE)
+@pytest.mark.parametrize(
+    ("capability", "value"),
+    [((7, 5), torch.float32), ((8, 6), torch.float64), ((12, 0), torch.float64)],
+    ids=["sm_75", "sm_86", "sm_120"],
+)
+def test_it_compiles_for_the_cards_of_workstations(source, capability, value):
+    """Double precision has paths for the tensor cores, which differ from sm_80 on."""
+    code = compiler.machine_code(programs_in(value)[source], capability)
+    is_known = capability in architectures._known()  # sm_120 came with NVRTC 12.8.
+    assert b"-arch sm_%d%d" % capability in code if is_known else b".target sm_90" in code
+
+
+def test_a_card_beyond_nvrtc_gets_ptx_as_the_driver_takes_it():
+    code = compiler.machine_code(SMALL, (99, 0))
+    assert b".target sm_%d%d" % max(architectures._known()) in code and b".entry pack(" in code
+    assert code.index(b"\0") == len(code) - 1
 
 
 def test_the_cache_is_used_and_a_damaged_file_is_replaced(empty_cache, monkeypatch):
