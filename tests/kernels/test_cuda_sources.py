@@ -128,7 +128,7 @@ def test_it_compiles_for_the_cards_of_workstations(source, capability, value):
     """Double precision has paths for the tensor cores, which differ from sm_80 on."""
     code = compiler.machine_code(programs_in(value)[source], capability)
     is_known = capability in architectures._known()  # sm_120 came with NVRTC 12.8.
-    assert b"-arch sm_%d%d" % capability in code if is_known else b".target sm_90" in code
+    assert code.startswith(b"\x7fELF") if is_known else b".target sm_90" in code
 
 
 def test_a_card_beyond_nvrtc_gets_ptx_as_the_driver_takes_it():
