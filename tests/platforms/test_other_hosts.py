@@ -9,8 +9,10 @@ import torch
 from packaging.requirements import Requirement
 from test_runtime import run_python
 from torch import compile as real_compile
+from torch.utils.checkpoint import checkpoint
 
 import tsolve
+from tsolve._torch import autograd
 
 AS_WINDOWS = """
     import ctypes.util, mmap, os, psutil
@@ -65,6 +67,19 @@ def test_an_old_torch_compiles_around_a_solve(old_torch):
     found = real_compile(lambda b: solve(2 * b).sin().sum(), backend="aot_eager")(b)
     expected = torch.linalg.solve(A.to_dense(), 2 * b).sin().sum()
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, b)) for loss in (found, expected)))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_an_old_torch_finds_both_passes_of_a_checkpoint(reentrant, monkeypatch):
+    monkeypatch.setattr(autograd, "saved_tensors_hooks", None)
+    found = []
+
+    def step(x):
+        found.append(autograd.is_checkpointed())
+        return x.sin()
+
+    checkpoint(step, step(torch.ones(2, requires_grad=True)), use_reentrant=reentrant).sum().backward()
+    assert found == [False, not reentrant, not reentrant]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the rules share in order to work under vmap and nested forward mode."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ from torch.autograd import forward_ad
 from .handles import handle_for, resolve
 from .internals import is_transforming, is_wrapped, unwrapped
 from .shortcuts import any_requires_grad, saved_tensors_hooks, unwrap_dead_wrappers
+
+_CHECKPOINTS = "torch.utils.checkpoint"
 
 
 def is_recorded(*arguments: Any) -> bool:
@@ -47,8 +50,18 @@ class Primitive(torch.autograd.Function):
 
 def is_checkpointed() -> bool:
     """Whether what is saved now goes to a checkpoint, in its first pass or in its recomputation."""
+    if saved_tensors_hooks is None:
+        return _is_called_by_checkpoint()
     hooks = saved_tensors_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINTS
+
+
+def _is_called_by_checkpoint() -> bool:
+    """Before 2.8, torch does not show its hooks. The reentrant checkpoint, which sets none, calls from elsewhere."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != _CHECKPOINTS:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name in ("checkpoint", "recompute_fn")
 
 
 Mapped = tuple[Tensor | None, int | None]

@@ -30,10 +30,8 @@ may_autocast: Callable[[], bool] = _private("torch._C:_is_any_autocast_enabled",
 retains_graph: Callable[[], bool] = _private("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
 """Whether the running backward pass may be followed by another."""
 
-saved_tensors_hooks: Callable[[bool], Any] = _private(
-    "torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: None
-)
-"""The innermost pair that packs and unpacks saved tensors, or None."""
+saved_tensors_hooks: Any = _private("torch._C:_autograd._top_saved_tensors_default_hooks", None)
+"""Returns the innermost pair that packs and unpacks saved tensors, or None. Without it, the call stack is searched."""
 
 is_zero_tensor: Callable[[Tensor], bool] = _private("torch:Tensor._is_zerotensor", lambda t: t.data_ptr() == 0)
 """Whether it is one of the zeros without memory that forward mode uses."""
