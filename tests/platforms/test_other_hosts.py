@@ -9,7 +9,7 @@ import torch
 from packaging.requirements import Requirement
 from test_runtime import run_python
 from torch import compile as real_compile
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import tsolve
 from tsolve._torch import autograd
@@ -80,6 +80,8 @@ def test_an_old_torch_finds_both_passes_of_a_checkpoint(reentrant, monkeypatch):
 
     checkpoint(step, step(torch.ones(2, requires_grad=True)), use_reentrant=reentrant).sum().backward()
     assert found == [False, not reentrant, not reentrant]
+    checkpoint_sequential([step, step], 2, torch.ones(2, requires_grad=True), use_reentrant=reentrant).sum().backward()
+    assert found[3:] == [not reentrant, False, not reentrant], "the last segment is not checkpointed"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -57,11 +58,11 @@ def is_checkpointed() -> bool:
 
 
 def _is_called_by_checkpoint() -> bool:
-    """Before 2.8, torch does not show its hooks. The reentrant checkpoint, which sets none, calls from elsewhere."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != _CHECKPOINTS:
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name in ("checkpoint", "recompute_fn")
+    """Before 2.8, torch does not show its hooks. CheckpointFunction is the reentrant kind, which sets none."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    callers = (frame.f_code.co_qualname for frame in frames if frame.f_globals.get("__name__") == _CHECKPOINTS)
+    innermost = next((name for name in callers if not name.startswith("checkpoint_sequential")), None)
+    return innermost is not None and not innermost.startswith("CheckpointFunction")
 
 
 Mapped = tuple[Tensor | None, int | None]
