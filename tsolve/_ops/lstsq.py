@@ -71,8 +71,9 @@ def _lstsq(A: Any, b: Any, damp: float | Tensor, options: Options, on_failure: s
     layout = Layout(A.shape[-2], A.shape[-1], members, weights is not None)
 
     long, damped, short = layout.blocks
-    padding = (0, 0, long + damped, 0) if layout.is_wide else (0, 0, 0, damped + short)
-    side = torch.nn.functional.pad(stacked(fold.dense(b), copies, members), padding)
+    given = stacked(fold.dense(b), copies, members)
+    zeros = given.new_zeros(given.shape[0], damped + (long if layout.is_wide else short), given.shape[2])
+    side = torch.cat((zeros, given) if layout.is_wide else (given, zeros), 1)  # torch 2.6 cannot pad an empty b.
     if torch.compiler.is_compiling():
         form = later(AugmentedForm, tracing.later_form(A), later(Layout, *layout))
         context = tracing.context(A, form, AugmentedSolver, options, False, (now(_may_be_differentiated, params),))
