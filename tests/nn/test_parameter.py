@@ -115,3 +115,30 @@ def test_torch_func_and_torch_compile(device):
     model.A.values.data.mul_(2)
     torch.compile(model, fullgraph=True, backend="aot_eager")(b).sum().backward()
     assert_trees_close(model.A.values.grad, expected)
+
+
+def reversed_entries(A):
+    pattern = A.pattern
+    return tsolve.SparseMatrix.from_coo(pattern.rows.flip(0), pattern.cols.flip(0), A.values.flip(0), A.shape)
+
+
+@pytest.mark.parametrize("other", [reversed_entries, tsolve.SparseMatrix.tril, lambda A: A @ A])
+def test_a_solver_never_pairs_its_pattern_with_the_values_of_another(other, device):
+    dense = torch.tensor([[4.0, 1, 0], [2, 5, 1], [0, 3, 6]], dtype=torch.float64, device=device)
+    module, b = SparseParameter(dense), dense[0]
+    solver = tsolve.Solver(module.matrix)
+    solver.solve(b)
+    module.load_state_dict(SparseParameter(loaded := other(tsolve.as_sparse(dense))).state_dict())
+    torch.testing.assert_close(solver.solve(b), torch.linalg.solve(dense, b))
+    torch.testing.assert_close(module.matrix.to_dense(), loaded.to_dense())
+
+
+def test_a_functional_call_takes_the_pattern_of_a_whole_state(device):
+    class Dense(SparseParameter):
+        def forward(self):
+            return self.matrix.to_dense()
+
+    A = tsolve.as_sparse(torch.rand(3, 3, device=device).tril())
+    module = Dense(A)
+    assert torch.equal(torch.func.functional_call(module, Dense(A.T).state_dict(), ()), A.to_dense().T)
+    assert torch.equal(module(), A.to_dense())

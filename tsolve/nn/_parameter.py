@@ -1,5 +1,6 @@
 """The public SparseParameter."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from .._sparse.pattern import Pattern
 from ._resizing import resized
 
 _KEYS = "values", "rows", "cols", "members", "shape"
+
+_given_out: "weakref.WeakSet[SparseMatrix]" = weakref.WeakSet()
+"""The matrices that share a module's values, and so must not see those of another pattern."""
 
 
 class SparseParameter(nn.Module):
@@ -39,8 +43,14 @@ class SparseParameter(nn.Module):
     def matrix(self) -> SparseMatrix:
         """The matrix with the current values, which it does not copy."""
         values, pattern = self.values, self._pattern
-        # The two differ where the values were replaced and not moved, as by `torch.func.functional_call`.
-        return SparseMatrix(pattern if pattern.device == values.device else pattern.to(values.device), values)
+        # `torch.func.functional_call` replaces the values without moving the module, and sets the rest of a whole
+        # state as plain attributes.
+        if "rows" in (given := vars(self)):
+            pattern = Pattern._recognised(given["rows"], given["cols"], given["shape"].tolist(), given.get("members"))
+        matrix = SparseMatrix(pattern if pattern.device == values.device else pattern.to(values.device), values)
+        if not torch.compiler.is_compiling():
+            _given_out.add(matrix)
+        return matrix
 
     def _move_pattern(self) -> None:
         if not self.values.is_meta:  # The meta device would lose the indices.
@@ -67,10 +77,12 @@ class SparseParameter(nn.Module):
             except (TypeError, ValueError) as error:
                 errors.append(f"the sparse matrix {prefix}values cannot be loaded: {error}.")
                 return
+            if not pattern._equals(self._pattern):  # An equal one stays, with its analysis.
+                for matrix in [matrix for matrix in _given_out if matrix.values is self.values]:
+                    matrix._values = self.values.detach().clone()
+                self._pattern = pattern
             if stored["values"].shape != self.values.shape:
                 self.values = resized(self.values, stored["values"].shape, metadata)
-            if not pattern._equals(self._pattern):  # An equal one stays, with its analysis.
-                self._pattern = pattern
         indices = {prefix + name for name in _KEYS[1:]}
         super()._load_from_state_dict({k: v for k, v in state.items() if k not in indices}, prefix, metadata, *args)
         self._move_pattern()
