@@ -122,3 +122,34 @@ def test_a_complex_array_a_guess_and_an_operator_without_params():
 def test_a_sparse_b_gets_its_gradient(device):
     A, B = shifted(scattered((4, 4), device=device)[0]), scattered((2, 4, 3), device=device)[0]
     assert_as_dense(functools.partial(tsolve.solve, rtol=1e-13), torch.linalg.solve, A, B)
+
+
+def test_a_tensor_is_not_multiplied_in_place_but_a_scalar_still_scales():
+    A, tensor, scalar = tsolve.eye(3), torch.ones(3, 3), torch.tensor(2.0)
+    with pytest.raises(ValueError, match="in place"):
+        tensor *= A
+    scalar *= A
+    assert torch.equal(scalar.to_dense(), 2 * torch.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("b", "words"),
+    [
+        (np.full(3, 1e-50), "outside the range"),
+        ([[1, 1e-50]] * 3, "outside the range"),
+        ([1, 1, 1e50], "outside the range"),
+        (np.ma.array([1.0, 2, 3], mask=[0, 1, 0]), "masked"),
+    ],
+)
+def test_a_b_that_its_conversion_would_change_is_refused(b, words):
+    with pytest.raises(ValueError, match=words):
+        tsolve.solve(tsolve.eye(3), b)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("use", [torch.matmul, lambda A, x: x @ A, lambda A, x: A @ x, tsolve.solve])
+def test_jit_trace_is_refused(use):
+    A, x = tsolve.eye(3), torch.ones(3)
+    use(A, x), use(A, x)
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(lambda x: use(A, x), x)

@@ -199,7 +199,8 @@ class _UsersEquation:
             return y
 
         def rough_solve(J: Any, b: Tensor, rtol: float) -> tuple[Tensor, Info]:
-            return solve_ex(J, b, **self._linear | {"rtol": rtol})
+            options: dict[str, Any] = self._linear | {"rtol": rtol}
+            return solve_ex(J, b, **options)
 
         y, error = refined(J, b, y, rough_solve, tolerance := math.sqrt(self._derivative_options["rtol"]))
         if error > tolerance:

@@ -39,9 +39,12 @@ def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix"
     return SparseMatrix(*_algebra.combine(operation, as_sparse(a)._stored, as_sparse(b)._stored))
 
 
-def _decline(function: Any, types: Any) -> Any:
+def _decline(function: Any, types: Any, args: Sequence[Any]) -> Any:
     if not all(issubclass(kind, (SparseMatrix, Tensor)) for kind in types):
         return NotImplemented
+    if function.__name__ == "mul_" and any(size != 1 for size in args[0].shape[-2:]):
+        # Otherwise `tensor *= A` would bind the name to a new matrix, and leave the tensor as it was.
+        raise ValueError("a tensor cannot be multiplied in place by a SparseMatrix: use A.to_dense(), or tensor * A")
     # In an operator such as `tensor @ A`, torch takes a TypeError to mean that the right operand gets its turn.
     raise TypeError(
         f"torch's {function.__name__} takes no SparseMatrix: apply it to A.values, A.to_dense() or A.to_torch()"
@@ -312,7 +315,9 @@ class SparseMatrix:
         if function in TORCH_FUNCTIONS:
             return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
         # An exception would make Dynamo give up the whole frame, where a break costs only this operation.
-        return eagerly(_decline, function, types) if torch.compiler.is_compiling() else _decline(function, types)
+        if torch.compiler.is_compiling():
+            return eagerly(_decline, function, types, args)
+        return _decline(function, types, args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseMatrix, (self._pattern, self._values)

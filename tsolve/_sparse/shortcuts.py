@@ -24,7 +24,7 @@ T = TypeVar("T")
 def repeat_product(structure: Structure, values: Tensor, x: Any) -> Tensor | None:
     """None unless the operands are like those of a recent product."""
     for guards, multiply, order in structure.by_rows.shortcuts:
-        if guards.check(values, x):
+        if guards.check(values, x) and not torch.jit.is_tracing():
             return product(structure, values, x) if is_recorded(values, x) else multiply(values, order, x)
     return None
 

@@ -21,7 +21,7 @@ def as_side(name: str, b: Any, like: Tensor | None) -> Tensor:
         if like is not None and not torch.compiler.is_compiling():
             refuse_capture(like.device, f"{name} would be copied from the host. Give it as a tensor on the device")
         tensor = _densified(b) if is_sparse(b) else _from_host(name, b)
-        b = _fitted(tensor, like, has_dtype=not isinstance(b, (list, tuple)))
+        b = _fitted(name, tensor, like, has_dtype=not isinstance(b, (list, tuple)))
     else:
         kinds = "a tensor, a NumPy array, a list or a sparse matrix"
         remedy = ". Make it a tensor with torch.from_dlpack" if hasattr(b, "__dlpack__") else ""
@@ -38,6 +38,8 @@ def _densified(b: Any) -> Tensor:
 
 def _from_host(name: str, b: Any) -> Tensor:
     """A copy in double precision or less, whatever the strides and the byte order."""
+    if np.ma.is_masked(b):
+        raise ValueError(f"{name} has masked elements: say what they stand for with {name}.filled(...)")
     if _holds_tensors(b):
         raise TypeError(f"{name} is a list of tensors, whose gradients would be lost: join them with torch.stack")
     try:
@@ -53,9 +55,16 @@ def _holds_tensors(b: Any) -> bool:
     return isinstance(b, Tensor) or (isinstance(b, (list, tuple)) and any(map(_holds_tensors, b)))
 
 
-def _fitted(b: Tensor, like: Tensor | None, *, has_dtype: bool) -> Tensor:
+def _fitted(name: str, b: Tensor, like: Tensor | None, *, has_dtype: bool) -> Tensor:
     if like is None:
         is_own = has_dtype and (b.is_floating_point() or b.is_complex())
         like = b if is_own else torch.empty(0)
     real = accumulator_dtype(like.real.dtype)
-    return b.to(like.device, torch.promote_types(real, torch.complex64) if b.is_complex() else real)
+    fitted = b.to(torch.promote_types(real, torch.complex64) if b.is_complex() else real)
+    if fitted.itemsize < b.itemsize and not torch.compiler.is_compiling():
+        has_vanished = fitted.any(0) != b.any(0) if b.ndim == 2 else fitted.any() != b.any()
+        if has_vanished.any() or (fitted.isinf() != b.isinf()).any():
+            raise ValueError(
+                f"{name} is outside the range of {fitted.dtype}: rescale it, or give A in double precision"
+            )
+    return fitted.to(like.device)

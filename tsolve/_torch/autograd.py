@@ -44,6 +44,8 @@ class Primitive(torch.autograd.Function):
         if is_transforming() or unwrap_dead_wrappers is None:
             return super().apply(*arguments)
         if not is_recorded(*arguments):
+            if torch.jit.is_tracing():  # The trace would hold the allocation of the result, but not the kernel.
+                raise RuntimeError("torch.jit.trace cannot record tsolve's kernels: use torch.compile")
             return cls.forward(*unwrap_dead_wrappers(arguments))
         # Function.apply would first inspect forward's signature for defaults, which takes as long as a small product.
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
