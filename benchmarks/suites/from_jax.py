@@ -50,10 +50,10 @@ def run(bench: Bench) -> None:
     for name in ["small", "512²"] if bench.device == "cpu" else ["small", "wide", "1M"]:
         if not bench.wants(heading := f"a gradient from JAX on {name}"):
             continue
-        case = Inversion(laplacian(name, torch.float64, bench.device).matrix())
-        given = case, [case.A.values, 1.01 * case.A.values]
-        times = bench.race(
-            heading, {"from torch": partial(_from_torch, *given), "from JAX": partial(_from_jax, *given)}
-        )
+        problem, entrants = laplacian(name, torch.float64, bench.device), {}
+        for library, prepare in (("from torch", _from_torch), ("from JAX", _from_jax)):
+            # Each has a pattern of its own, or it would find the other's factors there.
+            entrants[library] = partial(prepare, Inversion(problem.matrix()), [problem.values, 1.01 * problem.values])
+        times = bench.race(heading, entrants)
         if len(times) == 2:
             print(f"  JAX costs {times['from JAX'] / times['from torch'] - 1:+.1%}")

@@ -40,11 +40,34 @@ print(time.perf_counter() - start)
 """
 
 
-def first_solves(device: str) -> list[float]:
+FIRST_USE = """
+import sys, time, torch
+torch.ones(1, device=sys.argv[1]).item()
+start = time.perf_counter()
+import tsolve
+A = tsolve.gallery.{matrix}.to(sys.argv[1])
+tsolve.solve(A.with_values(A.values.requires_grad_()), A.values.new_ones(A.shape[0]), {options}).sum().backward()
+A.values.grad.sum().item()
+print(time.perf_counter() - start)
+"""
+
+METHODS = {
+    "cg": ("poisson((32, 32))", "method='cg'"),
+    "minres": ("poisson((32, 32))", "method='minres'"),
+    "gmres": ("poisson((32, 32))", "method='gmres'"),
+    "bicgstab with ilu0": ("poisson((32, 32))", "method='bicgstab', preconditioner='ilu0'"),
+    "the default, with multigrid": ("poisson((64, 64, 32))", ""),
+    "Cholesky in 2D": ("poisson((64, 64))", "method='direct'"),
+    "LU in 2D": ("convection_diffusion((64, 64), (50.0, 30.0))", "method='direct'"),
+    "Cholesky in 3D": ("poisson((30, 30, 30))", "method='direct'"),
+}
+
+
+def first_solves(program: str, device: str, processes: int) -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "TSOLVE_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FIRST_SOLVE, device]
-        return [float(subprocess.check_output(command, env=environment)) for _ in range(4)]
+        command = [sys.executable, "-c", program, device]
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(processes)]
 
 
 def interruption(device: str, method: str) -> float:
@@ -80,9 +103,12 @@ def run(bench: Bench) -> None:
     entrants = {name: partial(differentiated, function, one, one, one) for name, function in functions.items()}
     bench.race("a pass with next to no work", entrants, error=lambda _: math.nan)
 
-    cold, *warm = first_solves(bench.device)
+    cold, *warm = first_solves(FIRST_SOLVE, bench.device, 4)
     bench.record("the first solve", "ever", forward_ms=1e3 * cold)
     bench.record("the first solve", "of a later process", forward_ms=1e3 * statistics.median(warm))
+    for name, (matrix, options) in METHODS.items():
+        (seconds,) = first_solves(FIRST_USE.format(matrix=matrix, options=options), bench.device, 1)
+        bench.record("the first use of a method", name, forward_ms=1e3 * seconds)
     for method in ("cg", "gmres", "direct"):
         bench.record(
             "from Ctrl-C to KeyboardInterrupt on 1M", method, forward_ms=1e3 * interruption(bench.device, method)
