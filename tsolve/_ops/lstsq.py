@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.augmented import AugmentedForm, Layout
+from .._operators.augmented import AugmentedForm
+from .._operators.damped import Layout
 from .._operators.matrix_free import LinearOperator
 from .._solvers.least_squares.solver import AugmentedSolver
 from .._solvers.options import Options, check_tolerance

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.augmented import AugmentedForm, Layout
+from .._operators.augmented import AugmentedForm
+from .._operators.damped import Layout
 from .._operators.matrix_free import LinearOperator
 from .._operators.stored import StoredForm
 from .._operators.traced import TracedMatrixFree

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.interface import ITERATIONS, RUNNING, Counts, Mask, Reals, Status
-from ..._operators.augmented import DampedOperator
+from ..._operators.damped import DampedOperator
 from ..._operators.functions import LinearMap
 from ..goal import highest_floor
 from ..options import Options

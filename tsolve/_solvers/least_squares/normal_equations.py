@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._kernels.interface import Reals, Status
 from ..._kernels.multifrontal.layout import Kind
 from ..._kernels.probes import probe
-from ..._operators.augmented import DampedOperator
+from ..._operators.damped import DampedOperator
 from ..._sparse.constructors import diags
 from ..._sparse.indices import derived
 from ..._sparse.indices.structure import Structure

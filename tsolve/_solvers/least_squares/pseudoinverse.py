@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._kernels.interface import FIRST_FAILURE, Counts, Mask, Reals, Status
 from ..._kernels.portable import widen
 from ..._kernels.probes import probe
-from ..._operators.augmented import DampedOperator, unit_for
+from ..._operators.damped import DampedOperator, unit_for
 from ..goal import highest_floor
 from ..options import Options
 from .elimination import Elimination

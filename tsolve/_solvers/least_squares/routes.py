@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..._kernels.interface import FIRST_FAILURE, Reals
-from ..._operators.augmented import DampedOperator
+from ..._operators.damped import DampedOperator
 from ..._torch.shortcuts import is_deterministic
 from ..options import Options
 from .normal_equations import NormalEquations

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
 from ..._kernels.probes import probe
-from ..._operators.augmented import DampedOperator, unit_for
+from ..._operators.damped import DampedOperator, unit_for
 from ..options import Options
 from .error_bound import ErrorBound, Prior, Units, by_lsmr, where
 from .lsmr import Spectrum

@@ -1,6 +1,6 @@
 """Solves with the augmented matrix, which are all that `lstsq` and its derivatives of any order need.
 
-For the tall M of `_operators/augmented.py`, and a constant γ of about its size,
+For the tall M of `_operators/damped.py`, and a constant γ of about its size,
 
     K = [ γI  M ]        K⁺ = [ (I − MM⁺) / γ      M⁺ᴴ     ]
         [ Mᴴ  0 ],            [      M⁺        −γ M⁺M⁺ᴴ ].
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..._kernels import plain
 from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
 from ..._kernels.portable import widen
-from ..._operators.augmented import DampedOperator, unit_for
+from ..._operators.damped import DampedOperator, unit_for
 from ..._operators.protocol import Form
 from ..info import Record
 from ..messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
