@@ -53,6 +53,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["fused", "unfused"])
 def both_kinds_of_steps(request, monkeypatch):
     """The CPU's fused passes and compiled LSMR, and then the torch operations that other devices run instead."""

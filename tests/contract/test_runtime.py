@@ -40,14 +40,6 @@ def run_python(code, **environment):
     return output.strip()
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def solution_and_gradient(A, b, method):
     values = A.values.detach().requires_grad_()
     x = tsolve.solve(A.with_values(values), b, method=method)
@@ -273,6 +265,15 @@ def test_an_install_that_cannot_be_written_to(has_a_home, tmp_path):
     assert bool(list(tmp_path.rglob("*.nbc"))) == has_a_home
 
 
+@linux_only
+def test_a_terminal_is_told_once_what_the_first_wait_is_for(tmp_path):
+    code = "\n    import os, sys; screen, terminal = os.openpty(); sys.stderr = open(terminal, 'w', 1)"
+    code += PRODUCT.format("float32") + PRODUCT.format("float64")
+    code += "\n    print('end', file=sys.stderr); print(list(iter(open(screen).readline, 'end\\n')))"
+    first, later = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert (first.count("compiling CPU kernels"), later.count("compiling")) == (1, 0)
+
+
 def test_only_what_is_needed_is_imported(device):
     code = f"""
         import sys
@@ -286,4 +287,5 @@ def test_only_what_is_needed_is_imported(device):
 
 
 def test_the_public_surface_is_what_is_documented():
-    assert sorted(name for name in vars(tsolve) if not name.startswith("_")) == sorted(tsolve.__all__)
+    names = vars(tsolve).keys() - {"jax"}  # That module is an attribute only once a program has imported it.
+    assert sorted(name for name in names if not name.startswith("_")) == sorted(tsolve.__all__)

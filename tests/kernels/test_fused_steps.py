@@ -24,14 +24,6 @@ def as_operator(A, method):
     return tsolve.LinearOperator(lambda x: A @ x, A.shape, hermitian=method != "bicgstab")
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @methods
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("jacobi", [False, True], ids=["plain", "jacobi"])

@@ -105,8 +105,8 @@ def test_block(heights, widths, data):
         return tsolve.block([[at.get((i, j)) for j in range(len(widths))] for i in range(len(heights))])
 
     def theirs(*blocks):
-        margins = [(sum(widths[:j]), sum(widths[j + 1 :]), sum(heights[:i]), sum(heights[i + 1 :])) for i, j in places]
-        return sum(map(torch.nn.functional.pad, blocks, margins))
+        rows, cols = torch.eye(sum(heights)).split(heights), torch.eye(sum(widths)).split(widths)
+        return sum(rows[i].T.to(B) @ B @ cols[j].to(B) for (i, j), B in zip(places, blocks, strict=True))
 
     assert_as_dense(ours, theirs, *given)
 
