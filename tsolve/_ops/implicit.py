@@ -96,11 +96,7 @@ class Implicit(autograd.Primitive):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
         ctx.equation, _, *params = inputs
-        ctx.set_materialize_grads(False)
-        if output[1] is not None:
-            ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[0], *params)
-        ctx.save_for_forward(output[0], *params)
+        autograd.save_solution(ctx, *output, params)
 
     @staticmethod
     def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:

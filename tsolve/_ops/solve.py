@@ -320,11 +320,7 @@ class _Solve(autograd.Primitive):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
         ctx.request, _, ctx.adjoint, _, _, _, *params = inputs
         ctx.saves_setup = False
-        ctx.set_materialize_grads(False)
-        if output[1] is not None:
-            ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[0], *params)
-        ctx.save_for_forward(output[0], *params)
+        autograd.save_solution(ctx, *output, params)
 
     @staticmethod
     def backward(ctx: Any, x_bar: Tensor | None, _: None) -> tuple[Tensor | None, ...]:

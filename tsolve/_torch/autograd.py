@@ -51,6 +51,15 @@ class Primitive(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
 
+def save_solution(ctx: Any, x: Tensor, report: Tensor | None, params: Sequence[Tensor]) -> None:
+    """Keep all that an implicit derivative needs in either mode, which is x and the params. A report has none."""
+    ctx.set_materialize_grads(False)
+    if report is not None:
+        ctx.mark_non_differentiable(report)
+    ctx.save_for_backward(x, *params)
+    ctx.save_for_forward(x, *params)
+
+
 def is_checkpointed() -> bool:
     """Whether what is saved now goes to a checkpoint, in its first pass or in its recomputation."""
     if saved_tensors_hooks is None:
