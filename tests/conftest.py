@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from processes import Processes
 
-from tsolve._kernels import cpu
+from tsolve._kernels import cpu, cuda
 from tsolve._kernels.cuda.direct.factors import DeviceFactors
 from tsolve._kernels.multifrontal.host.factors import HostFactors
 
@@ -63,10 +63,10 @@ def two_threads():
 
 @pytest.fixture(params=["fused", "unfused"])
 def both_kinds_of_steps(request, monkeypatch):
-    """The CPU's fused passes and compiled LSMR, and then the torch operations that other devices run instead."""
-    if request.param == "unfused":
-        monkeypatch.setattr(cpu, "FUSED_PASS", None)
-        monkeypatch.setattr(cpu, "LSMR", None)
+    """The fused passes and the compiled LSMR, and then the torch operations that other devices run instead."""
+    for kernels in (cpu, cuda) if request.param == "unfused" else ():
+        monkeypatch.setattr(kernels, "FUSED_PASSES", None)
+        monkeypatch.setattr(kernels, "LSMR", None)
 
 
 @pytest.fixture(autouse=True)

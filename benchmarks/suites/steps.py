@@ -29,7 +29,14 @@ def _matrix_free(bench: Bench, case: str, side: int) -> None:
     def matvec(x: Tensor) -> Tensor:
         return five_point(x, side, lambda u: torch.nn.functional.pad(u, (1, 1, 1, 1)))
 
-    A = tsolve.LinearOperator(matvec, (side**2, side**2), hermitian=True)
+    def refuses_capture(x: Tensor) -> Tensor:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("this function is to be called at every step")
+        return matvec(x)
+
+    def by_tsolve(function: Callable[[Tensor], Tensor]) -> Work:
+        A = tsolve.LinearOperator(function, (side**2, side**2), hermitian=True)
+        return lambda: tsolve.solve(A, b, method="cg", rtol=0, max_iterations=_STEPS)
 
     def products() -> Tensor:
         for _ in range(_STEPS):
@@ -48,7 +55,8 @@ def _matrix_free(bench: Bench, case: str, side: int) -> None:
         return lambda: torch.from_dlpack(solve(jax.dlpack.from_dlpack(b)).block_until_ready())
 
     entrants = {
-        "tsolve": lambda: lambda: tsolve.solve(A, b, method="cg", rtol=0, max_iterations=_STEPS),
+        "tsolve": lambda: by_tsolve(matvec),
+        **({"tsolve, not replayed": lambda: by_tsolve(refuses_capture)} if b.is_cuda else {}),
         "its matvec alone": lambda: products,
         "JAX under jit": by_jax,
     }

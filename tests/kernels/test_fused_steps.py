@@ -1,14 +1,26 @@
 """The fused passes and the compiled LSMR take the steps of the recurrences in torch operations, and those of SciPy."""
 
+import numpy as np
 import pytest
 import scipy.sparse.linalg
 import torch
-from problems import DTYPES, assert_near, dominant, poisson, random_like, sparse, suited_to
+from problems import (
+    DTYPES,
+    arrow,
+    assert_near,
+    dominant,
+    poisson,
+    power_law,
+    random_like,
+    sparse,
+    suited_to,
+    tridiagonal,
+)
 from rectangular import full_rank, shapes
 from watching import Operations
 
 import tsolve
-from tsolve._kernels import cpu
+from tsolve._kernels import cpu, cuda
 
 methods = pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
 
@@ -16,7 +28,8 @@ methods = pytest.mark.parametrize("method", ["cg", "bicgstab", "minres"])
 def fused_and_not(solve, monkeypatch):
     fused = solve()
     with monkeypatch.context() as patch:
-        patch.setattr(cpu, "FUSED_PASS", None), patch.setattr(cpu, "LSMR", None)
+        for kernels in (cpu, cuda):
+            patch.setattr(kernels, "FUSED_PASSES", None), patch.setattr(kernels, "LSMR", None)
         return fused, solve()
 
 
@@ -28,8 +41,8 @@ def as_operator(A, method):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("jacobi", [False, True], ids=["plain", "jacobi"])
 @pytest.mark.parametrize(("n", "columns"), [(50, 3), (30_000, 1), (9000, 2)], ids=["alone", "together", "apart"])
-def test_each_iterate_is_that_of_the_recurrence(method, dtype, jacobi, n, columns, two_threads, monkeypatch):
-    A = suited_to(method, n, dtype)
+def test_each_iterate_is_that_of_the_recurrence(method, dtype, jacobi, n, columns, device, two_threads, monkeypatch):
+    A = suited_to(method, n, dtype, device)
     b, diagonal = random_like(A, n, columns), A.diagonal().abs()
     options = {"method": method, "preconditioner": (lambda r: r / diagonal) if jacobi else None, "history": True}
     (x, info), (expected, other) = fused_and_not(
@@ -41,8 +54,8 @@ def test_each_iterate_is_that_of_the_recurrence(method, dtype, jacobi, n, column
 
 
 @methods
-def test_each_column_stops_by_itself(method, monkeypatch):
-    A = sparse(poisson(12))
+def test_each_column_stops_by_itself(method, device, monkeypatch):
+    A = sparse(poisson(12), device=device)
     eigenvector = torch.linalg.eigh(A.to_dense()).eigenvectors[:, 0]
     b = torch.stack((eigenvector, random_like(A, 144), 0 * eigenvector, eigenvector * torch.nan), 1)
     (x, info), (_, other) = fused_and_not(
@@ -54,9 +67,9 @@ def test_each_column_stops_by_itself(method, monkeypatch):
 
 
 @methods
-def test_a_function_may_work_in_place_and_return_the_same_buffer_each_time(method):
-    A = suited_to(method, 80)
-    b, diagonal, buffer = random_like(A, 80), A.diagonal().abs(), torch.empty(80, dtype=A.dtype)
+def test_a_function_may_work_in_place_and_return_the_same_buffer_each_time(method, device):
+    A = suited_to(method, 80, device=device)
+    b, diagonal, buffer = random_like(A, 80), A.diagonal().abs(), A.values.new_empty(80)
 
     def matvec(x):
         buffer.copy_(A @ x), x.fill_(torch.nan)
@@ -68,8 +81,8 @@ def test_a_function_may_work_in_place_and_return_the_same_buffer_each_time(metho
 
 
 @methods
-def test_a_step_takes_no_arithmetic_of_torchs(method):
-    diagonal = torch.logspace(0, 6, 500, dtype=torch.float64)
+def test_a_step_takes_no_arithmetic_of_torchs(method, device):
+    diagonal = torch.logspace(0, 6, 500, dtype=torch.float64, device=device)
     operator, counts = tsolve.LinearOperator(lambda x: diagonal * x, (500, 500), hermitian=True), []
     for steps in (10, 30):
         with Operations() as seen:
@@ -82,19 +95,46 @@ def test_a_step_takes_no_arithmetic_of_torchs(method):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("damp", [0.0, 0.5])
 @pytest.mark.parametrize("steps", [4, None])
-def test_lsmr_on_a_batch_of_patterns_in_uneven_units(shape, dtype, damp, steps, monkeypatch):
+def test_lsmr_on_a_batch_of_patterns_in_uneven_units(shape, dtype, damp, steps, device, monkeypatch):
     units = torch.logspace(-4, 4, 6, dtype=torch.float64)
     dense = full_rank(3, *shape, dtype=dtype) * (units if shape[1] == 6 else units[:, None])
-    A = tsolve.as_sparse(dense.to_sparse())
+    A = tsolve.as_sparse(dense.to_sparse()).to(device)
     A, b = A.with_values(torch.stack((A.values, 2 * A.values))), random_like(A, 2, 3, shape[0], 2)
     options = {} if steps is None else {"rtol": 0, "max_iterations": steps}
     x, expected = fused_and_not(lambda: tsolve.lstsq(A, b, damp=damp, **options), monkeypatch)
     assert_near(x, expected, 1e-8)
 
 
-@pytest.mark.parametrize("damp", [0.0, 0.5])
-def test_lsmr_on_several_threads_and_launches_gives_scipys_iterate(damp, two_threads):
-    matrix = scipy.sparse.vstack((poisson(120), 0.1 * dominant(120**2, hermitian=False))).tocsr()
-    b = random_like(A := sparse(matrix), matrix.shape[0])
-    expected = scipy.sparse.linalg.lsmr(matrix, b.numpy(), damp, atol=0, btol=0, conlim=0, maxiter=20)[0]
-    assert_near(tsolve.lstsq(A, b, damp=damp, rtol=0, max_iterations=20), torch.from_numpy(expected), 1e-10)
+@methods
+def test_many_long_columns_share_the_passes(method, device):
+    diagonal = torch.linspace(1, 2, 300_001, dtype=torch.float64, device=device)
+    operator = tsolve.LinearOperator(lambda x: diagonal * x, (len(diagonal),) * 2, hermitian=True)
+    b = torch.randn(len(diagonal), 3, dtype=torch.float64).to(device)
+    assert_near(tsolve.solve(operator, b, method=method), b / diagonal[:, None], 1e-7)
+
+
+TALL = {
+    "uneven rows": lambda: scipy.sparse.vstack((poisson(120), 0.1 * dominant(120**2, hermitian=False))),
+    "even rows": lambda: scipy.sparse.vstack((poisson(200), scipy.sparse.eye_array(200**2))),
+    "a narrow band": lambda: poisson(50)[:, :-77],
+    "full rows and columns": lambda: scipy.sparse.vstack((arrow(9000), tridiagonal(9000, 3.0)[:4001])),
+    "hubs": lambda: (lambda A: A / A.max())(power_law(20_000))[:, :15_000],
+    "one column": lambda: scipy.sparse.csr_array(np.linspace(1, 2, 5000)[:, None]),
+}
+
+
+@pytest.mark.parametrize("kind", TALL)
+@pytest.mark.parametrize("is_wide", [False, True], ids=["tall", "wide"])
+@pytest.mark.parametrize(("damp", "phase"), [(0.0, 1), (0.5, 1), (0.0, 0.6 + 0.8j)])
+def test_lsmr_in_several_launches_gives_scipys_iterate(kind, is_wide, damp, phase, device, two_threads):
+    matrix = (phase * (TALL[kind]().T if is_wide else TALL[kind]())).tocsr()
+    A, steps = tsolve.as_sparse(matrix).to(device), min(10, *matrix.shape)
+    b = random_like(A, matrix.shape[0], 2)
+    # A wide problem with a damp is solved as the shortest solution of [A, damp I] z = b.
+    posed = scipy.sparse.hstack((matrix, damp * scipy.sparse.eye_array(matrix.shape[0]))) if is_wide else matrix
+    expected = [
+        scipy.sparse.linalg.lsmr(posed, side, damp * (not is_wide), atol=0, btol=0, conlim=0, maxiter=steps)[0]
+        for side in b.cpu().numpy().T
+    ]
+    x = tsolve.lstsq(A, b, damp=damp, rtol=0, max_iterations=steps)
+    assert_near(x.cpu(), torch.from_numpy(np.stack(expected, 1)[: matrix.shape[1]]), 1e-8)

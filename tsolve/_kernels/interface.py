@@ -294,18 +294,25 @@ class Loops(NamedTuple):
 
 
 FusedPass = Callable[..., None]
-"""fused_pass(name, state, sums, *vectors) does all that a Krylov method has to between two products. `state` is as a
-compiled loop's, and `sums` is a (systems, columns, SUMS_WIDTH) table of inner products over this process's rows."""
+"""fused_pass(name, *vectors) does all that a Krylov method has to between two products."""
+
+FusedPasses = Callable[[Tensor, Tensor, Tensor], FusedPass]
+"""fused_passes(state, sums, like) prepares those of one solve. `state` is as a compiled loop's, and `sums` is a
+(systems, columns, SUMS_WIDTH) table of inner products over this process's rows."""
 
 SUMS_WIDTH = 5
+
+Recorder = Callable[[Callable[[], None], torch.device], Callable[[], None] | None]
+"""record(work, device) calls `work` without running its kernels. It returns a function that launches them, or None if
+they cannot be recorded."""
 
 
 class DampedMatrix(NamedTuple):
     """M = [L; diag(damp)] or Mᴴ, in double precision, as a map from vectors of that `length`."""
 
-    forward: tuple[Csr, Tensor]
-    backward: tuple[Csr, Tensor]
-    """L and Lᴴ for M, and the other way round for Mᴴ."""
+    forward: tuple[Any, Tensor]
+    backward: tuple[Any, Tensor]
+    """L and Lᴴ for M, and the other way round for Mᴴ. Each is a layout, with its values in row-major order."""
     damp: Tensor
     """(systems, L's columns), or (systems, 0) if there is none."""
     length: int
@@ -317,9 +324,15 @@ class LsmrLoop(NamedTuple):
     """advance(steps, rule) takes up to that many further steps. Each task's row of `rule` is its `StoppingRule`."""
 
 
-Lsmr = Callable[[DampedMatrix, Tensor, Tensor], LsmrLoop]
-"""lsmr(M, b, table) starts on min ‖b − Mx‖. The loop keeps each task's row of the table up to date: the steps that it
-has left, the least and the greatest singular value that it has met, and whether it has stopped."""
+class Lsmr(NamedTuple):
+    """A device's compiled LSMR."""
+
+    arrange: Callable[[Profile, Profile], Sequence[Any]]
+    """The layouts of a pattern and of its transpose."""
+    start: Callable[[DampedMatrix, Tensor, Tensor], LsmrLoop]
+    """start(M, b, table) starts on min ‖b − Mx‖. The loop keeps each task's row of the table up to date: the steps that
+    it has left, the least and the greatest singular value that it has met, and whether it has stopped."""
+
 
 # A shorter vector's squares underflow.
 SHORTEST_VECTOR = 1e-150
@@ -330,7 +343,8 @@ class Kernels(Protocol):
     also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
-    FUSED_PASS: FusedPass | None
+    FUSED_PASSES: FusedPasses | None
+    RECORD: Recorder | None
     LSMR: Lsmr | None
     BALANCE: Balance | None
     EQUILIBRATE: Equilibrate | None

@@ -1,6 +1,9 @@
 """Vectors with no special relation to any matrix, the same on every call."""
 
+import functools
+
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import kernels_for
@@ -9,12 +12,18 @@ from . import kernels_for
 _PERIOD = 65_521
 
 
+@functools.lru_cache(8)
+def _period(seed: int) -> NDArray[np.float64]:
+    """To draw it takes longer than several steps of a solve."""
+    draws = np.random.default_rng(seed).uniform(-1, 1, _PERIOD)
+    return draws + np.copysign(1, draws)
+
+
 def probe(like: Tensor, seed: int) -> Tensor:
     """A vector of like's last size, dtype and device, with entries of either sign and modulus in [1, 2).
 
     It draws on a generator of its own, so the user's random streams are not disturbed.
     """
     n = like.shape[-1]
-    draws = np.random.default_rng(seed).uniform(-1, 1, min(n, _PERIOD))
-    period = kernels_for(like.device).upload(draws + np.copysign(1, draws), like.device).to(like.dtype)
+    period = kernels_for(like.device).upload(_period(seed)[:n], like.device).to(like.dtype)
     return period.repeat(-(-n // _PERIOD))[:n]

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels import plain
+from .._kernels import plain, resolved
 from .._kernels.indexing import expand_starts
-from .._kernels.interface import MAX_EXPONENT, DampedMatrix
+from .._kernels.interface import MAX_EXPONENT, DampedMatrix, Lsmr
 from .._kernels.portable import widen
 from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices.structure import Orientation, Structure
 from .._sparse.matrix import SparseMatrix
 from .._sparse.pattern import Pattern
+from .._torch.untracked import untracked
 from .functions import LinearMap, VectorMap, checked
 from .matrix_free import MatrixFree
 from .protocol import Operator
@@ -188,7 +189,7 @@ class DampedOperator(Operator):
         scaled.damp, scaled._column_factors = self.damp * factors, factors
         return scaled
 
-    def as_stored(self, *, adjoint: bool) -> DampedMatrix:
+    def as_stored(self, lsmr: Lsmr, *, adjoint: bool) -> DampedMatrix:
         """M or Mᴴ, for a compiled loop."""
         assert isinstance(self._form, Structure)
         layout, systems, step = self.layout, len(self.scale), -1 if self.layout.is_wide else 1
@@ -199,7 +200,11 @@ class DampedOperator(Operator):
             of_L = of_L * factors.index_select(1, L.cols)
             of_LH = of_LH * factors.repeat_interleave(LH.starts.diff(), 1, output_size=len(LH.cols))
         damp = self.damp.expand(systems, 1, layout.short_side)[:, 0, : layout.lengths[1]].contiguous()
-        forward, backward = ((LH, of_LH), (L, of_L)) if adjoint else ((L, of_L), (LH, of_LH))
+        if Lsmr not in self.memory:
+            with untracked(damp.device):
+                self.memory[Lsmr] = lsmr.arrange(self._form.by_rows.profile, self._form.by_cols.profile)
+        matrices = list(zip(self.memory[Lsmr][::step], map(resolved, (of_L, of_LH)), strict=True))
+        forward, backward = matrices[::-1] if adjoint else matrices
         return DampedMatrix(forward, backward, damp, self.shape[not adjoint])
 
     def _samples(self, factors: Tensor, *, of_rows: bool) -> Iterator[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import kernels_for
 from .._kernels.interface import MODERATE_EXPONENT, Scaling
 from .._kernels.probes import probe
 from .._torch.internals import is_transforming
@@ -54,22 +55,26 @@ def on_each_task(function: VectorMap, source: str) -> LinearMap:
 def transpose_of(function: VectorMap, like: Tensor) -> VectorMap | None:
     """The conjugate transpose of a linear function on vectors like `like`, or None if autograd cannot see
     through it."""
-    with torch.inference_mode(False), torch.enable_grad():
-        origin = torch.zeros(like.shape[-1], dtype=like.dtype, device=like.device, requires_grad=True)
-        try:
-            image = function(origin.clone())
-        except RuntimeError as error:
-            if "requires grad" not in str(error):  # What .numpy() and out= say.
-                raise
-            return None
-    if not isinstance(image, Tensor) or not image.requires_grad:
-        return None
+
+    def traced() -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False), torch.enable_grad():
+            origin = torch.zeros(n, dtype=dtype, device=device, requires_grad=True)
+            return function(origin.clone()), origin
 
     def apply(y: Tensor) -> Tensor:
+        # Autograd runs each node on the stream of its forward pass, so a graph needs a trace on its own stream.
+        ends = traced() if kernels_for(device).is_capturing(device) else (image, origin)
         with torch.inference_mode(False):
-            return torch.autograd.grad(image, origin, y, retain_graph=True)[0]
+            return torch.autograd.grad(*ends, y, retain_graph=True)[0]
 
-    return apply
+    n, dtype, device = like.shape[-1], like.dtype, like.device
+    try:
+        image, origin = traced()
+    except RuntimeError as error:
+        if "requires grad" not in str(error):  # What .numpy() and out= say.
+            raise
+        return None
+    return apply if isinstance(image, Tensor) and image.requires_grad else None
 
 
 def rescaled(inverse: LinearMap, scaling: Scaling | None) -> LinearMap:

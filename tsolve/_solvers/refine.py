@@ -31,6 +31,7 @@ from .._kernels.interface import (
     Step,
 )
 from .._operators.ranks import ALONE
+from .._torch.capture import refuse_inner_solve
 from .conditioning import examined
 from .diagnose import has_no_solution, is_hopeless, is_null_vector, proven_cause
 from .explain import explanation, floor_warning
@@ -187,6 +188,7 @@ class Refined(LinearSolver):
         return _begun_on_plain_side(Goal(problem, options), Result(x, torch.from_numpy(table)))
 
     def captured(self, problem: Problem) -> Result:
+        refuse_inner_solve()
         goal, inner = Goal(problem, self._options), self.inner
         state, test = inner.state_for(goal.scaled), CapturedTest(goal, self._budget(goal.A.n, 0), inner.is_iterative)
         refine(inner, state, test)

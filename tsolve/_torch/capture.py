@@ -1,4 +1,8 @@
-"""The error for work that a CUDA graph cannot hold."""
+"""The errors for work that a CUDA graph cannot hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
@@ -11,3 +15,22 @@ def refuse_capture(device: torch.device, reason: str) -> None:
     """Call this before work that needs the host. Torch's own error would not say why, and would spoil the stream."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"tsolve cannot record this in a CUDA graph: {reason}.")
+
+
+_is_recording_steps = ContextVar("is_recording_steps", default=False)
+
+
+@contextmanager
+def recording_steps() -> Iterator[None]:
+    """In this block, the capture is tsolve's own, of the steps of a solve that calls a function of the user's."""
+    token = _is_recording_steps.set(True)
+    try:
+        yield
+    finally:
+        _is_recording_steps.reset(token)
+
+
+def refuse_inner_solve() -> None:
+    """A captured solve factors anew each time, and cannot raise or fall back. Only the user may choose that."""
+    if _is_recording_steps.get():
+        raise RuntimeError("a solve inside the steps of another is not recorded")

@@ -15,7 +15,7 @@ from ..interface import (
     ASYMMETRY_IN_EPSILONS,
     Balance,
     FindPattern,
-    FusedPass,
+    FusedPasses,
     Loops,
     Lsmr,
     Packed,
@@ -34,7 +34,7 @@ from . import balance, equilibrated, incomplete, products, triangular
 from . import matrix as matrix_kernels
 from . import sweeps as sweep_kernels
 from .blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
-from .fused import fused_pass
+from .fused import fused_passes
 from .layout import OffsetCsr, as_tasks
 from .loops import plan, prepare, steps_per_launch
 from .lsmr import lsmr
@@ -46,8 +46,9 @@ from .sweeps import arrange_sweeps
 __all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "relaxation", "tile_blocks"]
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-FUSED_PASS: FusedPass | None = fused_pass
-LSMR: Lsmr | None = lsmr
+FUSED_PASSES: FusedPasses | None = fused_passes
+RECORD = None
+LSMR: Lsmr | None = Lsmr(lambda *profiles: [profile.csr for profile in profiles], lsmr)
 IS_ASYNCHRONOUS = False
 
 _NO_SCALE = np.empty(0)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..interface import CARRIED, ESTIMATE, FIRST_SQUARES, ITERATIONS, STATUS
+from ..interface import CARRIED, ESTIMATE, FIRST_SQUARES, ITERATIONS, STATUS, FusedPass
 from .layout import as_tasks
 from .progress import BREAKDOWN, NOT_POSITIVE_DEFINITE, RUNNING, count_step, stop_if
 from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
@@ -261,6 +261,6 @@ _PASSES: dict[str, Callable[..., None]] = {
 }
 
 
-def fused_pass(name: str, state: Tensor, sums: Tensor, *vectors: Tensor) -> None:
-    arrays = [as_tasks(each) for each in (state, sums, *vectors)]
-    _PASSES[name](len(arrays[0]), len(vectors) * vectors[0].shape[2], *arrays)
+def fused_passes(state: Tensor, sums: Tensor, like: Tensor) -> FusedPass:
+    tables, n = (as_tasks(state), as_tasks(sums)), like.shape[2]
+    return lambda name, *vectors: _PASSES[name](len(tables[0]), len(vectors) * n, *tables, *map(as_tasks, vectors))

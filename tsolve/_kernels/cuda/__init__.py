@@ -8,8 +8,11 @@ from ..interface import (
     ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
     Equilibrate,
+    FusedPasses,
     Loops,
+    Lsmr,
     Packed,
+    Recorder,
     Residual,
     ScaleRows,
     Scaling,
@@ -22,6 +25,8 @@ from .formats.balanced_csr import BalancedCsr
 from .formats.equilibrate import equilibrate
 from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
+from .krylov.fused import fused_passes
+from .krylov.lsmr import arrange_for_lsmr, lsmr
 from .krylov.small import plan
 from .preconditioners import arrange_sweeps, factor_incompletely, invert, run_sweeps
 from .preconditioners.blocks import blocks_times, multiply_blocks, relaxation, tile_blocks
@@ -29,6 +34,7 @@ from .products.entries import sampled_product, sampled_sparse_product, sum_runs
 from .products.multiplier import Multiplier, suits_blocks
 from .runtime.graphs import is_capturing, keep_for_replay
 from .runtime.launcher import in_use
+from .runtime.recording import record
 from .runtime.teams import Storage
 from .runtime.transfers import read, upload
 from .triangular.schedule import Schedule
@@ -105,7 +111,10 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-FUSED_PASS = LSMR = BALANCE = PRODUCT_PATTERN = None
+FUSED_PASSES: FusedPasses | None = fused_passes
+RECORD: Recorder | None = record
+LSMR: Lsmr | None = Lsmr(arrange_for_lsmr, lsmr)
+BALANCE = PRODUCT_PATTERN = None
 EQUILIBRATE: Equilibrate | None = equilibrate
 SCALE_ROWS: ScaleRows | None = scale_rows
 FINDS_OVERFLOW = True

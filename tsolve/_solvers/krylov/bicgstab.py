@@ -3,14 +3,12 @@
 It is preconditioned on the right, so its estimate is of the residual that the contract speaks of.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..._operators.functions import LinearMap
-from .fused import Passes
+from .fused import Passes, Step
 from .method import Krylov
 from .monitor import Monitor
 
@@ -44,17 +42,16 @@ class BiCGSTAB(Krylov):
             p, rho = torch.addcmul(r, beta, p.addcmul_(omega, v, value=-1), out=p), next_rho
         return x
 
-    def fused_steps(
-        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
-    ) -> Iterator[None]:
-        p = torch.zeros_like(r)
-        run.inner_products(r, shadow)
-        run("bicgstab_direction", r, r, p)
-        while True:
+    def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
+        def step(parity: int) -> None:
             run.inner_products(shadow, v := A(y := M(p)))
             run("bicgstab_first_half", y, v, x, r)
             run.inner_products(t := A(z := M(r)), r)
             run("bicgstab_second_half", z, t, shadow, x, r)
             run.reduce()
             run("bicgstab_direction", r, v, p)
-            yield
+
+        p = run.new_vector()
+        run.inner_products(r, shadow)
+        run("bicgstab_direction", r, r, p)
+        return step

@@ -1,14 +1,12 @@
 """Conjugate gradients (Hestenes and Stiefel, 1952), for Hermitian definite matrices."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
-from .fused import Passes
+from .fused import Passes, Step
 from .method import Krylov
 from .monitor import Monitor
 
@@ -42,17 +40,17 @@ class CG(Krylov):
             rho, last_curvature = next_rho, curvature
         return x
 
-    def fused_steps(
-        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
-    ) -> Iterator[None]:
-        p = torch.zeros_like(r)
-        run.inner_products(r, z := M(r))
-        run("cg_direction", z, p)
-        while True:
-            del z
+    def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
+        def new_direction(*, have_squares: bool) -> None:
+            run.inner_products(r, z := M(r), have_squares=have_squares)
+            run("cg_direction", z, p)
+
+        def step(parity: int) -> None:
             run.inner_products(p, s := A(p))
             run("cg_step", p, s, x, r)
             del s
-            run.inner_products(r, z := M(r), have_squares=True)
-            run("cg_direction", z, p)
-            yield
+            new_direction(have_squares=True)
+
+        p = run.new_vector()
+        new_direction(have_squares=False)
+        return step

@@ -1,7 +1,7 @@
 """What all Krylov methods share: their description, and the choice between a compiled loop, fused passes and
 torch operations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
 from ..repeat import MOST_TASKS, MOST_WORK
-from .fused import Passes
+from .fused import Passes, Step, Stepper
 from .monitor import Monitor
 from .reordered import loop_in_order
 from .stalls import FIRST_CHECK, StallWatch
@@ -66,7 +66,7 @@ class Krylov(LinearSolver):
     """The name of its compiled loop, if the kernels have one."""
 
     has_fused_steps = False
-    """Whether it gives `fused_steps`."""
+    """Whether it gives `fused_step`."""
 
     has_shadow = False
     """Whether it takes inner products with a fixed shadow vector."""
@@ -78,10 +78,8 @@ class Krylov(LinearSolver):
         """The x with A x = r, in torch operations. It may overwrite r."""
         raise NotImplementedError
 
-    def fused_steps(
-        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
-    ) -> Iterator[None]:
-        """The same in the kernels' passes, from x = 0. It updates x and r in place, and yields after each step."""
+    def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
+        """The same in the kernels' passes. It starts the method at x = 0, and its steps update x and r in place."""
         raise NotImplementedError
 
     def cycle_length(self, problem: Problem) -> int:
@@ -116,7 +114,7 @@ class Krylov(LinearSolver):
             return self._run_compiled(self.preconditioner.compiled(state, A), problem)
         A.reader.confirm(f"{self.name} has no compiled loop for this matrix and preconditioner, so the host runs it")
         M = self.preconditioner.as_map(state, A)
-        if self.has_fused_steps and kernels_for(problem.b.device).FUSED_PASS is not None:
+        if self.has_fused_steps and kernels_for(problem.b.device).FUSED_PASSES is not None:
             return self._run_fused(M, problem)
         monitor = Monitor(problem, self._shadow(problem))
         return monitor.result(self.recurrence(A, M, monitor.first_residual, monitor))
@@ -126,8 +124,9 @@ class Krylov(LinearSolver):
         state[is_idle, STATUS], kernels = Status.ITERATION_LIMIT, kernels_for(b.device)
         table, x = kernels.upload(state.copy(), b.device), b.new_zeros(b.shape)
         r = b.masked_fill(kernels.upload(is_idle[..., None], b.device), 0).contiguous()
-        run, at_a_time = Passes(table, A.ranks), FIRST_CHECK if problem.listener is None else 1
-        loop = Loop(x, partial(run.advance, self.fused_steps(A, M, x, r, self._shadow(problem), run)))
+        run, at_a_time = Passes(table, x, r, A.ranks), FIRST_CHECK if problem.listener is None else 1
+        step = self.fused_step(A, M, x, r, self._shadow(problem), run)
+        loop = Loop(x, Stepper(run, step, int(problem.budgets.max())).advance)
         final = _carry_on(problem, loop, table, lambda _: at_a_time, 0, FIRST_CHECK, state, state)
         return final or Result(x, torch.from_numpy(state))
 

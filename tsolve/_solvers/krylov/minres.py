@@ -13,15 +13,13 @@ carried along: rₖ = s² rₖ₋₁ − (c φ̄ / γ) uₖ₊₁, with φ̄ fro
 of those two vectors, which share a reduction with βₖ₊₁.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
-from .fused import Passes
+from .fused import Passes, Step
 from .method import Krylov
 from .monitor import Monitor
 
@@ -65,17 +63,16 @@ class MINRES(Krylov):
             phi_bar, last_beta, beta, last_u, u = sine * phi_bar, beta, next_beta, u, next_u
         return x
 
-    def fused_steps(
-        self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes
-    ) -> Iterator[None]:
-        u, (v, next_u, w, next_w) = r.clone(), (torch.zeros_like(r) for _ in range(4))
-        run.inner_products(u, z := M(u))
-        run("minres_start", z, v)
-        while True:
+    def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
+        def step(parity: int) -> None:
+            u, next_u, w, next_w = us[parity], us[1 - parity], ws[parity], ws[1 - parity]
             run("minres_recur", v, A(v), next_u)
             run.reduce()
             run("minres_orthogonalise", u, r, next_u)
             run.inner_products(next_u, z := M(next_u), have_squares=True)
             run("minres_reflect", next_u, z, v, w, next_w, x, r)
-            u, next_u, w, next_w = next_u, u, next_w, w
-            yield
+
+        us, ws = (run.new_vector().copy_(r), run.new_vector()), (run.new_vector(), run.new_vector())
+        run.inner_products(r, z := M(r))
+        run("minres_start", z, v := run.new_vector())
+        return step

@@ -10,7 +10,7 @@ from ..protocol import Problem, Result
 from .stalls import StallWatch
 
 # Steps between two looks at the stop masks, on a device where a look waits for the queue to drain.
-_POLL_INTERVAL = 8
+POLL_INTERVAL = 8
 
 # From this length on, a call of BLAS for each task costs less than the temporary that holds the terms of all.
 _LONG = 2**14
@@ -53,7 +53,7 @@ class Monitor:
         self._stop = per_task(np.where(wanted, Status.RUNNING, Status.ITERATION_LIMIT))
         self._estimate = torch.ones_like(self._tolerance)
         self._steps, self._watch, self._listener = 0, StallWatch(problem.is_hopeless), problem.listener
-        self._poll_interval = 1 if problem.b.device.type == "cpu" else _POLL_INTERVAL
+        self._poll_interval = 1 if problem.b.device.type == "cpu" else POLL_INTERVAL
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
         """Over the rows of all ranks."""

@@ -184,17 +184,17 @@ def _lsmr(
 def _compiled(
     lsmr: Lsmr, M: DampedMatrix, b: Tensor, budget: Counts, known: Spectrum, rule_near: Callable[[Tensor], StoppingRule]
 ) -> tuple[Tensor, Counts, Spectrum]:
-    """The same in a compiled loop. x changes ever more slowly, so the rule is renewed each time the steps double."""
+    """The same in a compiled loop. x changes ever more slowly, so the rule is renewed each time the steps quadruple."""
     kernels = kernels_for(b.device)
     table = kernels.upload(np.stack(np.broadcast_arrays(budget, *known, budget == 0), -1, dtype=np.float64), b.device)
-    loop, steps = lsmr(M, resolved(b), table), _STEPS_AT_A_TIME
+    loop, steps = lsmr.start(M, resolved(b), table), _STEPS_AT_A_TIME
     while True:
         loop.advance(steps, np.stack(np.broadcast_arrays(*rule_near(loop.x)), -1))
         left, smallest, largest, is_stopped = np.moveaxis(kernels.read(table)[0], -1, 0)
         taken = budget - left.astype(np.int64)
         if is_stopped.all():
             return loop.x, taken, Spectrum(smallest, largest)
-        steps = int(taken.max())
+        steps = 3 * int(taken.max())
 
 
 class RunsSoFar(Protocol):
@@ -216,7 +216,7 @@ class LSMR(LinearSolver):
     def solve(self, state: RunsSoFar, problem: Problem) -> Result:
         M, b, stopping = problem.A, problem.b, (problem.budgets, state.spectrum, state.rule_near)
         if M.has_entries and (lsmr := kernels_for(b.device).LSMR) is not None:
-            x, steps, state.spectrum = _compiled(lsmr, M.as_stored(adjoint=self._adjoint), b, *stopping)
+            x, steps, state.spectrum = _compiled(lsmr, M.as_stored(lsmr, adjoint=self._adjoint), b, *stopping)
         else:
             forward, backward = (M.adjoint_product, M) if self._adjoint else (M, M.adjoint_product)
             x, steps, state.spectrum = _lsmr(forward, backward, b, *stopping)

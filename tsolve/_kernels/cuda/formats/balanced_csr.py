@@ -57,7 +57,7 @@ def _with_pieces(tiles: Tensor, whole: int) -> tuple[Tensor, Tensor]:
 
 
 class BalancedCsr(Storage):
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, offset: torch.dtype | None = None) -> None:
         (starts, cols), whole = profile.csr, longest_whole_row(profile)
         member_rows = torch.arange(profile.members + 1, device=cols.device) * (profile.height // profile.members)
         firsts = _first_rows(profile, member_rows)
@@ -68,7 +68,7 @@ class BalancedCsr(Storage):
         of_members = [torch.searchsorted(table[:, 0].contiguous(), member_rows) for table in (tiles, splits)]
         *tables, self.piece_tiles = (t.to(cols.dtype).contiguous() for t in (tiles, splits, *of_members, piece_tiles))
 
-        is_narrow = offset_dtype(profile.csr) == torch.int16
+        is_narrow = (offset or offset_dtype(profile.csr)) == torch.int16
         offsets = torch.empty_like(cols, dtype=torch.int16) if is_narrow else cols
         program = Program("packing", torch.float32, cols.dtype, offsets.dtype, balanced=True)
         super().__init__(profile, (starts, offsets, *tables), program, len(tiles), len(cols))

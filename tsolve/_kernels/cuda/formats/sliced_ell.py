@@ -40,11 +40,11 @@ def _repeats_so_far(is_repeat: Tensor) -> Tensor:
 
 
 class SlicedEll(Storage):
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, offset: torch.dtype | None = None) -> None:
         csr, block, slots = profile.csr, profile.block, profile.sliced_entries
         widths = slice_widths(csr.starts.diff()).long() // block
         slices = torch.stack(((widths.cumsum(0) - widths) * SLICE, widths), 1)
-        offsets = csr.cols.new_empty(slots // block, dtype=offset_dtype(csr))
+        offsets = csr.cols.new_empty(slots // block, dtype=offset or offset_dtype(csr))
         program = Program("packing", torch.float32, csr.cols.dtype, offsets.dtype, block=block)
         super().__init__(profile, (slices, offsets), program, len(slices), slots)
         self.struct = self.n, slots, slices.data_ptr(), offsets.data_ptr()

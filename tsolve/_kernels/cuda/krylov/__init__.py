@@ -60,5 +60,10 @@ def _steps_under_watchdog(sweeps: Sweeps | None, tasks: int, cycle: int, device:
     return cycle * max(1, _LEVELS_PER_LAUNCH // (cycle * levels * waves))
 
 
+def steps_for_work(work: int) -> int:
+    """The most steps in one launch, if each reads that many entries."""
+    return max(1, min(_MAX_STEPS_PER_LAUNCH, _WORK_PER_LAUNCH // work))
+
+
 def steps_per_launch(matrix: Packed, tasks: int) -> int:
-    return max(1, min(_MAX_STEPS_PER_LAUNCH, _WORK_PER_LAUNCH // (tasks * matrix.layout.work)))
+    return steps_for_work(tasks * matrix.layout.work)

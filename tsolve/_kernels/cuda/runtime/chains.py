@@ -5,15 +5,13 @@ out the same addresses in every step. So a chain whose arguments have come up be
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from ctypes import Structure, byref, c_size_t, c_uint, c_uint64, c_void_p
 
 import torch
 
-from ...._torch.shortcuts import current_stream
 from .driver import check, context_of, library
-from .graphs import is_capturing, relaxed_capture_mode
+from .graphs import Executable, is_capturing, relaxed_capture_mode
 from .launcher import Kernel
 
 _MOST_KEPT, _LAUNCHES_BEFORE_A_GRAPH = 8, 2
@@ -31,32 +29,21 @@ class _KernelNode(Structure):
     _fields_ = (("function", c_void_p), ("sizes", c_uint * 7), ("arguments", c_void_p), ("extra", c_void_p))
 
 
-def _destroy(executable: c_void_p) -> None:
-    with relaxed_capture_mode():
-        library().cuGraphExecDestroy(executable)
-
-
-class _Graph:
-    def __init__(self, device: int, launches: Launches) -> None:
-        self._device, self._executable, graph, nodes = device, c_void_p(), c_void_p(), list[c_void_p]()
-        with context_of(device) as driver, relaxed_capture_mode():
-            check(driver.cuGraphCreate(byref(graph), 0))
-            try:
-                for kernel, blocks, threads, shared, addresses in launches:
-                    settings = _KernelNode(kernel.function, (blocks, 1, 1, threads, 1, 1, shared), addresses)
-                    nodes.append(c_void_p())
-                    check(driver.cuGraphAddKernelNode(byref(nodes[-1]), graph, None, c_size_t(0), byref(settings)))
-                count, handles = len(nodes) - 1, (c_void_p * len(nodes))(*nodes)
-                edges = (c_uint64 * count)(*[_PROGRAMMATIC_EDGE * kernel.can_overlap] * count)
-                check(driver.cuGraphAddDependencies_v2(graph, handles, byref(handles, 8), edges, c_size_t(count)))
-                check(driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_uint64(0)))
-            finally:
-                driver.cuGraphDestroy(graph)
-        weakref.finalize(self, _destroy, self._executable).atexit = False
-
-    def launch(self) -> None:
-        with context_of(self._device) as driver:
-            check(driver.cuGraphLaunch(self._executable, c_void_p(current_stream(self._device))))
+def _graph_of(device: int, launches: Launches) -> Executable:
+    graph, nodes = c_void_p(), list[c_void_p]()
+    with context_of(device) as driver, relaxed_capture_mode():
+        check(driver.cuGraphCreate(byref(graph), 0))
+        try:
+            for kernel, blocks, threads, shared, addresses in launches:
+                settings = _KernelNode(kernel.function, (blocks, 1, 1, threads, 1, 1, shared), addresses)
+                nodes.append(c_void_p())
+                check(driver.cuGraphAddKernelNode(byref(nodes[-1]), graph, None, c_size_t(0), byref(settings)))
+            count, handles = len(nodes) - 1, (c_void_p * len(nodes))(*nodes)
+            edges = (c_uint64 * count)(*[_PROGRAMMATIC_EDGE * kernel.can_overlap] * count)
+            check(driver.cuGraphAddDependencies_v2(graph, handles, byref(handles, 8), edges, c_size_t(count)))
+            return Executable(device, graph)
+        finally:
+            driver.cuGraphDestroy(graph)
 
 
 class Chain:
@@ -64,7 +51,7 @@ class Chain:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._recent: dict[Hashable, int | _Graph] = {}
+        self._recent: dict[Hashable, int | Executable] = {}
         """Oldest first. Each has its graph, or else the count of its launches."""
 
     def launch(self, key: Hashable, launches: Callable[[], Launches]) -> None:
@@ -79,11 +66,11 @@ class Chain:
             else:
                 kernel.start(blocks, threads, addresses, False, shared)
 
-    def _graph_for(self, key: Hashable, launches: Callable[[], Launches]) -> _Graph | None:
+    def _graph_for(self, key: Hashable, launches: Callable[[], Launches]) -> Executable | None:
         if not hasattr(library(), "cuGraphAddDependencies_v2"):  # It came with the driver for CUDA 12.3.
             return None
         if isinstance(known := self._recent.pop(key, 0), int):
-            known = known + 1 if known < _LAUNCHES_BEFORE_A_GRAPH else _Graph(self._device.index, launches())
+            known = known + 1 if known < _LAUNCHES_BEFORE_A_GRAPH else _graph_of(self._device.index, launches())
         if len(self._recent) == _MOST_KEPT:
             del self._recent[next(iter(self._recent))]
         self._recent[key] = known

@@ -1,4 +1,4 @@
-"""What a launch needs while torch captures a CUDA graph.
+"""CUDA graphs, and what a launch needs while one is captured.
 
 A graph holds the addresses of a pattern's arrays, which the user never sees and so cannot keep alive. They are kept
 here until the driver reports that the graph is gone.
@@ -6,6 +6,7 @@ here until the driver reports that the graph is gone.
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint64, c_void_p
@@ -15,7 +16,7 @@ import torch
 from ...._torch.shortcuts import current_device, current_stream
 from .driver import check, context_of, library
 
-_RELAXED_MODE, _NO_DESTRUCTOR_SYNC, _MOVE_OWNERSHIP = 2, 1, 1
+RELAXED_MODE, _NO_DESTRUCTOR_SYNC, _MOVE_OWNERSHIP = 2, 1, 1
 
 # The driver calls a destructor on a thread of its own, where running Python could deadlock. So the destructor is the
 # function of Python's C interface that releases a lock, and a lock that is free marks a graph that is gone.
@@ -54,7 +55,7 @@ def keep_for_replay(owner: object) -> None:
 @contextmanager
 def relaxed_capture_mode() -> Iterator[None]:
     """In this block, the thread may make the calls that would otherwise spoil any capture in the process."""
-    library().cuThreadExchangeStreamCaptureMode(byref(mode := c_int(_RELAXED_MODE)))
+    library().cuThreadExchangeStreamCaptureMode(byref(mode := c_int(RELAXED_MODE)))
     try:
         yield
     finally:
@@ -71,3 +72,22 @@ def outside_capture(device: torch.device) -> Iterator[None]:
     with context_of(device.index), relaxed_capture_mode(), torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
         yield
         torch.cuda.current_stream(device).synchronize()
+
+
+def _destroy(executable: c_void_p, owner: object) -> None:
+    with relaxed_capture_mode():
+        library().cuGraphExecDestroy(executable)
+
+
+class Executable:
+    """A graph that is ready to be launched. It keeps alive the `owner` of the memory that its kernels use."""
+
+    def __init__(self, device: int, graph: c_void_p, owner: object = None) -> None:
+        self._context, self._device, self._handle = context_of(device), device, c_void_p()
+        with self._context as driver, relaxed_capture_mode():
+            check(driver.cuGraphInstantiateWithFlags(byref(self._handle), graph, c_uint64(0)))
+        weakref.finalize(self, _destroy, self._handle, owner).atexit = False
+
+    def launch(self) -> None:
+        with self._context as driver:
+            check(driver.cuGraphLaunch(self._handle, c_void_p(current_stream(self._device))))

@@ -83,7 +83,7 @@ class Storage:
         self.longest_row = profile.longest_row
         self.work = slots // self.members + 4 * self.n
         """The cost of one pass over a system's rows, with a row's vector updates counted as four entries."""
-        self._units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
+        self.units, self._device = max(1, -(-units // self.members)), profile.csr.cols.device
         self._teams = Plans[Teams]()
 
     def teams(
@@ -163,10 +163,10 @@ class Storage:
         if program.one_block:
             return Teams(function, 1, 1, program.threads, 0, self.struct)
         if self.work > _WORK_FOR_ONE_BLOCK:
-            blocks = max(1, min(function.resident_blocks // tasks, self._units // MIN_UNITS_PER_BLOCK))
+            blocks = max(1, min(function.resident_blocks // tasks, self.units // MIN_UNITS_PER_BLOCK))
         # The fewest warps that need no further round over the units, so that the last round is a full one.
-        rounds = -(-self._units // (blocks * (program.threads // WARP)))
-        warps = -(-self._units // (blocks * rounds))
+        rounds = -(-self.units // (blocks * (program.threads // WARP)))
+        warps = -(-self.units // (blocks * rounds))
         warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
         buffer_bytes = _reduction_buffer_bytes(blocks, program.column_block)
         return Teams(function, program.column_block, blocks, warps * WARP, buffer_bytes, self.struct)
