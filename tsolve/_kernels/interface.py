@@ -293,14 +293,22 @@ class Loops(NamedTuple):
     """plan(layout, solve) makes every choice beforehand, which leaves the host the least to do for each call."""
 
 
-FusedPass = Callable[..., None]
-"""fused_pass(name, *vectors) does all that a Krylov method has to between two products."""
+class Pass(IntEnum):
+    """The passes over a Krylov method's vectors that come between two products. `cpu/fused.py` says what each does."""
 
-FusedPasses = Callable[[Tensor, Tensor, Tensor], FusedPass]
-"""fused_passes(state, sums, like) prepares those of one solve. `state` is as a compiled loop's, and `sums` is a
-(systems, columns, SUMS_WIDTH) table of inner products over this process's rows."""
+    COPY, INNER_PRODUCTS, CG_DIRECTION, CG_STEP = range(4)
+    BICGSTAB_DIRECTION, BICGSTAB_FIRST_HALF, BICGSTAB_SECOND_HALF = range(4, 7)
+    MINRES_START, MINRES_RECUR, MINRES_ORTHOGONALISE, MINRES_REFLECT = range(7, 11)
 
-SUMS_WIDTH = 5
+
+RunPasses = Callable[[Sequence[tuple[Pass, Sequence[Tensor]]]], None]
+"""Runs up to MOST_PASSES in turn, each on its vectors. Those of a single task may have one dimension."""
+
+PreparePasses = Callable[[Tensor, Tensor, Tensor], RunPasses]
+"""prepare(state, sums, like), for one solve. `state` is as a compiled loop's, and `sums` is a (systems, columns,
+SUMS_WIDTH) table of inner products over this process's rows."""
+
+MOST_PASSES, SUMS_WIDTH = 4, 5
 
 Recorder = Callable[[Callable[[], None], torch.device], Callable[[], None] | None]
 """record(work, device) calls `work` without running its kernels. It returns a function that launches them, or None if
@@ -343,7 +351,7 @@ class Kernels(Protocol):
     also take half precision, which they accumulate in single."""
 
     LOOPS: Loops | None
-    FUSED_PASSES: FusedPasses | None
+    FUSED_PASSES: PreparePasses | None
     RECORD: Recorder | None
     LSMR: Lsmr | None
     BALANCE: Balance | None

@@ -37,19 +37,28 @@ def checked(result: Any, shape: Sequence[int], like: Tensor, source: str) -> Ten
     return result
 
 
-def on_each_task(function: VectorMap, source: str) -> LinearMap:
-    """The function gets a copy of each vector, so it may work in place."""
+def identity(vectors: Tensor) -> Tensor:
+    return vectors
 
-    def apply(vectors: Tensor) -> Tensor:
+
+class OnEachTask:
+    """A function of the user's as a LinearMap. It gets a copy of each vector, so it may work in place."""
+
+    def __init__(self, function: VectorMap, source: str) -> None:
+        self._function, self._source = function, source
+
+    def on_own_vector(self, vector: Tensor) -> Tensor:
+        """For a vector that the function may overwrite. The result may be a buffer of the function's."""
+        shape = vector.shape
+        return checked(self._function(vector), shape, vector, self._source)
+
+    def __call__(self, vectors: Tensor) -> Tensor:
         result = torch.empty_like(vectors, memory_format=torch.contiguous_format)
         if vectors.shape[:2] == (1, 1):  # The loop's views would take longer than a small product.
-            vector = vectors.reshape(-1).clone()
-            return result.copy_(checked(function(vector), vectors.shape[2:], vectors, source).detach())
+            return result.copy_(self.on_own_vector(vectors.reshape(-1).clone()).detach())
         for vector, row in zip(vectors.flatten(0, 1), result.flatten(0, 1), strict=True):
-            row.copy_(checked(function(vector.clone()), vector.shape, vector, source).detach())
+            row.copy_(self.on_own_vector(vector.clone()).detach())
         return result
-
-    return apply
 
 
 def transpose_of(function: VectorMap, like: Tensor) -> VectorMap | None:
@@ -87,10 +96,11 @@ def rescaled(inverse: LinearMap, scaling: Scaling | None) -> LinearMap:
 
 def normalised(apply: LinearMap, like: Tensor) -> tuple[LinearMap, float]:
     """The map times a power of two that brings its gain near 1, and that power. NaN if it is not finite."""
-    gain = float(apply(probe(like, 0)[None, None]).abs().median()) or 1.0
-    exponent = math.frexp(gain)[1]
+    sizes = apply(probe(like, 0)[None, None]).abs()
+    gain, largest = torch.stack((sizes.median(), sizes.max())).tolist()
+    exponent = math.frexp(gain or 1.0)[1]
     if abs(exponent) <= MODERATE_EXPONENT:
-        return apply, 1.0 if math.isfinite(gain) else math.nan
+        return apply, 1.0 if math.isfinite(largest) else math.nan
     # Half before and half after, so that neither the function's input nor its output leaves the range.
     half = 2.0 ** -(exponent // 2)
     return lambda vectors: half * apply(half * vectors), half * half

@@ -18,7 +18,7 @@ from .._torch.autocast import HALF_DTYPES, is_autocast, upcast, without_autocast
 from .._torch.autograd import is_batched_gradient, is_differentiated, on_each_slice
 from .._torch.capture import refuse_capture
 from .._torch.compile import Expression, later
-from .functions import LinearMap, VectorMap, checked, normalised, on_each_task, rounding_allowance, transpose_of, vjp
+from .functions import LinearMap, OnEachTask, VectorMap, checked, normalised, rounding_allowance, transpose_of, vjp
 from .protocol import Form, SquareOperator, Symmetry
 
 
@@ -148,7 +148,7 @@ class MatrixFree(Form):
         return derived, "matvec"
 
     def product(self, params: Sequence[Tensor], like: Tensor, *, adjoint: bool) -> LinearMap:
-        return on_each_task(*self.on_one_vector(params, like, adjoint=adjoint))
+        return OnEachTask(*self.on_one_vector(params, like, adjoint=adjoint))
 
     def bind(self, params: Sequence[Tensor], like: Tensor, reader: Reader, *, adjoint: bool) -> "MatrixFreeOperator":
         return MatrixFreeOperator(self, params, like, reader, adjoint=adjoint)
@@ -224,7 +224,7 @@ class MatrixFreeOperator(SquareOperator):
         self._params = params
         self._unscaled = form.product(params, like, adjoint=adjoint)
         self._apply, scale = normalised(self._unscaled, like)
-        self.has_sound_rows = bool(self(self._probe(0)).isfinite().all())
+        self.has_sound_rows = scale == 1 or bool(self(self._probe(0)).isfinite().all())
         self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.has_sound_rows else None
         if adjoint and self.has_sound_rows:
             forward, forward_scale = normalised(form.product(params, like, adjoint=False), like)
@@ -251,6 +251,9 @@ class MatrixFreeOperator(SquareOperator):
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._apply(x)
+
+    def as_map(self) -> LinearMap:
+        return self._apply
 
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
         def products(x: Tensor) -> tuple[Tensor, Tensor]:

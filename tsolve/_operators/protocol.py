@@ -15,6 +15,7 @@ from torch import Tensor
 from .._kernels.interface import Mask, Residual, Scaling
 from .._kernels.portable import widen
 from .._kernels.readback import Reader
+from .functions import LinearMap
 from .ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
@@ -124,6 +125,10 @@ class Operator(ABC):
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
         """The scaled product."""
+
+    def as_map(self) -> LinearMap:
+        """The same, without a wrapper if it is a function of the user's."""
+        return self
 
     @property
     def is_finite(self) -> Mask:

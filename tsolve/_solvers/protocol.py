@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Counts, Mask, Reals, Residual, SmallSolve, Status, Sweeps
-from .._operators.functions import LinearMap
+from .._operators.functions import LinearMap, identity
 from .._operators.protocol import Operator, Symmetry
 from .._sparse.indices import derived
 from .._sparse.indices.structure import Structure
@@ -407,7 +407,7 @@ class Identity(Preconditioner):
     name, is_by_system, is_always_definite, takes_internal_order = "none", False, True, True
 
     def as_map(self, state: None, A: Operator) -> LinearMap:
-        return lambda r: r
+        return identity
 
     def is_compiled(self, A: Operator) -> bool:
         return True

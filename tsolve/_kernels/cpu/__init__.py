@@ -15,10 +15,10 @@ from ..interface import (
     ASYMMETRY_IN_EPSILONS,
     Balance,
     FindPattern,
-    FusedPasses,
     Loops,
     Lsmr,
     Packed,
+    PreparePasses,
     Product,
     Reals,
     Residual,
@@ -46,7 +46,7 @@ from .sweeps import arrange_sweeps
 __all__ = ["arrange_sweeps", "blocks_times", "multiply_blocks", "relaxation", "tile_blocks"]
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-FUSED_PASSES: FusedPasses | None = fused_passes
+FUSED_PASSES: PreparePasses | None = fused_passes
 RECORD = None
 LSMR: Lsmr | None = Lsmr(lambda *profiles: [profile.csr for profile in profiles], lsmr)
 IS_ASYNCHRONOUS = False

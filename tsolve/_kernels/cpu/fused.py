@@ -6,12 +6,12 @@ tables only once all its threads have read them.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..interface import CARRIED, ESTIMATE, FIRST_SQUARES, ITERATIONS, STATUS, FusedPass
+from ..interface import CARRIED, ESTIMATE, FIRST_SQUARES, ITERATIONS, STATUS, Pass, RunPasses
 from .layout import as_tasks
 from .progress import BREAKDOWN, NOT_POSITIVE_DEFINITE, RUNNING, count_step, stop_if
 from .scalars import dot, narrow, narrow_real, quotient, real_dot, wide
@@ -247,20 +247,28 @@ def minres_reflect(
             _reach(state, x, abs(of_r**2 * own[R_SQUARES] - 2 * of_r * of_u * own[R_PRODUCT] + of_u**2 * own[SQUARES]))
 
 
-_PASSES: dict[str, Callable[..., None]] = {
-    "inner_products": inner_products,
-    "cg_direction": cg_direction,
-    "cg_step": cg_step,
-    "bicgstab_direction": bicgstab_direction,
-    "bicgstab_first_half": bicgstab_first_half,
-    "bicgstab_second_half": bicgstab_second_half,
-    "minres_start": minres_start,
-    "minres_recur": minres_recur,
-    "minres_orthogonalise": minres_orthogonalise,
-    "minres_reflect": minres_reflect,
+_PASSES: dict[Pass, Callable[..., None]] = {
+    Pass.INNER_PRODUCTS: inner_products,
+    Pass.CG_DIRECTION: cg_direction,
+    Pass.CG_STEP: cg_step,
+    Pass.BICGSTAB_DIRECTION: bicgstab_direction,
+    Pass.BICGSTAB_FIRST_HALF: bicgstab_first_half,
+    Pass.BICGSTAB_SECOND_HALF: bicgstab_second_half,
+    Pass.MINRES_START: minres_start,
+    Pass.MINRES_RECUR: minres_recur,
+    Pass.MINRES_ORTHOGONALISE: minres_orthogonalise,
+    Pass.MINRES_REFLECT: minres_reflect,
 }
 
 
-def fused_passes(state: Tensor, sums: Tensor, like: Tensor) -> FusedPass:
-    tables, n = (as_tasks(state), as_tasks(sums)), like.shape[2]
-    return lambda name, *vectors: _PASSES[name](len(tables[0]), len(vectors) * n, *tables, *map(as_tasks, vectors))
+def fused_passes(state: Tensor, sums: Tensor, like: Tensor) -> RunPasses:
+    tables, (tasks, n) = (as_tasks(state), as_tasks(sums)), as_tasks(like).shape
+
+    def run(calls: Sequence[tuple[Pass, Sequence[Tensor]]]) -> None:
+        for code, vectors in calls:
+            if code == Pass.COPY:
+                vectors[1].copy_(vectors[0].view_as(vectors[1]))
+            else:
+                _PASSES[code](tasks, len(vectors) * n, *tables, *(each.numpy().reshape(tasks, n) for each in vectors))
+
+    return run

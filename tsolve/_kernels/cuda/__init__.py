@@ -8,10 +8,10 @@ from ..interface import (
     ALL_NORMS,
     ASYMMETRY_IN_EPSILONS,
     Equilibrate,
-    FusedPasses,
     Loops,
     Lsmr,
     Packed,
+    PreparePasses,
     Recorder,
     Residual,
     ScaleRows,
@@ -25,7 +25,7 @@ from .formats.balanced_csr import BalancedCsr
 from .formats.equilibrate import equilibrate
 from .formats.sliced_ell import SlicedEll, suits_slices
 from .krylov import prepare, steps_per_launch
-from .krylov.fused import fused_passes
+from .krylov.fused import FusedPasses
 from .krylov.lsmr import arrange_for_lsmr, lsmr
 from .krylov.small import plan
 from .preconditioners import arrange_sweeps, factor_incompletely, invert, run_sweeps
@@ -111,7 +111,7 @@ def equilibrated_residual(matrix: Packed, scaling: Scaling, b: Tensor, step: Ste
 
 
 LOOPS: Loops | None = Loops(prepare, steps_per_launch, plan)
-FUSED_PASSES: FusedPasses | None = fused_passes
+FUSED_PASSES: PreparePasses | None = FusedPasses
 RECORD: Recorder | None = record
 LSMR: Lsmr | None = Lsmr(arrange_for_lsmr, lsmr)
 BALANCE = PRODUCT_PATTERN = None

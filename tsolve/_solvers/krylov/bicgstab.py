@@ -6,7 +6,7 @@ It is preconditioned on the right, so its estimate is of the residual that the c
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Status
+from ..._kernels.interface import Pass, Status
 from ..._operators.functions import LinearMap
 from .fused import Passes, Step
 from .method import Krylov
@@ -44,14 +44,16 @@ class BiCGSTAB(Krylov):
 
     def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
         def step(parity: int) -> None:
-            run.inner_products(shadow, v := A(y := M(p)))
-            run("bicgstab_first_half", y, v, x, r)
-            run.inner_products(t := A(z := M(r)), r)
-            run("bicgstab_second_half", z, t, shadow, x, r)
+            y = run.apply(M, p, keep=True)
+            run.inner_products(shadow, v := run.apply(A, y, keep=True))
+            run(Pass.BICGSTAB_FIRST_HALF, y, v, x, r)
+            z = run.apply(M, r, keep=True)
+            run.inner_products(t := run.apply(A, z), r)
+            run(Pass.BICGSTAB_SECOND_HALF, z, t, shadow, x, r)
             run.reduce()
-            run("bicgstab_direction", r, v, p)
+            run(Pass.BICGSTAB_DIRECTION, r, v, p)
 
         p = run.new_vector()
         run.inner_products(r, shadow)
-        run("bicgstab_direction", r, r, p)
+        run(Pass.BICGSTAB_DIRECTION, r, r, p)
         return step

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Status
+from ..._kernels.interface import Pass, Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
 from .fused import Passes, Step
@@ -42,12 +42,12 @@ class CG(Krylov):
 
     def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
         def new_direction(*, have_squares: bool) -> None:
-            run.inner_products(r, z := M(r), have_squares=have_squares)
-            run("cg_direction", z, p)
+            run.inner_products(r, z := run.apply(M, r), have_squares=have_squares)
+            run(Pass.CG_DIRECTION, z, p)
 
         def step(parity: int) -> None:
-            run.inner_products(p, s := A(p))
-            run("cg_step", p, s, x, r)
+            run.inner_products(p, s := run.apply(A, p))
+            run(Pass.CG_STEP, p, s, x, r)
             del s
             new_direction(have_squares=True)
 

@@ -6,119 +6,73 @@ that span several ranks. The scalars stay in the table that a compiled loop woul
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels import kernels_for, resolved
-from ..._kernels.interface import RUNNING, STATUS, SUMS_WIDTH, Mask
-from ..._operators.functions import rounding_allowance
-from ..._operators.ranks import Ranks
-from .monitor import POLL_INTERVAL
+from ..._kernels import kernels_for, plain, resolved
+from ..._kernels.interface import SUMS_WIDTH, Pass
+from ..._operators.functions import LinearMap, OnEachTask, identity
+from ..._operators.ranks import ALONE, Ranks
 
 Step = Callable[[int], None]
 """step(parity) takes one step, given the number of earlier ones modulo 2. It keeps nothing on the host, so that two
 steps can be replayed."""
 
-# To record and check a graph takes about as long as this many steps, so a run gets one only if it is longer.
-_STEPS_FOR_A_GRAPH = 8
-
-# Replayed steps are cheap beside a look at the state. So the looks get rarer, down to one in this many steps.
-_MOST_REPLAYED = 64
-
-# On a longer vector a kernel outlasts its launch, so a graph would save nothing.
-_MOST_BYTES_FOR_A_GRAPH = 2**24
-
 
 class Passes:
-    """Runs the passes of one solve, and keeps the sums that each hands to the next."""
+    """Queues the passes of one solve until a product needs them, and keeps the sums that each hands to the next."""
 
     def __init__(self, state: Tensor, x: Tensor, r: Tensor, ranks: Ranks) -> None:
         self.state, self._sums, self._ranks = state, state.new_zeros(*state.shape[:2], SUMS_WIDTH), ranks
-        self.written = [r, x, state, self._sums]
+        self.r, self._one_vector = r, r[0, 0] if r.shape[:2] == (1, 1) else None
+        self.written = [x, r, state, self._sums]
         """All that a step leaves to the next."""
         prepare = kernels_for(state.device).FUSED_PASSES
         assert prepare is not None
         self._run = prepare(state, self._sums, r)
+        self._queue: list[tuple[Pass, tuple[Tensor, ...]]] = []
 
     def new_vector(self) -> Tensor:
         """Zeros, for the method's own use."""
-        self.written.append(torch.zeros_like(self.written[0]))
+        self.written.append(torch.zeros_like(self.r))
         return self.written[-1]
 
-    def __call__(self, name: str, *vectors: Tensor) -> None:
-        """Only the method's own vectors are written to, and those are resolved already."""
-        self._run(name, *map(resolved, vectors))
+    def __call__(self, code: Pass, *vectors: Tensor) -> None:
+        self._queue.append((code, vectors))
+
+    def flush(self) -> None:
+        calls, self._queue = self._queue, []
+        if calls:
+            self._run(calls)
+
+    def discard(self) -> None:
+        """Forget the passes of a step that was interrupted."""
+        self._queue = []
+
+    def apply(self, linear_map: LinearMap, vectors: Tensor, *, keep: bool = False) -> Tensor:
+        """The product. A function of the user's may return the same buffer each time, so unless the result is to be
+        kept, it is valid only until the next product."""
+        if linear_map is identity:
+            return vectors
+        if type(linear_map) is not OnEachTask or self._one_vector is None:
+            self.flush()
+            return resolved(linear_map(vectors))
+        # The function's own copy is made with the other passes, which saves a launch.
+        self(Pass.COPY, vectors, argument := torch.empty_like(self._one_vector))
+        self.flush()
+        image = plain(linear_map.on_own_vector(argument))
+        if keep:
+            self(Pass.COPY, image, image := torch.empty_like(self.r))
+        return image
 
     def reduce(self) -> None:
         """Complete the sums over the ranks."""
-        self._ranks.total(self._sums)
+        if self._ranks is not ALONE:
+            self.flush()
+            self._ranks.total(self._sums)
 
     def inner_products(self, a: Tensor, b: Tensor, *, have_squares: bool = False) -> None:
         """aᴴb and aᴴa, over all ranks. `have_squares` says that the last pass left them for the case that b is a."""
         if not (have_squares and b is a):
-            self("inner_products", a, b)
+            self(Pass.INNER_PRODUCTS, a, b)
         self.reduce()
-
-
-class Stepper:
-    """Takes the steps of one solve. On a GPU the host cannot keep up with short kernels, so a long run is replayed as
-    a graph if its functions can be captured."""
-
-    def __init__(self, passes: Passes, step: Step, budget: int) -> None:
-        self._passes, self._step, self._budget, self._taken = passes, step, budget, 0
-        self._kernels, r = kernels_for(passes.state.device), passes.written[0]
-        self._may_record = self._kernels.RECORD is not None and r[0, 0].nbytes <= _MOST_BYTES_FOR_A_GRAPH
-        self._replay: Callable[[], None] | None = None
-
-    def advance(self, count: int, finished: Mask | None) -> None:
-        """As `Loop.advance`. Steps beyond a task's last leave it as it is."""
-        last, interval = min(self._taken + count, self._budget), POLL_INTERVAL if self._kernels.IS_ASYNCHRONOUS else 1
-        while self._taken < last:
-            if self._may_record and min(self._taken, last - self._taken) >= _STEPS_FOR_A_GRAPH:
-                self._may_record, self._replay = False, self._recorded()
-            if self._replay is None:
-                self._take(min(interval, last - self._taken))
-            else:
-                for _ in range(0, min(max(interval, self._taken // 2), _MOST_REPLAYED, last - self._taken), 2):
-                    self._replay()
-                    self._taken += 2
-            if RUNNING not in self._kernels.read(self._passes.state)[0][..., STATUS]:
-                return
-
-    def _take(self, count: int) -> None:
-        for _ in range(count):
-            self._step(self._taken % 2)
-            self._taken += 1
-
-    def _recorded(self) -> Callable[[], None] | None:
-        """A graph that takes two steps, if there is one.
-
-        A capture can succeed and yet miss work, such as another library's on a stream of its own. So the host and the
-        graph both take the next two steps, from the same vectors, and must arrive at the same scalars.
-        """
-        written, state, parity = self._passes.written, self._passes.state, self._taken % 2
-
-        def two_steps() -> None:
-            self._step(parity)
-            self._step(1 - parity)
-
-        assert self._kernels.RECORD is not None
-        if (replay := self._kernels.RECORD(two_steps, state.device)) is None:
-            return None
-        before = [tensor.clone() for tensor in written]
-        two_steps()
-        expected = state.clone()
-        _copy(written, before)
-        replay()
-        replayed, by_host = self._kernels.read(state, expected)
-        if np.allclose(replayed, by_host, rtol=rounding_allowance(written[0].dtype), atol=0, equal_nan=True):
-            self._taken += 2
-            return replay
-        _copy(written, before)
-        return None
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kernels import kernels_for
+from ..._kernels import kernels_for, resolved
 from ..._kernels.interface import (
     BUDGET,
     ESTIMATE,
@@ -32,10 +32,11 @@ from ..._torch.shortcuts import is_deterministic
 from ..info import Record
 from ..protocol import IDENTITY, Compiled, LinearSolver, Listener, Preconditioner, Problem, Result, Workload
 from ..repeat import MOST_TASKS, MOST_WORK
-from .fused import Passes, Step, Stepper
+from .fused import Passes, Step
 from .monitor import Monitor
 from .reordered import loop_in_order
 from .stalls import FIRST_CHECK, StallWatch
+from .stepper import Stepper
 
 # The kernels count the steps of a launch in 32 bits.
 _MOST_STEPS = 2**31 - 1
@@ -123,9 +124,9 @@ class Krylov(LinearSolver):
         A, b, state, is_idle = problem.A, problem.b, _first_state(problem), problem.budgets == 0
         state[is_idle, STATUS], kernels = Status.ITERATION_LIMIT, kernels_for(b.device)
         table, x = kernels.upload(state.copy(), b.device), b.new_zeros(b.shape)
-        r = b.masked_fill(kernels.upload(is_idle[..., None], b.device), 0).contiguous()
+        r = resolved(b.masked_fill(kernels.upload(is_idle[..., None], b.device), 0))
         run, at_a_time = Passes(table, x, r, A.ranks), FIRST_CHECK if problem.listener is None else 1
-        step = self.fused_step(A, M, x, r, self._shadow(problem), run)
+        step = self.fused_step(A.as_map(), M, x, r, resolved(self._shadow(problem)), run)
         loop = Loop(x, Stepper(run, step, int(problem.budgets.max())).advance)
         final = _carry_on(problem, loop, table, lambda _: at_a_time, 0, FIRST_CHECK, state, state)
         return final or Result(x, torch.from_numpy(state))

@@ -16,7 +16,7 @@ of those two vectors, which share a reduction with βₖ₊₁.
 import torch
 from torch import Tensor
 
-from ..._kernels.interface import Status
+from ..._kernels.interface import Pass, Status
 from ..._operators.functions import LinearMap
 from ..._operators.protocol import Symmetry
 from .fused import Passes, Step
@@ -66,13 +66,13 @@ class MINRES(Krylov):
     def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
         def step(parity: int) -> None:
             u, next_u, w, next_w = us[parity], us[1 - parity], ws[parity], ws[1 - parity]
-            run("minres_recur", v, A(v), next_u)
+            run(Pass.MINRES_RECUR, v, run.apply(A, v), next_u)
             run.reduce()
-            run("minres_orthogonalise", u, r, next_u)
-            run.inner_products(next_u, z := M(next_u), have_squares=True)
-            run("minres_reflect", next_u, z, v, w, next_w, x, r)
+            run(Pass.MINRES_ORTHOGONALISE, u, r, next_u)
+            run.inner_products(next_u, z := run.apply(M, next_u), have_squares=True)
+            run(Pass.MINRES_REFLECT, next_u, z, v, w, next_w, x, r)
 
         us, ws = (run.new_vector().copy_(r), run.new_vector()), (run.new_vector(), run.new_vector())
-        run.inner_products(r, z := M(r))
-        run("minres_start", z, v := run.new_vector())
+        run.inner_products(r, z := run.apply(M, r))
+        run(Pass.MINRES_START, z, v := run.new_vector())
         return step

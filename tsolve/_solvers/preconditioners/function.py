@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ..._operators.functions import LinearMap, normalised, on_each_task, rescaled, transpose_of
+from ..._operators.functions import LinearMap, OnEachTask, normalised, rescaled, transpose_of
 from ..protocol import Preconditioner
 
 
@@ -23,7 +23,7 @@ class UserPreconditioner(Preconditioner):
         # Mᴴ suits Aᴴ as well as M suits A. Where autograd cannot give it, M itself is still a valid
         # preconditioner: the residual check makes a poor one slow, never wrong.
         transposed = transpose_of(self.options, A.like) if A.is_adjoint and not self.for_hermitian else None
-        apply, _ = normalised(on_each_task(transposed or self.options, "preconditioner"), A.like)
+        apply, _ = normalised(OnEachTask(transposed or self.options, "preconditioner"), A.like)
         apply = apply if A.scaling is None else normalised(rescaled(apply, A.scaling), A.like)[0]
         return apply, self.name if transposed is None else f"adjoint of {self.name}"
 

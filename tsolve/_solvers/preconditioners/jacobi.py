@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from ..._operators.functions import LinearMap
+from ..._operators.functions import LinearMap, identity
 from ..._operators.stored import StoredOperator
 from ..protocol import Compiled, Preconditioner
 
@@ -27,7 +27,7 @@ class Jacobi(Preconditioner):
         return (A.packed.diagonal.abs() if self.for_hermitian else A.packed.diagonal).reciprocal()
 
     def as_map(self, state: Tensor | None, A: StoredOperator) -> LinearMap:
-        return lambda r: r if state is None else state[:, None] * r
+        return identity if state is None else lambda r: state[:, None] * r
 
     def is_compiled(self, A: StoredOperator) -> bool:
         return True

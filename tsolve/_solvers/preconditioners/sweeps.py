@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._kernels.interface import Sweeps
 from ..._kernels.sweeps import Sweep
-from ..._operators.functions import LinearMap
+from ..._operators.functions import LinearMap, identity
 from ..._operators.stored import StoredOperator
 from ..._sparse.indices.members import on_each_system
 from ..._sparse.indices.structure import Structure
@@ -85,7 +85,7 @@ class SweepPreconditioner(Preconditioner):
 
     def as_map(self, state: SweepState | None, A: StoredOperator) -> LinearMap:
         if state is None:
-            return lambda r: r
+            return identity
         apply = state.as_map(A, adjoint=self._is_mirrored(state, A))
         if self.is_compiled(A):
             return lambda r: apply(r.contiguous())

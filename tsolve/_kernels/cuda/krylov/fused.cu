@@ -1,290 +1,266 @@
 // The passes over the vectors that come between a Krylov method's products, where the host calls for those.
 // _solvers/krylov/ gives the recurrences and the order of the passes.
 //
-// No block waits for another. Each reads its task's state and sums, works on its share of the rows, and leaves its
-// partial sums. The block that ends last adds those up in a fixed order, and alone writes to the two tables.
-#include "flat.cuh"
+// A launch costs the host more than a pass costs the device, so one launch runs all the passes up to the next product.
+// A thread has the same rows in each, and its own copy of the scalars. So the sums are the only barriers.
+#include "team.cuh"
 
 // Slots of the sums. The first is two doubles wide, to hold a complex number.
 enum { PRODUCT = 0, SQUARES = 2, R_SQUARES, R_PRODUCT };
 
 // Slots of the state, of which BiCGSTAB's are two doubles wide.
 enum { RHO = CARRIED, CURVATURE, ALPHA, OMEGA = ALPHA + 2 };
-enum { BETA = CARRIED, LAST_BETA, PHI_BAR, COSINE, SINE, DELTA_BAR, EPSILON_ABOVE, DIAGONAL };
+enum { BETA = CARRIED, LAST_BETA, PHI_BAR, COSINE, SINE, DELTA_BAR, NEXT_EPSILON, DIAGONAL };
 
-// A row of the sums is not aligned for a complex number.
-inline Wide wide_at(const double* slot) {
+inline Wide wide_at(const double& slot) {
   Wide number;
-  memcpy(&number, slot, sizeof number);
+  memcpy(&number, &slot, sizeof number);
   return number;
 }
 
-inline void put_wide(double* slot, Wide number) { memcpy(slot, &number, sizeof number); }
+inline void put_wide(double& slot, Wide number) { memcpy(&slot, &number, sizeof number); }
 
 inline Wide quotient(Wide a, Wide b) { return b == Wide(0) ? b : a / b; }
 
-struct Tables {
-  int64 n;
-  double *states, *sums;
-  unsigned* arrivals;  // One for each task, which is zero between launches.
-  char* partial_sums;  // MAX_SUM_BYTES for each block.
-};
-
-template <int COUNT>
-struct Vectors {
-  Value* at[COUNT];
-};
-
-// One thread's part in a pass over one task.
-class Pass {
+// It counts its barriers on from the last launch, so that its buffer need not be cleared in between.
+class ResumedTeam : public Team {
  public:
-  double *const state, *const sums;
+  explicit ResumedTeam(const LaunchDescriptor& launch) : Team(launch) { barriers_ = first_ = *saved(); }
 
-  Pass(Flat flat, const Tables& all)
-      : state(all.states + flat.system() * STATE_WIDTH),
-        sums(all.sums + flat.system() * SUMS_WIDTH),
-        flat_(flat),
-        all_(all),
-        stop_(state[STATUS]) {}
+  // True for one thread, once the whole team has read what the last launch left.
+  bool suspend() {
+    if (barriers_ == first_) wait();
+    if (leads()) *saved() = barriers_;
+    return leads();
+  }
 
-  bool has_stopped() const { return stop_ != RUNNING; }
+ private:
+  unsigned* saved() const { return reinterpret_cast<unsigned*>(buffer_) + 1; }
+  unsigned first_;
+};
+
+using In = const Value*;
+using InOut = Value*;
+
+// One thread's part in the passes over one task.
+struct Passes {
+  ResumedTeam team;
+  int64 n;
+  double state[STATE_WIDTH], sums[SUMS_WIDTH];
+
+  bool is_running() const { return state[STATUS] == RUNNING; }
 
   void stop_if(bool condition, int reason) {
-    if (stop_ == RUNNING && condition) stop_ = reason;
+    if (is_running() && condition) state[STATUS] = reason;
   }
-
-  template <int COUNT>
-  Vectors<COUNT> own(Vectors<COUNT> vectors) const {
-    for (Value*& vector : vectors.at) vector += flat_.system() * all_.n;
-    return vectors;
-  }
-
-  // This thread's rows are those from `first` to `end` in steps of `stride`. A task that has stopped has none.
-  int64 first() const { return flat_.thread(); }
-  int64 end() const { return has_stopped() ? 0 : all_.n; }
-  int64 stride() const { return flat_.blocks_per_system * FLAT_THREADS; }
-
-  // True in one thread of the task, once all its blocks have come here. That thread may then write to the tables.
-  bool is_last() const { return is_last_block() && threadIdx.x == 0; }
-
-  // The same, and in that thread the terms become their sum over the task.
-  template <class T>
-  bool is_last(T& terms) const {
-    static_assert(sizeof(T) <= MAX_SUM_BYTES);
-    const int64 blocks = flat_.blocks_per_system;
-    T* of_block = reinterpret_cast<T*>(all_.partial_sums + flat_.system() * blocks * MAX_SUM_BYTES);
-    terms = sum_in_block(terms);
-    if (threadIdx.x == 0) of_block[blockIdx.x % blocks] = terms;
-    if (!is_last_block()) return false;
-    terms = {};
-    for (int block = threadIdx.x; block < blocks; block += FLAT_THREADS) terms = terms + of_block[block];
-    terms = sum_in_block(terms);
-    return threadIdx.x == 0;
-  }
-
-  void leave_sums(Wide product, double squares) const { put_wide(sums + PRODUCT, product), sums[SQUARES] = squares; }
 
   // Count a step that has left a residual with this sum of squares.
   void count_step(double squares) {
-    if (has_stopped()) return;
-    const double estimate = state[ESTIMATE] = squares / state[FIRST_SQUARES];
-    stop_if(estimate <= state[TOLERANCE], CONVERGED);
-    stop_if(!(EPSILON * EPSILON * estimate < 1), BREAKDOWN);
+    state[ESTIMATE] = squares / state[FIRST_SQUARES];
+    stop_if(state[ESTIMATE] <= state[TOLERANCE], CONVERGED);
+    stop_if(!(EPSILON * EPSILON * state[ESTIMATE] < 1), BREAKDOWN);
     stop_if(++state[ITERATIONS] >= state[BUDGET], ITERATION_LIMIT);
   }
 
-  void save_status() const { state[STATUS] = stop_; }
+  void leave_sums(Wide product, double squares) { put_wide(sums[PRODUCT], product), sums[SQUARES] = squares; }
 
- private:
-  // The fences order the block's partial sum before its arrival, and the last arrival before the reads of those sums.
-  bool is_last_block() const {
-    __syncthreads();
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-      const unsigned others = flat_.blocks_per_system - 1;
-      __threadfence();
-      is_last = atomicInc(all_.arrivals + flat_.system(), others) == others;
-      __threadfence();
-    }
-    return __syncthreads_or(is_last);
+  // Call visit(i, row) for each of this thread's rows, where row.at holds the vectors' elements from before the pass.
+  template <class Visit, class... Vectors>
+  void for_rows(Visit visit, Vectors... vectors) const {
+    using Row = Each<Value, sizeof...(vectors)>;
+    team.for_each<sizeof(Row) <= 32 ? 2 : 1>(n, [=](Index i) { return Row{vectors[i]...}; }, visit);
   }
 
-  // Only the first thread's result counts.
-  template <class T>
-  static T sum_in_block(T terms) {
-    constexpr int WARPS = FLAT_THREADS / WARP;
-    __shared__ T of_warp[WARPS];
-    terms = warp_sum(terms);
-    if (lane() == 0) of_warp[threadIdx.x / WARP] = terms;
-    __syncthreads();
-    return warp_sum(of_warp[lane() % WARPS], WARPS);
+  void copy(In source, InOut target) const {
+    for_rows([=](Index i, auto row) { target[i] = row.at[0]; }, source);
   }
 
-  const Flat flat_;
-  const Tables& all_;
-  int stop_;
+  // a^H b and a^H a.
+  void inner_products(In a, In b) {
+    Pair<Wide, double> terms{};
+    for_rows(
+        [&](Index, auto row) {
+          const auto [a_i, b_i] = row.at;
+          terms = terms + Pair<Wide, double>{dot(a_i, b_i), real_dot(a_i, a_i)};
+        },
+        a, b);
+    terms = team.sum(terms);
+    leave_sums(terms.first, terms.second);
+  }
+
+  // p = z + beta p, from r^H z and r^H r. The first time, p is zero.
+  void cg_direction(In z, InOut p) {
+    const bool is_first = state[CURVATURE] == 0;
+    const Real beta = is_first ? 0 : sums[PRODUCT] / state[RHO];
+    for_rows([=](Index i, auto row) { p[i] = row.at[0] + beta * row.at[1]; }, z, p);
+    state[RHO] = sums[PRODUCT];
+    if (is_first) state[FIRST_SQUARES] = sums[SQUARES];
+    else count_step(sums[SQUARES]);
+  }
+
+  // Move x along p and r along s = A p, from p^H s. It leaves the inner products of r with itself.
+  void cg_step(In p, In s, InOut x, InOut r) {
+    const double curvature = sums[PRODUCT];
+    const Real alpha = state[RHO] / curvature;
+    stop_if(curvature == 0 || curvature * state[CURVATURE] < 0, NOT_POSITIVE_DEFINITE);
+    stop_if(!isfinite(alpha), BREAKDOWN);
+    if (!is_running()) return;
+    double squares = 0;
+    for_rows(
+        [&](Index i, auto row) {
+          const auto [p_i, s_i, x_i, r_i] = row.at;
+          const Value next_r = r[i] = r_i - alpha * s_i;
+          x[i] = x_i + alpha * p_i, squares += real_dot(next_r, next_r);
+        },
+        p, s, x, r);
+    squares = team.sum(squares);
+    state[CURVATURE] = curvature, leave_sums(squares, squares);
+  }
+
+  // p = r + beta (p - omega v), from the inner products of r with the shadow and itself. The first time, p is zero.
+  void bicgstab_direction(In r, In v, InOut p) {
+    const Wide rho = conjugate(wide_at(sums[PRODUCT])), alpha = wide_at(state[ALPHA]), wide_omega = wide_at(state[OMEGA]);
+    const Value omega(wide_omega), beta(quotient(rho, wide_at(state[RHO])) * quotient(alpha, wide_omega));
+    for_rows(
+        [=](Index i, auto row) {
+          const auto [r_i, v_i, p_i] = row.at;
+          p[i] = r_i + beta * (p_i - omega * v_i);
+        },
+        r, v, p);
+    put_wide(state[RHO], rho);
+    if (alpha == Wide(0)) state[FIRST_SQUARES] = sums[SQUARES];
+    else count_step(sums[SQUARES]), stop_if(omega == Value(0), BREAKDOWN);
+  }
+
+  // Move x along y and r along v = A y, from the shadow's inner product with v.
+  void bicgstab_first_half(In y, In v, InOut x, InOut r) {
+    const Value alpha(quotient(wide_at(state[RHO]), wide_at(sums[PRODUCT])));
+    stop_if(alpha == Value(0) || !is_finite(alpha), BREAKDOWN);
+    if (!is_running()) return;
+    for_rows(
+        [=](Index i, auto row) {
+          const auto [y_i, v_i, x_i, r_i] = row.at;
+          x[i] = x_i + alpha * y_i, r[i] = r_i - alpha * v_i;
+        },
+        y, v, x, r);
+    put_wide(state[ALPHA], widen(alpha));
+  }
+
+  // Move x along z and r along t = A z, from t^H r and t^H t. It leaves what the next direction needs.
+  void bicgstab_second_half(In z, In t, In shadow, InOut x, InOut r) {
+    const Value omega(sums[SQUARES] > 0 ? wide_at(sums[PRODUCT]) / sums[SQUARES] : Wide(0));
+    Pair<Wide, double> terms{};
+    for_rows(
+        [&](Index i, auto row) {
+          const auto [z_i, t_i, shadow_i, x_i, r_i] = row.at;
+          const Value next_r = r[i] = r_i - omega * t_i;
+          x[i] = x_i + omega * z_i, terms = terms + Pair<Wide, double>{dot(next_r, shadow_i), real_dot(next_r, next_r)};
+        },
+        z, t, shadow, x, r);
+    terms = team.sum(terms);
+    put_wide(state[OMEGA], widen(omega)), leave_sums(terms.first, terms.second);
+  }
+
+  // v = z / beta, from r^H z and r^H r.
+  void minres_start(In z, InOut v) {
+    const double beta = sqrt(sums[PRODUCT]);
+    stop_if(!(beta > 0), BREAKDOWN);
+    if (!is_running()) return;
+    const Real normalise = 1 / beta;
+    for_rows([=](Index i, auto row) { v[i] = normalise * row.at[0]; }, z);
+    state[FIRST_SQUARES] = sums[SQUARES], state[COSINE] = -1, state[BETA] = state[LAST_BETA] = state[PHI_BAR] = beta;
+  }
+
+  // Overwrite the last u with what A v has beyond it. It leaves the inner product of v with that, which is alpha.
+  void minres_recur(In v, In image, InOut u) {
+    const Real back = state[BETA] / state[LAST_BETA];
+    double alpha = 0;
+    for_rows(
+        [&](Index i, auto row) {
+          const auto [v_i, image_i, u_i] = row.at;
+          alpha += real_dot(v_i, u[i] = image_i - back * u_i);
+        },
+        v, image, u);
+    leave_sums(team.sum(alpha), 0);
+  }
+
+  // Finish the next u, from alpha. It leaves the inner products of that with itself, and those of r.
+  void minres_orthogonalise(In u, In r, InOut next_u) {
+    const Real along = (state[DIAGONAL] = sums[PRODUCT]) / state[BETA];
+    Doubles<3> terms{};
+    for_rows(
+        [&](Index i, auto row) {
+          const auto [u_i, r_i, begun] = row.at;
+          const Value next = next_u[i] = begun - along * u_i;
+          terms = terms + Doubles<3>{real_dot(next, next), real_dot(r_i, r_i), real_dot(r_i, next)};
+        },
+        u, r, next_u);
+    terms = team.sum(terms);
+    leave_sums(terms.at[0], terms.at[0]), sums[R_SQUARES] = terms.at[1], sums[R_PRODUCT] = terms.at[2];
+  }
+
+  // From the next u and z, and the inner products of u, z and r: the next w in place of the last, x, r and v.
+  void minres_reflect(In u, In z, InOut v, In w, InOut last_w, InOut x, InOut r) {
+    const double alpha = state[DIAGONAL], beta = sqrt(sums[PRODUCT]), cosine = state[COSINE], sine = state[SINE];
+    const double delta = cosine * state[DELTA_BAR] + sine * alpha, gamma_bar = sine * state[DELTA_BAR] - cosine * alpha;
+    const double gamma = hypot(gamma_bar, beta), over_gamma = 1 / gamma;
+    stop_if(gamma == 0 || !isfinite(gamma), BREAKDOWN);
+    if (!is_running()) return;
+    state[COSINE] = gamma_bar * over_gamma, state[SINE] = beta * over_gamma;
+    const double phi = state[COSINE] * state[PHI_BAR], of_r = state[SINE] * state[SINE], of_u = phi * over_gamma;
+
+    const Real of_v = over_gamma, of_w = delta * over_gamma, of_last_w = state[NEXT_EPSILON] * over_gamma;
+    const Real normalise = beta > 0 ? 1 / beta : 0, step = phi, shrink = of_r, turn = of_u;
+    for_rows(
+        [=](Index i, auto row) {
+          const auto [u_i, z_i, v_i, w_i, last_w_i, x_i, r_i] = row.at;
+          const Value next_w = last_w[i] = of_v * v_i - of_w * w_i - of_last_w * last_w_i;
+          x[i] = x_i + step * next_w, r[i] = shrink * r_i - turn * u_i, v[i] = normalise * z_i;
+        },
+        u, z, v, w, last_w, x, r);
+    state[NEXT_EPSILON] = sine * beta, state[DELTA_BAR] = -cosine * beta, state[PHI_BAR] *= state[SINE];
+    state[LAST_BETA] = state[BETA], state[BETA] = beta;
+    count_step(fabs(of_r * of_r * sums[R_SQUARES] - 2 * of_r * of_u * sums[R_PRODUCT] + of_u * of_u * sums[SQUARES]));
+  }
 };
 
-// a^H b and a^H a.
-FLAT_KERNEL inner_products(Flat flat, Tables all, Vectors<2> vectors) {
-  const Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [a, b] = pass.own(vectors).at;
-  Pair<Wide, double> sums{};
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    sums = sums + Pair<Wide, double>{dot(a[i], b[i]), real_dot(a[i], a[i])};
+// A `Pass` of interface.py, with its vectors.
+struct Call {
+  int64 pass;
+  Value* vectors[7];
+};
+
+struct Calls {
+  int64 count;
+  Call at[MOST_PASSES];
+};
+
+TEAM_KERNEL passes(LaunchDescriptor launch, int64 n, double* states, double* sums, const __grid_constant__ Calls calls) {
+  Passes run{ResumedTeam(launch), n};
+  states += launch.task() * STATE_WIDTH, sums += launch.task() * SUMS_WIDTH;
+  for (int slot = 0; slot < STATE_WIDTH; ++slot) run.state[slot] = states[slot];
+  for (int slot = 0; slot < SUMS_WIDTH; ++slot) run.sums[slot] = sums[slot];
+
+  for (const Call* call = calls.at; call < calls.at + calls.count; ++call) {
+    const auto v = [&](int place) { return call->vectors[place] + launch.task() * n; };
+    // A task that has stopped is left as it is, but the functions of the user's still get its vectors.
+    if (call->pass == COPY) run.copy(v(0), v(1));
+    if (!run.is_running()) continue;
+    switch (call->pass) {
+      case INNER_PRODUCTS: run.inner_products(v(0), v(1)); break;
+      case CG_DIRECTION: run.cg_direction(v(0), v(1)); break;
+      case CG_STEP: run.cg_step(v(0), v(1), v(2), v(3)); break;
+      case BICGSTAB_DIRECTION: run.bicgstab_direction(v(0), v(1), v(2)); break;
+      case BICGSTAB_FIRST_HALF: run.bicgstab_first_half(v(0), v(1), v(2), v(3)); break;
+      case BICGSTAB_SECOND_HALF: run.bicgstab_second_half(v(0), v(1), v(2), v(3), v(4)); break;
+      case MINRES_START: run.minres_start(v(0), v(1)); break;
+      case MINRES_RECUR: run.minres_recur(v(0), v(1), v(2)); break;
+      case MINRES_ORTHOGONALISE: run.minres_orthogonalise(v(0), v(1), v(2)); break;
+      case MINRES_REFLECT: run.minres_reflect(v(0), v(1), v(2), v(3), v(4), v(5), v(6)); break;
+    }
   }
-  if (pass.is_last(sums)) pass.leave_sums(sums.first, sums.second);
-}
 
-// p = z + beta p, from r^H z and r^H r. The first time, p is zero.
-FLAT_KERNEL cg_direction(Flat flat, Tables all, Vectors<2> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [z, p] = pass.own(vectors).at;
-  const bool is_first = pass.state[CURVATURE] == 0;
-  const double rho = pass.sums[PRODUCT];
-  const Real beta = is_first ? 0 : rho / pass.state[RHO];
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) p[i] = z[i] + beta * p[i];
-  if (!pass.is_last()) return;
-  pass.state[RHO] = rho;
-  if (is_first) pass.state[FIRST_SQUARES] = pass.sums[SQUARES];
-  else pass.count_step(pass.sums[SQUARES]), pass.save_status();
-}
-
-// Move x along p and r along s = A p, from p^H s. It leaves the inner products of r with itself.
-FLAT_KERNEL cg_step(Flat flat, Tables all, Vectors<4> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [p, s, x, r] = pass.own(vectors).at;
-  const double curvature = pass.sums[PRODUCT];
-  const Real alpha = pass.state[RHO] / curvature;
-  pass.stop_if(curvature == 0 || curvature * pass.state[CURVATURE] < 0, NOT_POSITIVE_DEFINITE);
-  pass.stop_if(!isfinite(alpha), BREAKDOWN);
-  double squares = 0;
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value x_i = x[i] + alpha * p[i], r_i = r[i] - alpha * s[i];
-    x[i] = x_i, r[i] = r_i, squares += real_dot(r_i, r_i);
-  }
-  if (!pass.is_last(squares)) return;
-  pass.state[CURVATURE] = curvature;
-  pass.leave_sums(squares, squares), pass.save_status();
-}
-
-// p = r + beta (p - omega v), from the inner products of r with the shadow and itself. The first time, p is zero.
-FLAT_KERNEL bicgstab_direction(Flat flat, Tables all, Vectors<3> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [r, v, p] = pass.own(vectors).at;
-  const Wide rho = conjugate(wide_at(pass.sums + PRODUCT)), alpha = wide_at(pass.state + ALPHA);
-  const Value omega(wide_at(pass.state + OMEGA));
-  const Value beta(quotient(rho, wide_at(pass.state + RHO)) * quotient(alpha, widen(omega)));
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) p[i] = r[i] + beta * (p[i] - omega * v[i]);
-  if (!pass.is_last()) return;
-  put_wide(pass.state + RHO, rho);
-  if (alpha == Wide(0)) pass.state[FIRST_SQUARES] = pass.sums[SQUARES];
-  else pass.count_step(pass.sums[SQUARES]), pass.stop_if(omega == Value(0), BREAKDOWN), pass.save_status();
-}
-
-// Move x along y and r along v = A y, from the shadow's inner product with v.
-FLAT_KERNEL bicgstab_first_half(Flat flat, Tables all, Vectors<4> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [y, v, x, r] = pass.own(vectors).at;
-  const Value alpha(quotient(wide_at(pass.state + RHO), wide_at(pass.sums + PRODUCT)));
-  pass.stop_if(alpha == Value(0) || !is_finite(alpha), BREAKDOWN);
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value x_i = x[i] + alpha * y[i], r_i = r[i] - alpha * v[i];
-    x[i] = x_i, r[i] = r_i;
-  }
-  if (pass.is_last()) put_wide(pass.state + ALPHA, widen(alpha)), pass.save_status();
-}
-
-// Move x along z and r along t = A z, from t^H r and t^H t. It leaves what the next direction needs.
-FLAT_KERNEL bicgstab_second_half(Flat flat, Tables all, Vectors<5> vectors) {
-  const Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [z, t, shadow, x, r] = pass.own(vectors).at;
-  const Value omega(pass.sums[SQUARES] > 0 ? wide_at(pass.sums + PRODUCT) / pass.sums[SQUARES] : Wide(0));
-  Pair<Wide, double> sums{};
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value x_i = x[i] + omega * z[i], r_i = r[i] - omega * t[i];
-    sums = sums + Pair<Wide, double>{dot(r_i, shadow[i]), real_dot(r_i, r_i)};
-    x[i] = x_i, r[i] = r_i;
-  }
-  if (pass.is_last(sums)) pass.leave_sums(sums.first, sums.second), put_wide(pass.state + OMEGA, widen(omega));
-}
-
-// v = z / beta, from r^H z and r^H r.
-FLAT_KERNEL minres_start(Flat flat, Tables all, Vectors<2> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [z, v] = pass.own(vectors).at;
-  const double beta = sqrt(pass.sums[PRODUCT]);
-  const Real normalise = 1 / beta;
-  pass.stop_if(!(beta > 0), BREAKDOWN);
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) v[i] = normalise * z[i];
-  if (!pass.is_last()) return;
-  double* c = pass.state;
-  c[FIRST_SQUARES] = pass.sums[SQUARES], c[COSINE] = -1, c[BETA] = c[LAST_BETA] = c[PHI_BAR] = beta;
-  pass.save_status();
-}
-
-// Overwrite the last u with what A v has beyond it. It leaves the inner product of v with that, which is alpha.
-FLAT_KERNEL minres_recur(Flat flat, Tables all, Vectors<3> vectors) {
-  const Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [v, image, u] = pass.own(vectors).at;
-  const Real back = pass.state[BETA] / pass.state[LAST_BETA];
-  double alpha = 0;
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value u_i = image[i] - back * u[i];
-    alpha += real_dot(v[i], u_i), u[i] = u_i;
-  }
-  if (pass.is_last(alpha)) pass.leave_sums(alpha, 0);
-}
-
-// Finish the next u, from alpha. It leaves the inner products of that with itself, and those of r.
-FLAT_KERNEL minres_orthogonalise(Flat flat, Tables all, Vectors<3> vectors) {
-  const Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [u, r, next_u] = pass.own(vectors).at;
-  const double alpha = pass.sums[PRODUCT];
-  const Real along = alpha / pass.state[BETA];
-  Doubles<3> sums{};
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value u_i = next_u[i] - along * u[i], r_i = r[i];
-    next_u[i] = u_i, sums = sums + Doubles<3>{real_dot(u_i, u_i), real_dot(r_i, r_i), real_dot(r_i, u_i)};
-  }
-  if (!pass.is_last(sums)) return;
-  pass.leave_sums(sums.at[0], sums.at[0]);
-  pass.state[DIAGONAL] = alpha, pass.sums[R_SQUARES] = sums.at[1], pass.sums[R_PRODUCT] = sums.at[2];
-}
-
-// From the next u and z, and the inner products of u, z and r: the next w in place of the last, x, r and v.
-FLAT_KERNEL minres_reflect(Flat flat, Tables all, Vectors<7> vectors) {
-  Pass pass(flat, all);
-  if (pass.has_stopped()) return;
-  const auto [u, z, v, w, last_w, x, r] = pass.own(vectors).at;
-  double *c = pass.state, *sums = pass.sums;
-  const double alpha = c[DIAGONAL], beta = sqrt(sums[PRODUCT]), cosine = c[COSINE], sine = c[SINE];
-  const double delta = cosine * c[DELTA_BAR] + sine * alpha, gamma_bar = sine * c[DELTA_BAR] - cosine * alpha;
-  const double gamma = hypot(gamma_bar, beta), over_gamma = 1 / gamma;
-  pass.stop_if(gamma == 0 || !isfinite(gamma), BREAKDOWN);
-  const double next_cosine = gamma_bar * over_gamma, next_sine = beta * over_gamma, phi = next_cosine * c[PHI_BAR];
-  const double of_r = next_sine * next_sine, of_u = phi * over_gamma;
-
-  const Real of_v = over_gamma, of_w = delta * over_gamma, of_last_w = c[EPSILON_ABOVE] * over_gamma;
-  const Real normalise = beta > 0 ? 1 / beta : 0, step = phi, shrink = of_r, turn = of_u;
-  for (int64 i = pass.first(); i < pass.end(); i += pass.stride()) {
-    const Value w_i = of_v * v[i] - of_w * w[i] - of_last_w * last_w[i], x_i = x[i] + step * w_i;
-    const Value r_i = shrink * r[i] - turn * u[i], v_i = normalise * z[i];
-    last_w[i] = w_i, x[i] = x_i, r[i] = r_i, v[i] = v_i;
-  }
-  if (!pass.is_last()) return;
-  c[EPSILON_ABOVE] = sine * beta, c[DELTA_BAR] = -cosine * beta;
-  c[COSINE] = next_cosine, c[SINE] = next_sine, c[PHI_BAR] *= next_sine;
-  c[LAST_BETA] = c[BETA], c[BETA] = beta;
-  pass.count_step(fabs(of_r * of_r * sums[R_SQUARES] - 2 * of_r * of_u * sums[R_PRODUCT] + of_u * of_u * sums[SQUARES]));
-  pass.save_status();
+  if (!run.team.suspend()) return;
+  for (int slot = 0; slot < STATE_WIDTH; ++slot) states[slot] = run.state[slot];
+  for (int slot = 0; slot < SUMS_WIDTH; ++slot) sums[slot] = run.sums[slot];
 }

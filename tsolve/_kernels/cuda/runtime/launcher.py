@@ -159,6 +159,19 @@ class FlatLaunch:
         return self._kernel.start(self._blocks, FLAT_THREADS, base)
 
 
+class RepeatedLaunch:
+    """A launch with all its arguments in place. The last is a struct, whose fields may be changed between calls."""
+
+    def __init__(self, kernel: Kernel, blocks: int, threads: int, *arguments: Argument, cooperative: bool) -> None:
+        words, addresses = _marshal(arguments)
+        self._kernel, self._arguments, self._table = kernel, arguments, array("q", addresses)
+        self._settings = blocks, threads, self._table.buffer_info()[0], cooperative
+        self.last_fields = memoryview(words)[(addresses[-1] - addresses[0]) // 8 :]
+
+    def __call__(self) -> None:
+        self._kernel.start(*self._settings)
+
+
 class LaunchSequence:
     """Launches whose arguments keep their layout, so that one flat tuple of integers can give them all."""
 

@@ -37,7 +37,7 @@ _LOOPS = ("cg", "bicgstab", "minres", "gmres")
 CG_WITH_ONE_SUM = "cg_one_sum"
 
 
-def _reduction_buffer_bytes(blocks: int, width: int) -> int:
+def reduction_buffer_bytes(blocks: int, width: int) -> int:
     return CACHE_LINE * (1 + -(-2 * blocks * width * MAX_SUM_BYTES // CACHE_LINE))
 
 
@@ -47,7 +47,7 @@ def launch_teams(
     """Launch name(descriptor, *arguments) with about that many warps for each task, as far as all can be resident."""
     function, tasks = kernel(program, name, like.device), systems * columns
     blocks = max(1, min(function.resident_blocks // tasks, warps // MIN_UNITS_PER_BLOCK))
-    threads, buffer_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), _reduction_buffer_bytes(blocks, 1)
+    threads, buffer_bytes = min(MAX_THREADS, WARP * (1 + warps // blocks)), reduction_buffer_bytes(blocks, 1)
     buffers = like.new_zeros(tasks * buffer_bytes, dtype=torch.uint8) if blocks > 1 else None
     descriptor = tasks, columns, blocks, buffers, buffer_bytes, None, 0
     function.launch(tasks * blocks, threads, descriptor, *arguments, cooperative=blocks > 1)
@@ -168,5 +168,5 @@ class Storage:
         rounds = -(-self.units // (blocks * (program.threads // WARP)))
         warps = -(-self.units // (blocks * rounds))
         warps = program.threads // WARP if program.sweeps else warps  # Sweeps give a row several lanes.
-        buffer_bytes = _reduction_buffer_bytes(blocks, program.column_block)
+        buffer_bytes = reduction_buffer_bytes(blocks, program.column_block)
         return Teams(function, program.column_block, blocks, warps * WARP, buffer_bytes, self.struct)

@@ -1,0 +1,85 @@
+"""Take the steps of a method in fused passes. On a GPU the host cannot keep up with short kernels, so a long run is
+replayed as a graph if its functions can be captured."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from ..._kernels import kernels_for
+from ..._kernels.interface import RUNNING, STATUS, Mask
+from ..._operators.functions import rounding_allowance
+from .fused import Passes, Step
+from .monitor import POLL_INTERVAL
+
+# To record and check a graph takes about as long as this many steps, so a run gets one only if it is longer.
+_STEPS_FOR_A_GRAPH = 8
+
+# Replayed steps are cheap beside a look at the state. So the looks get rarer, down to one in this many steps.
+_MOST_REPLAYED = 64
+
+# On a longer vector a kernel outlasts its launch, so a graph would save nothing.
+_MOST_BYTES_FOR_A_GRAPH = 2**24
+
+
+class Stepper:
+    def __init__(self, passes: Passes, step: Step, budget: int) -> None:
+        self._passes, self._step, self._budget, self._taken = passes, step, budget, 0
+        self._kernels, r = kernels_for(passes.state.device), passes.r
+        self._may_record = self._kernels.RECORD is not None and r[0, 0].nbytes <= _MOST_BYTES_FOR_A_GRAPH
+        self._replay: Callable[[], None] | None = None
+
+    def advance(self, count: int, finished: Mask | None) -> None:
+        """As `Loop.advance`. Steps beyond a task's last leave it as it is."""
+        last, interval = min(self._taken + count, self._budget), POLL_INTERVAL if self._kernels.IS_ASYNCHRONOUS else 1
+        while self._taken < last:
+            if self._may_record and min(self._taken, last - self._taken) >= _STEPS_FOR_A_GRAPH:
+                self._may_record, self._replay = False, self._recorded()
+            if self._replay is None:
+                self._take(min(interval, last - self._taken))
+            else:
+                for _ in range(0, min(max(interval, self._taken // 2), _MOST_REPLAYED, last - self._taken), 2):
+                    self._replay()
+                    self._taken += 2
+            if RUNNING not in self._kernels.read(self._passes.state)[0][..., STATUS]:
+                return
+
+    def _take(self, count: int) -> None:
+        for _ in range(count):
+            self._step(self._taken % 2)
+            self._taken += 1
+        self._passes.flush()
+
+    def _recorded(self) -> Callable[[], None] | None:
+        """A graph that takes two steps, if there is one.
+
+        A capture can succeed and yet miss work, such as another library's on a stream of its own. So the host and the
+        graph both take the next two steps, from the same vectors, and must arrive at the same scalars.
+        """
+        written, state, parity = self._passes.written, self._passes.state, self._taken % 2
+
+        def two_steps() -> None:
+            self._step(parity)
+            self._step(1 - parity)
+            self._passes.flush()
+
+        assert self._kernels.RECORD is not None
+        if (replay := self._kernels.RECORD(two_steps, state.device)) is None:
+            self._passes.discard()
+            return None
+        before = [tensor.clone() for tensor in written]
+        two_steps()
+        expected = state.clone()
+        _copy(written, before)
+        replay()
+        replayed, by_host = self._kernels.read(state, expected)
+        if np.allclose(replayed, by_host, rtol=rounding_allowance(written[0].dtype), atol=0, equal_nan=True):
+            self._taken += 2
+            return replay
+        _copy(written, before)
+        return None
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
