@@ -30,11 +30,12 @@ def dense_twin(A):
     return A.values.new_zeros(*A.values.shape[:-1], pattern.shape.numel()).index_add(-1, places, A.values).view(A.shape)
 
 
-def assert_as_dense(ours, theirs, *operands):
+def assert_as_dense(ours, theirs, *operands, assert_close=assert_trees_close):
     """The values, and the gradients for all operands. Returns our result."""
     leaves = [(A.values if isinstance(A, tsolve.SparseMatrix) else A).requires_grad_() for A in operands]
     result, expected = ours(*operands), theirs(*map(dense_twin, operands))
-    assert_trees_close(dense_twin(result), expected)
+    assert_close(dense_twin(result), expected)
     weights = torch.randn_like(expected)
-    assert_trees_close(*(torch.autograd.grad(y, leaves, weights) for y in (dense_twin(result), expected)))
+    for pair in zip(*(torch.autograd.grad(y, leaves, weights) for y in (dense_twin(result), expected)), strict=True):
+        assert_close(*pair)
     return result

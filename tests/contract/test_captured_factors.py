@@ -165,8 +165,8 @@ def test_so_is_a_step_that_had_one_such_solve_among_others(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["definite", "general saddle point"])
 def test_a_loop_outside_any_graph_repeats_its_launches_on_new_values(kind, monkeypatch):
-    made, make = [], chains._Graph.__init__
-    monkeypatch.setattr(chains._Graph, "__init__", lambda *arguments: made.append(make(*arguments)))
+    made, make = [], chains._graph_of
+    monkeypatch.setattr(chains, "_graph_of", lambda *arguments: made.append(True) or make(*arguments))
     A = matrix(kind, 0)
     b = random_like(A, A.shape[0])
     for seed in range(16):

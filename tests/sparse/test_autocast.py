@@ -69,7 +69,6 @@ USES = {
     "dirichlet": lambda k: tsolve.solve(*tsolve.dirichlet(gallery.poisson((N,), k), k, [0], k[:1])),
     "eigsh": lambda k: tsolve.eigsh(gallery.poisson((N,), k), 2, M=tsolve.diags(k)).eigenvectors.square(),
     "root": lambda k: tsolve.root(lambda x, k: gallery.poisson((N,), k) @ x + x**3 - k, k, k),
-    "operator's product": lambda k: operator_of(k) @ k,
     "operator's solve": lambda k: tsolve.solve(operator_of(k), k),
     "operator's Solver": lambda k: tsolve.Solver(operator_of(k)).solve(k),
     "operator's lstsq": lambda k: tsolve.lstsq(operator_of(k), k),
@@ -92,6 +91,22 @@ def test_a_solve_is_what_it_would_be_in_float32(name, backward_inside, device):
         with autocast if backward_inside else contextlib.nullcontext():
             assert_near(torch.autograd.grad(result, k, weights)[0], gradient.to(k.dtype), tolerance)
         assert_near(result, expected, 1e-4)
+
+
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_operators_product_is_its_matvec_with_autocast_off(dtype, backward_inside, device):
+    """Its backward pass is torch's own, which on CUDA rounds a dense product if it is called under autocast."""
+    k, autocast = (1 + torch.rand(N)).to(device, dtype).requires_grad_(), torch.autocast(device.type, torch.bfloat16)
+    single, L = k.float(), gallery.poisson((N,), dtype=torch.float32, device=device)
+    expected = L @ single + single.diag() @ single
+    with autocast:
+        result = operator_of(k) @ k
+    assert_near(result, expected, 1e-6)
+    weights = torch.randn_like(expected)
+    with autocast if backward_inside else contextlib.nullcontext():
+        gradients = [torch.autograd.grad(y, k, weights)[0] for y in (result, expected)]
+    assert_near(*gradients, 1e-4 if dtype == torch.float32 else 5e-2)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -11,7 +11,7 @@ from dense_twins import assert_as_dense, matrices
 from hypothesis import given
 from hypothesis import strategies as st
 from modes import assert_trees_close
-from problems import suited_to
+from problems import assert_near, suited_to
 from scattered import scattered
 
 import tsolve
@@ -20,6 +20,14 @@ import tsolve
 def shifted(A):
     """Well conditioned, with a positive determinant."""
     return A + tsolve.diags(torch.full(A.shape[-1:], 20, dtype=A.dtype, device=A.device))
+
+
+def assert_solved(actual, expected):
+    """The CPU factors such small systems. A GPU iterates, which bounds the norm of the error and not each element."""
+    if actual.is_cuda:
+        assert_near(actual, expected, 1e-7)
+    else:
+        assert_trees_close(actual, expected)
 
 
 @given(matrices(), st.data())
@@ -41,7 +49,7 @@ def test_solves(outer, batch, side, left, device):
         solve = functools.partial(torch.linalg.solve_triangular, upper=upper, left=left, unitriangular=unit)
         assert_as_dense(solve, solve, A, B)
     if left or not outer:  # torch refuses a B that might be a batch of vectors.
-        assert_as_dense(*[functools.partial(torch.linalg.solve, left=left)] * 2, A, B)
+        assert_as_dense(*[functools.partial(torch.linalg.solve, left=left)] * 2, A, B, assert_close=assert_solved)
 
 
 def test_determinants_and_the_other_functions(device):
@@ -81,7 +89,8 @@ def test_torch_s_functions_compile(device):
 
     torch.compiler.reset()
     A = shifted(scattered((4, 4), device=device)[0])
-    assert_as_dense(torch.compile(function, fullgraph=True, backend="aot_eager"), function, A, A.values[:4].clone())
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_as_dense(compiled, function, A, A.values[:4].clone(), assert_close=assert_solved)
 
 
 SOLVES = {
