@@ -191,6 +191,60 @@ def test_a_penalty_of_1e30_holds_an_edge(side, device):
     assert_pairs((values, X[side:]), L.to_dense()[side:, side:], 4)
 
 
+def assert_each_value(pairs, A, expected):
+    """Each is right relative to its own size."""
+    values, X = (each.cpu() for each in pairs)
+    torch.testing.assert_close(values, expected, rtol=1e-8, atol=0)
+    torch.testing.assert_close(X.mT @ X, torch.eye(len(values)).to(X))
+    assert ((A @ X - X * values).abs() <= 1e-7 * (A.abs() @ X.abs() + values.abs())).all()
+
+
+@pytest.mark.parametrize("penalty", [1e20, 1e30])
+@pytest.mark.parametrize(
+    ("side", "held", "k", "wanted", "chosen"),
+    [
+        (14, 14, 17, {"which": "largest"}, slice(-17, None)),
+        (14, 14, 16, {"sigma": 1e31}, slice(-16, None)),
+        (14, 130, 4, {}, slice(4)),
+        (5, 5, 21, {}, slice(21)),
+        (5, 16, 25, {}, slice(25)),
+    ],
+)
+def test_the_wanted_pairs_may_lie_on_both_sides_of_a_huge_gap(side, held, k, wanted, chosen, penalty, device):
+    L, penalties = free_grid(side).to_dense(), penalty * (1 + torch.arange(held, dtype=DOUBLE) // 4)
+    A = L + torch.cat((penalties, torch.zeros(side**2 - held))).diag()
+    spectrum = torch.cat((torch.linalg.eigvalsh(L[held:, held:]), penalties))
+    assert_each_value(tsolve.eigsh(sparse(A, device), k, **wanted), A, spectrum[chosen])
+
+
+def test_a_graded_matrix_has_every_eigenvalue_to_its_own_digits(device):
+    L, units = gallery.poisson((5, 5), dtype=DOUBLE).to_dense(), torch.logspace(0, 10, 25, dtype=DOUBLE)
+    # Jacobi's method, unlike eigh, finds the singular values of a graded factor to a small relative error.
+    roots = scipy.linalg.lapack.dgejsv((torch.linalg.cholesky(L).mT * units).numpy(), joba=0)[0]
+    A = units[:, None] * L * units
+    assert_each_value(tsolve.eigsh(sparse(A, device), 22), A, torch.tensor(roots).square().sort().values[:22])
+
+
+def with_spectrum(spectrum):
+    Q = torch.block_diag(*torch.linalg.qr(torch.randn(len(spectrum) // 8, 8, 8, dtype=DOUBLE)).Q)
+    return Q * spectrum[torch.randperm(len(spectrum))] @ Q.mT
+
+
+@pytest.mark.parametrize(("size", "width", "start"), [(12, 1e-6, 1), (12, 1e-9, 0), (30, 1e-6, 0)])
+def test_lobpcg_resolves_a_cluster_that_is_wider_than_its_block(size, width, start, device):
+    spectrum = start + torch.cat((width * torch.rand(size, dtype=DOUBLE), torch.linspace(1, 10, 320 - size)))
+    A = sparse(with_spectrum(spectrum), device)
+    pairs = tsolve.eigsh(operator(A), 2)
+    assert_pairs(pairs, A, 2)
+    torch.testing.assert_close(pairs.eigenvalues.cpu(), spectrum.sort().values[:2], rtol=0, atol=1e-3 * width)
+
+
+def test_an_operator_that_converges_too_slowly_is_told_the_remedy(device):
+    A = (free_grid(12) + tsolve.diags(1e20 * (torch.arange(144) < 12).double())).to(device)
+    with pytest.raises(tsolve.SolveError, match="Pass a stored matrix"):
+        tsolve.eigsh(operator(A), 3, max_iterations=50)
+
+
 def test_the_units_of_the_unknowns_do_not_matter(device):
     A, M, units = (
         banded(300, diagonal=3),

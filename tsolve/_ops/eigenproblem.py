@@ -31,6 +31,10 @@ _REASONS = {
     Status.STAGNATED: "the factors count more eigenvalues in that range than it finds",
     Status.BREAKDOWN: "rounding errors decide some of them. Ask for fewer, give a sigma among them, or raise rtol",
 }
+_NO_PRECONDITIONER = (
+    ". An operator has no preconditioner, so it converges slowly where the wanted eigenvalues are close together "
+    "beside the whole spectrum. Pass a stored matrix, or raise max_iterations, rtol or k"
+)
 
 
 class Unknowns(NamedTuple):
@@ -142,10 +146,10 @@ class Eigenproblem:
 
         pencil = Pencil(_hermitian_part(A), None if M is None else _hermitian_part(M), like)
         try:
-            pairs = eigenpairs(pencil, goal, x0 if x0.numel() else None, _iterative_inverse, self._record)
+            pencil, pairs = eigenpairs(pencil, goal, x0 if x0.numel() else None, _iterative_inverse, self._record)
         except SolveError as error:
             return self._without_result(Status.BREAKDOWN, str(error))
-        self._judge(pairs)
+        self._judge(pencil, pairs)
         self._runs.append(run := Clusters(pencil, pairs, goal, self._precision))
         self._fix_phases(run.vectors, x0)
         residuals = pairs.residuals[run.wanted].double()
@@ -161,9 +165,10 @@ class Eigenproblem:
         labels = torch.arange(1, k + 1, device=block.device)
         return self._packed(vectors, block, labels), _report(status, 0, block[0].real.double())
 
-    def _judge(self, pairs: Pairs) -> None:
+    def _judge(self, pencil: Pencil, pairs: Pairs) -> None:
         if pairs.status > Status.ROUNDING_FLOOR:
-            self.complaint = _REASONS[pairs.status]
+            is_slow = pairs.status == Status.ITERATION_LIMIT and not pencil.has_entries and self._goal.target is None
+            self.complaint = _REASONS[pairs.status] + _NO_PRECONDITIONER * is_slow
         elif pairs.status == Status.ROUNDING_FLOOR and self._raises:
             digits = int(-math.log10(max(pairs.error, torch.finfo(self._precision).eps)))
             message = f"rounding errors leave the eigenpairs with about {digits} digits"

@@ -1,11 +1,13 @@
 """Which eigensolver suits a pencil."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..._kernels.interface import Status
+from ..._sparse.errors import SolveError
 from ..._sparse.matrix import SparseMatrix
 from ..direct import cost
 from ..info import Record
@@ -16,7 +18,8 @@ from .goal import Goal, Pairs
 from .inverse import Inverse, cholesky_factors
 from .lobpcg import lobpcg
 from .pencil import NOT_DEFINITE, Matrix, Pencil, unit_columns
-from .shift_invert import ShiftInvert
+from .shift_invert import WIDEST_RANGE, ShiftInvert, nearest
+from .slicing import sliced
 
 IterativeInverse = Callable[[Matrix, float, bool], BlockMap]
 """(K, rtol, whether a failure raises) -> K⁻¹ by "auto"."""
@@ -30,11 +33,71 @@ _PRODUCTS_A_VECTOR, _MOST_STEPS = 1500, 150
 # Its preconditioner solves with A + δM to one digit. δ is relative to the pencil's scale.
 _INNER_RTOL, _DEPTH = 0.1, 1e-8
 
+# An eigenvalue within so many roundings of the pencil's scale has few digits, unless its rows are far below that scale.
+_UNRESOLVED, _FAR_BELOW = 1e6, 1e-3
 
-def eigenpairs(pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: IterativeInverse, record: Record) -> Pairs:
+
+def eigenpairs(
+    pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: IterativeInverse, record: Record
+) -> tuple[Pencil, Pairs]:
+    """With the pencil at the scale that suits them. That is not a typical row's if most rows hold a penalty."""
     if isinstance(pencil.M, SparseMatrix) and not (pencil.M.diagonal().real > 0).all():
         raise ValueError(NOT_DEFINITE)
-    record.method, guess = "lobpcg", None if guess is None else unit_columns(guess)
+    guess = None if guess is None else unit_columns(guess)
+    search = functools.partial(_by_enough_shifts, goal=goal, guess=guess, inverse_of=inverse_of, record=record)
+    pairs, sizes = search(pencil)
+    while scale := _smaller_scale(pencil, pairs, sizes):
+        try:
+            finer, finer_sizes = search(rescaled := pencil.at_scale(scale))
+        except SolveError:
+            break
+        if finer.status > max(pairs.status, Status.ROUNDING_FLOOR):
+            break
+        pencil, pairs, sizes = rescaled, finer, finer_sizes
+    if scale:
+        record.fallbacks += (f"{record.method}: the pairs were not resolved at the scale of the smallest rows",)
+        pairs.limit_accuracy(pencil.eps * float((sizes.max() + pencil.scale) / (sizes.min() + scale)), goal.rtol)
+    return pencil, pairs
+
+
+def _smaller_scale(pencil: Pencil, pairs: Pairs, sizes: Tensor) -> float | None:
+    """That of the rows on which an unresolved pair lies, if it is far below the pencil's."""
+    is_unresolved = sizes < max(_UNRESOLVED * pencil.eps * pencil.scale, float(sizes.max()) / WIDEST_RANGE)
+    if not is_unresolved.any() or pencil.least_scale >= _FAR_BELOW * pencil.scale:
+        return None
+    rows = pencil.rounding_of(pairs.values, pairs.vectors).cpu()
+    # No scale resolves an eigenvalue that is zero by cancellation, and a smaller one could not even count it.
+    is_cancelled = sizes < _UNRESOLVED * pencil.eps * rows
+    scale = max(float(rows[is_unresolved].min()), float((rows * is_cancelled).max()), pencil.least_scale)
+    return scale if scale < _FAR_BELOW * pencil.scale else None
+
+
+def _by_enough_shifts(
+    pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: IterativeInverse, record: Record
+) -> tuple[Pairs, Tensor]:
+    """With the moduli of their eigenvalues, on the host."""
+    pairs = _by_one_method(pencil, goal, guess, inverse_of, record)
+    sizes, has_failed = pairs.values.abs().cpu(), pairs.status > Status.ROUNDING_FLOOR
+    spread = max(float(sizes.max()), abs(goal.target or 0)) / (float(sizes.min()) + pencil.scale)
+    is_spent = goal.max_iterations is not None and pairs.steps >= goal.max_iterations
+    is_served = is_spent if has_failed else spread <= WIDEST_RANGE
+    if is_served or not pencil.has_entries or _smaller_scale(pencil, pairs, sizes):
+        return pairs, sizes
+    record.fallbacks += (f"{record.method}: one shift did not serve all the pairs",)
+    record.method = "lanczos"
+    try:
+        pairs = sliced(pencil, goal)
+    except SolveError:
+        if has_failed:
+            raise
+        pairs.limit_accuracy(pencil.eps * spread, goal.rtol)
+    return pairs, pairs.values.abs().cpu()
+
+
+def _by_one_method(
+    pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: IterativeInverse, record: Record
+) -> Pairs:
+    record.method = "lobpcg"
     if not pencil.has_entries and goal.target is None:
         return lobpcg(pencil, goal, lambda R: R, guess)
     if pencil.has_entries and goal.target is None and _are_factors_too_dear(pencil, goal):
@@ -49,10 +112,11 @@ def eigenpairs(pencil: Pencil, goal: Goal, guess: Tensor | None, inverse_of: Ite
     if goal.target is not None and not pencil.has_entries:
         inner_rtol = max(goal.rtol / 100, 10 * pencil.eps)
         inverse = Inverse(goal.target, inverse_of(pencil.shifted(goal.target), inner_rtol, True))
-    else:
-        _check_definite(pencil.M)
-        inverse = shifts.below_the_spectrum(pencil) if goal.target is None else shifts.near(pencil, goal.target)
-    return ShiftInvert(pencil, goal, inverse).run(guess)
+        return ShiftInvert(pencil, goal, inverse).run(guess)
+    _check_definite(pencil.M)
+    if goal.target is None:
+        return ShiftInvert(pencil, goal, shifts.below_the_spectrum(pencil)).run(guess)
+    return nearest(pencil, goal, goal.target, guess)
 
 
 def _check_definite(M: Matrix | None) -> None:

@@ -24,7 +24,8 @@ class Clusters:
 
     def __init__(self, pencil: Pencil, pairs: Pairs, goal: Goal, precision: torch.dtype) -> None:
         values, margins = pairs.values, _margins(pencil, pairs, precision)
-        first = 0 if goal.target is None else int((values - goal.target).abs().unfold(0, goal.k, 1).sum(1).argmin())
+        # The k nearest begin after each value that is farther from the target than the one k places above it.
+        first = 0 if goal.target is None else int((values[: -goal.k] + values[goal.k :] < 2 * goal.target).sum())
         self._pairs, self.wanted = pairs, slice(first, first + goal.k)
         self.values, self.vectors = values[self.wanted], pairs.vectors[:, self.wanted]
         self._rtol = max(min(goal.rtol, 1e-5) / 10, 10 * pencil.eps)

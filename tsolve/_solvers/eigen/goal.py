@@ -11,6 +11,9 @@ from ..._kernels.interface import Status
 # A gap of this share of the distance from the shift is wide enough for a count, and for the derivative's solve.
 _WIDE_GAP = 1e-3
 
+SolveOutside = Callable[["Pairs", Tensor, Tensor, float], tuple[Tensor, bool]]
+"""(pairs, λ, B, rtol) -> Z with (A − λⱼM) zⱼ = bⱼ in the complement of the vectors, and whether that converged."""
+
 
 class Goal(NamedTuple):
     k: int
@@ -39,10 +42,20 @@ class Pairs:
     """An estimate of the vectors' relative error."""
     beyond: Tensor
     """Estimates of the next eigenvalues."""
-    solve_outside: Callable[["Pairs", Tensor, Tensor, float], tuple[Tensor, bool]]
-    """(pairs, λ, B, rtol) -> Z with (A − λⱼM) zⱼ = bⱼ in the complement of the vectors, and whether that converged."""
+    solve_outside: SolveOutside
     is_unconfirmed: bool = False
     """Whether the factors that should have counted the eigenvalues were too inaccurate to do so."""
+
+    @property
+    def rank(self) -> tuple[Status, bool]:
+        """Lower for a better result."""
+        return self.status, self.is_unconfirmed
+
+    def limit_accuracy(self, error: float, rtol: float) -> None:
+        """For a relative error of the eigenvalues that the residuals do not show."""
+        if error > rtol:
+            self.error = max(self.error, error)
+            self.status = max(self.status, Status.ROUNDING_FLOOR if error <= 0.01 else Status.BREAKDOWN)
 
 
 def count_up_to_gap(distances: Tensor, least: int, most: int, resolution: float) -> int | None:

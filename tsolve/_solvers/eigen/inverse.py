@@ -1,5 +1,6 @@
 """(A − σM)⁻¹, and by Sylvester's law of inertia the number of eigenvalues below σ."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _EXACT, _STABLE = 1e-13, 1e-8
 class Inverse(NamedTuple):
     shift: float
     apply: Callable[[Tensor], Tensor]
+    is_exact: bool = True
+    """Whether its factors need no refinement."""
 
 
 class _Factors:
@@ -76,7 +79,7 @@ def inverse_below(pencil: Pencil, shift: float) -> Inverse | None:
 
 
 def inverse_at(pencil: Pencil, shift: float) -> Inverse | None:
-    if (found := _stable_factors(K := _stored(pencil, shift), pencil.weights[:, 0])) is None:
+    if (found := _stable_factors(K := _stored(pencil, shift), pencil.weights_at(shift)[:, 0])) is None:
         return None
     factors, error = found
 
@@ -84,9 +87,12 @@ def inverse_at(pencil: Pencil, shift: float) -> Inverse | None:
         X = factors.solve(B)
         return X if error <= _EXACT else X + factors.solve(B - K @ X)
 
-    return Inverse(shift, apply)
+    return Inverse(shift, apply, error <= _EXACT)
 
 
-def count_below(pencil: Pencil, shift: float) -> int | None:
-    found = _stable_factors(_stored(pencil, shift), pencil.weights[:, 0])
-    return None if found is None else int(torch.count_nonzero(found[0].pivots < 0))
+def count_below(pencil: Pencil, shift: float, margin: float = math.inf) -> int | None:
+    """None if the factors' errors could move an eigenvalue by more than the margin."""
+    found = _stable_factors(_stored(pencil, shift), pencil.weights_at(shift)[:, 0])
+    if found is None or found[1] > max(_EXACT, margin / (pencil.scale + abs(shift))):
+        return None
+    return int(torch.count_nonzero(found[0].pivots < 0))

@@ -56,7 +56,9 @@ class Lanczos:
         order = thetas.abs().argsort(descending=True)
         thetas, vectors = thetas[order], vectors[:, order]
         residuals = torch.linalg.vector_norm(self._coupling @ vectors[-self._coupling.shape[1] :], dim=0)
-        return RitzPairs(self._pencil.scale / thetas, (residuals / thetas.abs()).nan_to_num(), vectors)
+        # An outlier's θ is lost in rounding, and may be zero.
+        offsets = self._pencil.scale / thetas.abs().clamp(min=self._pencil.eps**2 * thetas[0].abs()).copysign(thetas)
+        return RitzPairs(offsets, (residuals / thetas.abs()).nan_to_num(), vectors)
 
     def vectors(self, coefficients: Tensor) -> Tensor:
         return combined(self._basis[:, : self.size], coefficients)

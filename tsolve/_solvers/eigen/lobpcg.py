@@ -1,7 +1,9 @@
 """LOBPCG (Knyazev, 2001) for the smallest pairs, with an orthonormal basis (Duersch, Shao, Yang and Gu, 2018).
 
 Each step takes the best vectors in the span of the present ones X, their last changes P, and their preconditioned
-residuals W. A few spare vectors speed up the last wanted ones, and show where the spectrum goes on.
+residuals W. A few spare vectors speed up the last wanted ones, and show where the spectrum goes on. A pair
+converges at a rate that is set by its gap to the first eigenvalue outside the block, so the block grows if a cluster
+reaches past it.
 """
 
 import functools
@@ -22,30 +24,32 @@ _NOISE, _PATIENCE = 200, 30
 # A X is updated like X, and drifts from the product.
 _STEPS_BETWEEN_PRODUCTS = 20
 
+# The block may grow if the error falls by less than this factor between two such products, up to so many spare vectors.
+_SLOW, _MOST_SPARE = 10, 128
+
 
 def lobpcg(pencil: Pencil, goal: Goal, precondition: complement.BlockMap, guess: Tensor | None) -> Pairs:
     width = min(goal.k + max(4, goal.k // 4), pencil.n)
-    if is_whole := 4 * width > pencil.n:
-        X = whole_space(pencil)
-    else:
-        start = pencil.random(width)
-        if guess is not None:
-            start[:, : guess.shape[1]] = guess[:, :width]
-        X = orthonormalised(pencil, start, start[:, :0])[0]
-    values, X = rayleigh_ritz(pencil, X)
+    values, X = _widened(pencil, pencil.like.new_empty(pencil.n, 0), width, precondition, guess)
     AX, P, AP = pencil.A @ X, X[:, :0], X[:, :0]
     budget = max(1000, 10 * pencil.n) if goal.max_iterations is None else goal.max_iterations
-    best, best_step, step, is_fresh = math.inf, 0, 0, True
+    best, earlier_best, best_step, step, is_fresh = math.inf, math.inf, 0, 0, True
     while True:
-        MX = pencil.mass(X)
-        R = AX - MX * values
-        count, errors, allowed = _errors(pencil, goal, values, R, MX)
+        MX, width = pencil.mass(X), len(values)
+        R, is_whole = AX - MX * values, width == pencil.n
+        count, errors, allowed = _errors(pencil, goal, values, R, MX, step)
         if (excess := float((errors / allowed)[: count + 1].max())) < best / 2:
             best, best_step = excess, step
-        is_stuck = is_whole or step - best_step >= _PATIENCE
-        if not is_fresh and (excess <= 1 or is_stuck or step >= budget or step % _STEPS_BETWEEN_PRODUCTS == 0):
-            values, X = rayleigh_ritz(pencil, X)
-            AX, AP, is_fresh = pencil.A @ X, pencil.A @ P, True
+        is_stuck, is_due = is_whole or step - best_step >= _PATIENCE, step % _STEPS_BETWEEN_PRODUCTS == 0
+        if not is_fresh and (excess <= 1 or is_stuck or step >= budget or is_due):
+            is_slow = excess > 1 and step < budget and (is_stuck or (is_due and _SLOW * best > earlier_best))
+            earlier_best, is_fresh = best if is_due else earlier_best, True
+            if is_slow and _ends_in_cluster(pencil, goal, values, step):
+                values, X = _widened(pencil, X, goal.k + min(2 * (width - goal.k), _MOST_SPARE), precondition)
+                P, best, earlier_best = X[:, :0], math.inf, math.inf
+            else:
+                values, X = rayleigh_ritz(pencil, X)
+            AX, AP = pencil.A @ X, pencil.A @ P
             continue
         if excess <= 1 or is_stuck or step >= budget:
             residuals = pencil.backward_errors(values[:count], X[:, :count])
@@ -63,14 +67,41 @@ def lobpcg(pencil: Pencil, goal: Goal, precondition: complement.BlockMap, guess:
     return Pairs(values[:count], X[:, :count], residuals, status, step, error, values[count:][:1], solve_outside)
 
 
-def _errors(pencil: Pencil, goal: Goal, values: Tensor, R: Tensor, MX: Tensor) -> tuple[int, Tensor, Tensor]:
+def _widened(
+    pencil: Pencil, X: Tensor, width: int, precondition: complement.BlockMap, guess: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The best pairs in the span of X and new vectors. The preconditioner takes a penalty's rows out of those."""
+    if 4 * width > pencil.n:
+        return rayleigh_ritz(pencil, whole_space(pencil))
+    new = unit_columns(precondition(pencil.random(width - X.shape[1])))
+    if guess is not None:
+        new[:, : guess.shape[1]] = guess[:, :width]
+    return rayleigh_ritz(pencil, torch.cat((X, orthonormalised(pencil, new, X)[0]), 1))
+
+
+def _resolved_gap(pencil: Pencil, steps: int) -> float:
+    """The least gap over which a polynomial of this degree damps an error by a few digits."""
+    return pencil.scale * (8 / max(steps, 8)) ** 2
+
+
+def _ends_in_cluster(pencil: Pencil, goal: Goal, values: Tensor, steps: int) -> bool:
+    """Whether the spare values are far closer together than these steps could have brought them in an even spectrum."""
+    spread = float(values[-1] - values[goal.k - 1])
+    return len(values) < goal.k + _MOST_SPARE and spread < _resolved_gap(pencil, steps) / 30
+
+
+def _errors(
+    pencil: Pencil, goal: Goal, values: Tensor, R: Tensor, MX: Tensor, steps: int
+) -> tuple[int, Tensor, Tensor]:
     """How many pairs to keep, and for all the error and its tolerance. A residual over a distance between eigenvalues
     is an angle, and the distance is that from the first pair to the first that is not kept."""
-    distances, resolution = (values - values[0]).cpu(), 64 * pencil.eps * pencil.scale
+    values = values.cpu()
+    distances, resolution = values - values[0], 64 * pencil.eps * pencil.scale + 1e-9 * abs(float(values[0]))
     most = len(values) - (len(values) < pencil.n)
-    count = count_up_to_gap(distances + resolution, goal.k, most, resolution) or goal.k
+    # A gap counts only if it is wide beside the whole block, so that a cluster is kept as one.
+    count = count_up_to_gap(distances + distances[-1] + resolution, goal.k, most, resolution) or goal.k
     reach = float(distances[min(count, len(values) - 1)])
-    reach = reach if reach > resolution else pencil.scale
+    reach = reach if reach > resolution else _resolved_gap(pencil, steps)
     errors = column_norms(pencil.weights * R) / column_norms(pencil.weights * MX) / reach
     allowed = torch.full_like(errors, max(goal.rtol, pencil.eps))
     allowed[count:] = max(goal.rtol, 1e-3)

@@ -1,5 +1,6 @@
 """The two matrices of A x = λ M x, stored or matrix-free, and how well a pair satisfies them."""
 
+import copy
 import functools
 
 import torch
@@ -99,16 +100,42 @@ class Pencil:
         return diagonal.real.rsqrt().to(self.like.dtype)[:, None]
 
     @functools.cached_property
+    def _scales(self) -> list[float]:
+        """The least, the median and the largest size of A's nonzero rows, relative to M's."""
+        ratios = torch.div(*self._row_sizes)
+        positive = ratios.where(ratios > 0, torch.nan)
+        median = positive.nanmedian().nan_to_num(1.0)
+        return torch.stack((positive.fmin(median).min(), median, ratios.max())).tolist()
+
+    @functools.cached_property
     def scale(self) -> float:
         """About the largest eigenvalue that a typical row gives, whatever a few penalties add."""
-        ratios = torch.div(*self._row_sizes)
-        return float(ratios[ratios > 0].median()) if (ratios > 0).any() else 1.0
+        return self._scales[1]
+
+    @property
+    def least_scale(self) -> float:
+        return self._scales[0]
+
+    @property
+    def largest_scale(self) -> float:
+        return self._scales[2]
+
+    def at_scale(self, scale: float) -> "Pencil":
+        """The same matrices, for eigenvalues of that size."""
+        other = copy.copy(self)
+        vars(other).pop("weights", None)
+        other.scale = scale
+        return other
 
     @functools.cached_property
     def weights(self) -> Tensor:
         """For the rows of a residual, so that their units do not matter."""
+        return self.weights_at(0)
+
+    def weights_at(self, shift: float) -> Tensor:
+        """For the rows of A − σM."""
         of_A, of_M = self._row_sizes
-        return (of_A + self.scale * of_M).rsqrt()
+        return (of_A + max(self.scale, abs(shift)) * of_M).rsqrt()
 
     def rounding_of(self, values: Tensor, X: Tensor) -> Tensor:
         """A bound on |x|ᵀ(|A| + |λ||M|)|x|: how far each eigenvalue moves for a relative change of 1 in the entries."""

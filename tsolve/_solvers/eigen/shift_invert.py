@@ -19,6 +19,22 @@ _DEFAULT_STEPS, _MOST_SHIFTS, _MOST_CORRECTIONS, _MOST_SEARCHES = 2000, 8, 4, 4
 # Where in a gap to count. Any of these may fail by being an eigenvalue of a part of the matrix.
 _PLACES_IN_GAP = (0.382, 0.211, 0.573)
 
+# One shift serves eigenvalues whose sizes differ by this factor.
+WIDEST_RANGE = 1e6
+
+# Relative to the pencil's scale: far enough from an eigenvalue for static pivots to be accurate.
+_ASIDE = math.e * 1e-5
+
+
+def nearest(pencil: Pencil, goal: Goal, target: float, guess: Tensor | None) -> Pairs:
+    """Beside an eigenvalue that parts of the matrix share, as on a lattice, the factors have a large growth."""
+    goal, inverse = goal._replace(target=target), shifts.near(pencil, target)
+    pairs = ShiftInvert(pencil, goal, inverse).run(guess)
+    if inverse.is_exact or pairs.status == Status.ITERATION_LIMIT or pairs.rank == (Status.CONVERGED, False):
+        return pairs
+    second = ShiftInvert(pencil, goal, shifts.near(pencil, target + _ASIDE * (pencil.scale + abs(target)))).run(guess)
+    return min(pairs, second, key=lambda each: each.rank)
+
 
 def _width_for(pencil: Pencil, k: int) -> int:
     """A block finds no more copies of an eigenvalue than it has columns. So without inertia to show that one is
@@ -83,6 +99,7 @@ class ShiftInvert:
                 continue
             ritz = lanczos.ritz_pairs()
             count, has_converged = self._progress(ritz)
+            is_spent |= self._is_out_of_range(ritz)
             if not is_spent and self._has_moved_shift(ritz, count, has_converged):
                 lanczos, due = Lanczos(pencil, self._inverse, start, capacity), goal.k + 2 * width
             elif has_converged or is_spent:
@@ -104,6 +121,12 @@ class ShiftInvert:
             return count, count == self._pencil.n
         gap = 1 - float(distances[count - 1] / distances[count])
         return count, has_converged and bool(ritz.errors[count] <= max(gap / 4, goal.rtol, self._pencil.eps))
+
+    def _is_out_of_range(self, ritz: RitzPairs) -> bool:
+        """Whether a wanted eigenvalue is so much smaller than the shift that further steps cannot resolve it."""
+        pencil, shift = self._pencil, self._inverse.shift
+        least = float((shift + ritz.offsets[: self._goal.k]).abs().min())
+        return pencil.has_entries and abs(shift) > WIDEST_RANGE * (least + pencil.scale)
 
     def _least_count(self, offsets: Tensor) -> int:
         """The shift may be beside the target. Then the pairs must include the k nearest to the target, and all that are
@@ -130,6 +153,9 @@ class ShiftInvert:
         pencil, inverse, rtol = self._pencil, self._inverse, self._goal.rtol
         values, beyond = (inverse.shift + offsets.to(X.device)).tensor_split([X.shape[1]])
         edge = offsets[X.shape[1] - 1 :][:2].abs().tolist()
+        if pencil.has_entries and pencil.largest_scale * pencil.eps > pencil.scale + abs(inverse.shift):
+            # A penalty's rows of X must be far below rounding. A correction would cancel only 16 digits of them.
+            X = inverse.apply(pencil.mass(X)) * offsets[: X.shape[1]].to(X.device)
         X, error, is_endless = new_block(X).copy_(X), math.inf, len(edge) == 2 and self._are_level(*edge)
         for _ in range(_MOST_CORRECTIONS):
             MX = pencil.mass(X)
@@ -139,10 +165,11 @@ class ShiftInvert:
             if is_endless:  # Rounding may turn a vector within its cluster, and that is no error.
                 errors = errors * (errors * (values - inverse.shift).abs() > self._resolution)
             before, error = error, float(errors.max())
-            values, X = rayleigh_ritz(pencil, X.sub_(correction))
+            diverges = not error < min(max(before, 1), pencil.eps**-2)
+            values, X = rayleigh_ritz(pencil, X if diverges else X.sub_(correction))
             residuals = pencil.backward_errors(values, X)
             is_stable = float(residuals.max()) <= max(rtol, 1000 * pencil.eps)
-            if is_stable and (error <= rtol or error > before / 2):
+            if diverges or (is_stable and (error <= rtol or error > before / 2)):
                 break
         status = Status.CONVERGED if error <= rtol else Status.ROUNDING_FLOOR
         status = status if is_stable and error <= max(rtol, 0.01) else Status.BREAKDOWN

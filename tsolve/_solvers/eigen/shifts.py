@@ -35,7 +35,7 @@ def below_the_spectrum(pencil: Pencil) -> Inverse:
 def near(pencil: Pencil, shift: float) -> Inverse:
     """At the shift, or beside it if it is an eigenvalue."""
     for share in (0, 1e-10, 1e-8, 1e-6, 1e-4, 1e-2):
-        if (inverse := inverse_at(pencil, shift + math.e * share * pencil.scale)) is not None:
+        if (inverse := inverse_at(pencil, shift + math.e * share * (pencil.scale + abs(shift)))) is not None:
             return inverse
     raise SolveError(f"A − σM has no stable factors near σ = {shift:g}. Try another sigma")
 
