@@ -62,6 +62,36 @@ def test_under_a_wrapper(wrapped):
     assert_trees_close(*(torch.autograd.grad(g(theta, b).square().sum(), theta) for g in (wrapped(ours), iterated)))
 
 
+def test_forward_mode_over_vmap(device):
+    ours, theta, b = problem(torch.float64, device)
+    thetas = (torch.stack((theta, -theta)),)
+    assert_trees_close(*(torch.func.jvp(torch.vmap(lambda t, g=g: g(t, b)), thetas, thetas) for g in (ours, iterated)))
+
+
+@pytest.mark.parametrize("inner", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize(
+    "solved",
+    [
+        pytest.param(lambda a, b: tsolve.root(lambda x, b: a * x - b, b, (b,)), id="root"),
+        pytest.param(lambda a, b: tsolve.solve(tsolve.LinearOperator(lambda x: a * x, (3, 3)), b), id="operator"),
+    ],
+)
+def test_a_captured_tensor_with_an_outer_tangent_is_refused(solved, inner, device):
+    a, b = 1 + torch.rand(2, 3, device=device)
+    with pytest.raises(ValueError, match="gradient would be lost"):
+        torch.func.jacfwd(inner(solved, 1))(a, b)
+
+
+def test_a_captured_tensor_that_only_the_root_s_branch_reads_is_refused(device):
+    stiffness = torch.ones(1, device=device, requires_grad=True)
+
+    def with_contact(x, load):
+        return x - load + (stiffness * (x - 1) if x > 1 else 0)
+
+    with pytest.raises(ValueError, match="gradient would be lost"):
+        tsolve.root(with_contact, stiffness.new_zeros(1), (stiffness.new_full((1,), 3),))
+
+
 def test_the_graph_holds_only_the_root_and_the_params():
     ours, theta, b = problem(torch.float64, "cpu")
     x = ours(theta.requires_grad_(), b)

@@ -93,6 +93,8 @@ def _root(f: Any, x0: Tensor, params: Any, jacobian: Any, *settings: Any, raises
     equation = _UsersEquation(function, x0.dtype, *settings, raises=raises, is_differentiated=is_differentiated)
     refuse_captured_tensors(function, guess, params)
     x, report = Implicit.apply(equation, guess, *params)
+    if torch.is_grad_enabled() and not is_transforming():  # A branch of f, as for contact, may run only at the root.
+        refuse_captured_tensors(function, x, params)
     return x.reshape(x0.shape), Info(report, _ONE_VECTOR, equation.record)
 
 

@@ -28,8 +28,8 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def is_differentiated(tensor: Tensor) -> bool:
-    """In forward mode, or in reverse mode at any level of torch.func."""
-    if has_tangent(tensor):
+    """In either mode, at any level of torch.func."""
+    if _has_tangent_at_any_level(tensor):
         return True
     while not tensor.requires_grad and is_wrapped(tensor):
         tensor = unwrapped(tensor)
@@ -49,6 +49,34 @@ class Primitive(torch.autograd.Function):
             return cls.forward(*unwrap_dead_wrappers(arguments))
         # Function.apply would first inspect forward's signature for defaults, which takes as long as a small product.
         return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
+
+
+class _TangentWitness(torch.autograd.Function):
+    """torch calls its rule at each level where the tensor has a tangent."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, notify: Callable[[], None]) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.notify = inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        ctx.notify()
+        return tangent.clone()
+
+
+def _has_tangent_at_any_level(tensor: Tensor) -> bool:
+    """`unpack_dual` sees only the innermost level, and fails under vmap."""
+    if forward_ad._current_level < 0 or not is_transforming():
+        return has_tangent(tensor)
+    calls: list[None] = []
+    _TangentWitness.apply(tensor, lambda: calls.append(None))
+    return bool(calls)
 
 
 def save_solution(ctx: Any, x: Tensor, report: Tensor | None, params: Sequence[Tensor]) -> None:
