@@ -155,6 +155,46 @@ def test_a_loss_without_a_derivative_raises(loss, k, words, dtype):
         f(x.requires_grad_()).backward()
 
 
+@pytest.mark.filterwarnings("ignore:some eigenvalues are repeated")
+@pytest.mark.parametrize("hessian", [torch.func.hessian, lambda f: torch.func.jacrev(torch.func.jacfwd(f))])
+def test_a_mixed_mode_checks_the_loss_as_reverse_mode_does(hessian, device):
+    def on_a_plane(loss):
+        f, x = on_a_square(loss, 3, 4, device)
+        directions = torch.randn(*x.shape, 2, dtype=DOUBLE).to(device)
+        return lambda t: f(x + directions @ t)
+
+    f, zero = on_a_plane(of_the_subspace), torch.zeros(2, dtype=DOUBLE, device=device)
+    step, gradient = zero.new_tensor([1e-4, 0]), torch.func.grad(f)
+    assert_near(hessian(f)(zero)[0], (gradient(step) - gradient(-step)) / 2e-4, 1e-4)
+    for loss in (lambda values, _: values.square().sum(), lambda values, _: values[1]):
+        with pytest.raises(RuntimeError, match="tells apart"):
+            hessian(on_a_plane(loss))(zero)
+
+
+def test_forward_mode_gives_nan_for_just_the_pairs_of_a_cluster_that_k_cuts(device):
+    f, x = on_a_square(lambda values, X: torch.cat((values[None], X)), 2, 5, device)
+    v = torch.randn_like(x)
+    with pytest.warns(RuntimeWarning, match="k takes only some pairs"):
+        tangents = torch.func.jvp(f, (x,), (v,))[1]
+    assert_near(tangents[:, 0], (f(x + 1e-5 * v) - f(x - 1e-5 * v))[:, 0] / 2e-5, 1e-6)
+    assert tangents[:, 1].isnan().all()
+
+
+@pytest.mark.parametrize(("held", "k", "which"), [(3, 6, "largest"), (96, 3, "smallest")])
+def test_the_gradient_beside_a_penalty_is_that_of_the_free_unknowns(held, k, which, device):
+    L = gallery.poisson((12, 12), 1 + torch.rand(12, 12, dtype=DOUBLE)).to(device)
+    extra, penalty, weights = torch.rand(3, 144, dtype=DOUBLE).to(device)
+    penalty = 1e30 * penalty * (torch.arange(144, device=device) < held)
+
+    def gradient(values, X):
+        return torch.autograd.grad(values.square().sum() + (weights[held:] @ X.square()).sum(), extra)[0]
+
+    values, X = tsolve.eigsh(L + tsolve.diags(extra.requires_grad_() + penalty), k, which=which)
+    free_values, Y = torch.linalg.eigh((L.to_dense() + extra.diag())[held:, held:])
+    chosen = slice(3) if which == "smallest" else slice(-3, None)
+    assert_near(gradient(values[:3], X[held:, :3]), gradient(free_values[chosen], Y[:, chosen]), 1e-7)
+
+
 def test_a_simple_pair_has_a_gradient_beside_a_cluster_that_k_cuts():
     f, x = on_a_square(lambda values, X: values[0] + X[:20, 0].sum(), 2, 14)
     assert torch.autograd.gradcheck(f, x.requires_grad_(), fast_mode=True)
@@ -214,6 +254,15 @@ def test_under_a_wrapper(wrapped):
 def test_a_batch_has_the_gradients_of_its_systems():
     coefficients = (1 + torch.rand(2, 4, 3, dtype=DOUBLE)).requires_grad_()
     assert torch.autograd.gradcheck(lambda c: tsolve.eigsh(gallery.poisson((4, 3), c), 2), coefficients, fast_mode=True)
+
+
+def test_forward_mode_over_vmap(device):
+    def f(coefficient):
+        return tsolve.eigsh(gallery.poisson((4, 3), coefficient), 2).eigenvectors.square()
+
+    x, v = 1 + torch.rand(2, 2, 4, 3, dtype=DOUBLE).to(device)
+    slopes = (f(x + 1e-5 * v) - f(x - 1e-5 * v)) / 2e-5
+    assert_near(torch.func.jvp(torch.func.vmap(f), (x,), (v,))[1], slopes, 1e-6)
 
 
 def test_the_backward_pass_frees_the_factors(monkeypatch):

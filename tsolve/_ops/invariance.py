@@ -1,8 +1,10 @@
 """Refuse a loss that has no derivative, because it depends on which basis of an eigenspace was returned.
 
-The checks are the backward passes of identities. Forward mode never sees the loss, so it can only warn.
+The checks are the backward passes of identities. Forward mode never sees the loss, so it warns, and gives NaN where no
+loss could have a derivative.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -28,6 +30,10 @@ _FORWARD = (
     "some eigenvalues are repeated, and forward mode cannot check the loss as reverse mode does. A first derivative is "
     "right if the loss is symmetric in them and uses only the space that their vectors span. A second one is right if "
     "it uses only that space and their mean."
+)
+_FORWARD_CUT = (
+    "some eigenvalues are repeated, and k takes only some pairs of one. Those have no derivative, so their tangents "
+    "are NaN. Choose a k that takes them all."
 )
 _NEARLY_REPEATED = (
     "two eigenvalues are nearly equal, so a second derivative through their vectors loses twice the digits that they "
@@ -105,6 +111,8 @@ class _Checked(autograd.Primitive):
 
         if autograd.is_batched_gradient(cotangent):
             autograd.on_each_slice(checked, cotangent, cotangent)
+        elif result.ndim == 1:
+            cotangent = _CheckedCotangent.apply(ctx.guard, cotangent, result, clusters)
         else:
             ctx.guard.check(result, clusters, cotangent.detach())
         if result.ndim == 2:
@@ -113,9 +121,42 @@ class _Checked(autograd.Primitive):
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, __: None) -> Tensor:
-        with autograd.primals(ctx.saved_tensors) as (result, clusters):
-            if result.ndim == 2:
+        clusters = ctx.saved_tensors[1]
+        with autograd.primals(()):  # The clusters have no tangent to strip.
+            is_cut = clusters < 0
+            if tangent.ndim == 2:
                 ctx.guard.note_pass_through_vectors(is_recorded=True)
-            elif _anywhere(clusters < 0) or _anywhere(clusters.diff() == 0):
+                return tangent.masked_fill(is_cut, math.nan)
+            if _anywhere(is_cut):
+                ctx.guard.site.warn(_FORWARD_CUT, RuntimeWarning)
+            if _anywhere((clusters.diff() == 0) & ~is_cut[1:]):
                 ctx.guard.site.warn(_FORWARD, RuntimeWarning)
-            return tangent.clone()
+            # Reverse over forward mode sees what the loss does with these tangents.
+            return _Checked.apply(ctx.guard, tangent.masked_fill(is_cut, math.nan), clusters)
+
+
+class _CheckedCotangent(autograd.Primitive):
+    """Of the eigenvalues. Forward over reverse mode, as in `torch.func.hessian`, does see the loss: the cotangent's own
+    tangent must be symmetric too."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(guard: Guard, cotangent: Tensor, values: Tensor, clusters: Tensor) -> Tensor:
+        guard.check(values, clusters, cotangent)
+        return cotangent.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.guard, _, values, clusters = inputs
+        ctx.save_for_backward(values, clusters)
+        ctx.save_for_forward(values, clusters)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, cotangent, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Tensor) -> Tensor:
+        with autograd.primals(()):
+            return _CheckedCotangent.apply(ctx.guard, tangent, *ctx.saved_tensors)
