@@ -272,6 +272,13 @@ def test_a_guess_of_exact_eigenvectors_misleads_nothing(first, k, as_given):
     assert_pairs(tsolve.eigsh(as_given(A), k, x0=torch.eye(300, dtype=DOUBLE)[:, first : first + k]), A, k)
 
 
+@pytest.mark.parametrize("wanted", [{}, {"sigma": 100.3}], ids=str)
+def test_a_wide_guess_of_other_eigenvectors_does_not_mislead_an_operator(wanted, device):
+    A = tsolve.diags(torch.arange(1, 201, dtype=DOUBLE, device=device))
+    x0 = torch.eye(200, dtype=DOUBLE, device=device)[:, 102:133]
+    assert_pairs(tsolve.eigsh(operator(A), 1, x0=x0, **wanted), A, 1, **wanted)
+
+
 @pytest.mark.parametrize("has_members", [False, True])
 def test_a_batch(has_members, device):
     dense, M = (

@@ -112,7 +112,8 @@ def _by_one_method(
     if goal.target is not None and not pencil.has_entries:
         inner_rtol = max(goal.rtol / 100, 10 * pencil.eps)
         inverse = Inverse(goal.target, inverse_of(pencil.shifted(goal.target), inner_rtol, True))
-        return ShiftInvert(pencil, goal, inverse).run(guess)
+        # Without inertia, only the block's random columns can find a pair that the guess lacks.
+        return ShiftInvert(pencil, goal, inverse).run(None if guess is None else guess[:, : goal.k])
     _check_definite(pencil.M)
     if goal.target is None:
         return ShiftInvert(pencil, goal, shifts.below_the_spectrum(pencil)).run(guess)

@@ -30,6 +30,8 @@ _SLOW, _MOST_SPARE = 10, 128
 
 def lobpcg(pencil: Pencil, goal: Goal, precondition: complement.BlockMap, guess: Tensor | None) -> Pairs:
     width = min(goal.k + max(4, goal.k // 4), pencil.n)
+    # The spare vectors must be new: if they began as eigenvectors, nothing would search for a smaller eigenvalue.
+    guess = None if guess is None else guess[:, : goal.k]
     values, X = _widened(pencil, pencil.like.new_empty(pencil.n, 0), width, precondition, guess)
     AX, P, AP = pencil.A @ X, X[:, :0], X[:, :0]
     budget = max(1000, 10 * pencil.n) if goal.max_iterations is None else goal.max_iterations
@@ -75,7 +77,7 @@ def _widened(
         return rayleigh_ritz(pencil, whole_space(pencil))
     new = unit_columns(precondition(pencil.random(width - X.shape[1])))
     if guess is not None:
-        new[:, : guess.shape[1]] = guess[:, :width]
+        new[:, : guess.shape[1]] = guess
     return rayleigh_ritz(pencil, torch.cat((X, orthonormalised(pencil, new, X)[0]), 1))
 
 
