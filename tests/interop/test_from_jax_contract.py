@@ -59,8 +59,9 @@ def living_factors(monkeypatch):
 
 @with_and_without_jit
 @pytest.mark.parametrize("options", [{"method": "direct"}, {"preconditioner": "amg"}, {"preconditioner": "ilu0"}])
-def test_a_gradient_takes_one_set_up(compiled, options, set_ups):
-    pattern, values, b = from_gallery(gallery.convection_diffusion((12, 12), (1.0, 2.0)))
+def test_a_gradient_takes_one_set_up(compiled, options, set_ups, device):
+    kept, values, b = from_gallery(gallery.convection_diffusion((12, 12), (1.0, 2.0)))
+    pattern = tsolve.Pattern(kept.rows.to(device), kept.cols.to(device), kept.shape)  # It has seen no other test.
     step = compiled(jax.value_and_grad(lambda values: tsolve.jax.solve(pattern, values, b, **options).sum()))
     for scale in (1, 2, 3):
         jax.block_until_ready(step(scale * values))
@@ -142,6 +143,7 @@ def test_a_loop_keeps_a_bounded_number_of_factors(program, most, living_factors)
 def test_the_factors_go_with_the_pattern(compiled, living_factors):
     def run():
         system = System(method="direct")
+        system.values *= 7  # Equal patterns that move to a GPU become one, where other tests' factors could serve.
         compiled(jax.grad(lambda values: loss(system.solve(values, system.b))))(system.values).block_until_ready()
         assert len(living_factors) == 1
         return weakref.ref(system.pattern)
