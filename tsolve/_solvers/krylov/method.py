@@ -1,7 +1,7 @@
 """What all Krylov methods share: their description, and the choice between a compiled loop, fused passes and
 torch operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Self
 
@@ -40,8 +40,6 @@ from .stepper import Stepper
 
 # The kernels count the steps of a launch in 32 bits.
 _MOST_STEPS = 2**31 - 1
-
-_STEPS = "the steps of a long run, negated if it did not converge"
 
 
 class Krylov(LinearSolver):
@@ -175,7 +173,7 @@ class Krylov(LinearSolver):
             return max(1, loops.steps_per_launch(A.packed, min(running, loop.at_once or running)) // passes)
 
         # A check for stalls leaves a GPU idle, so there is none within the steps that the last run needed.
-        (expected,), first_check = A.reader.recall(_STEPS)[-1:] or (0,), FIRST_CHECK
+        (expected,), first_check = A.reader.recall(_steps_key(problem))[-1:] or (0,), FIRST_CHECK
         while first_check < 1.1 * expected and A.kernels.IS_ASYNCHRONOUS and not is_deterministic():
             first_check *= 2
         loop.advance(steps := min(steps_for(running), first_check), None)
@@ -185,6 +183,11 @@ class Krylov(LinearSolver):
             return Result(loop.x, table, conclude)
         (state,) = A.reader.read(table)
         return conclude(state) or Result(loop.x, torch.from_numpy(state))
+
+
+def _steps_key(problem: Problem) -> Hashable:
+    """A refinement's later runs are far shorter than its first, so they are remembered apart."""
+    return "the steps of a long run, negated if it did not converge", problem.restarts > 0
 
 
 def _first_state(problem: Problem) -> Reals:
@@ -212,13 +215,14 @@ def _carry_on(
         has_converged = not np.count_nonzero(state[..., STATUS])
         if has_converged or not np.count_nonzero(running := state[..., STATUS] == RUNNING):
             steps = int(state[..., ITERATIONS].max()) if taken > FIRST_CHECK else 0
-            problem.A.reader.remember(_STEPS, steps if has_converged else -steps)
+            problem.A.reader.remember(_steps_key(problem), steps if has_converged else -steps)
             return None if watch is None else Result(loop.x, torch.from_numpy(state))
         watch = watch or StallWatch(problem.is_hopeless, first_check)
         if taken >= watch.next_check:
             abandoned = watch.abandoned(running, np.sqrt(state[..., ESTIMATE]), loop.x)
-            table[..., STATUS].masked_fill_(torch.from_numpy(abandoned).to(table.device), Status.STAGNATED)
-            running &= ~abandoned
+            if abandoned.any():
+                table[..., STATUS].masked_fill_(torch.from_numpy(abandoned).to(table.device), Status.STAGNATED)
+                running &= ~abandoned
         if running.any():
             loop.advance(steps := min(steps_for(int(running.sum())), watch.next_check - taken), ~running)
             taken += steps
