@@ -324,3 +324,22 @@ def test_a_step_sends_only_halos_and_merges_its_reductions(method, products, red
     neighbours = {rank - 1, rank + 1} & set(range(dist.get_world_size(group)))
     assert messages == {(peer, 20) for peer in neighbours}
     assert (many - few).tolist() == [8 * reductions, 8 * products * bool(neighbours)]
+
+
+@on_three_ranks
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("use", ["product", "solve", "Solver"])
+def test_autocast_narrows_a_product_and_widens_a_solve(use, dtype, group):
+    A = suited_to("bicgstab", 31, torch.float32, device_of(group))
+    A, b = A.with_values(A.values.to(dtype).requires_grad_()), random_like(A, 31).to(dtype)
+    whole = dense(A.pattern, A.values.double())
+    expected = whole @ b.double() if use == "product" else torch.linalg.solve(whole, b.double())
+    expected.sum().backward()
+    S, own, entries = shard(A, group)
+    uses = {"product": S.__matmul__, "solve": lambda b: tsolve.solve(S, b, x0=b)}
+    with torch.autocast(b.device.type, torch.bfloat16):
+        y = (uses.get(use) or tsolve.Solver(S).solve)(b[own])
+    y.sum().backward()
+    assert y.dtype == (torch.bfloat16 if use == "product" else torch.float32)
+    assert_part(y.double(), expected, own, 2e-2 if use == "product" else 1e-4)
+    assert_part(S.values.grad, A.values.grad, entries, 1e-4 if y.dtype == dtype == torch.float32 else 2e-2)

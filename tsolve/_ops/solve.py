@@ -45,6 +45,7 @@ from .._sparse.operands import (
 from .._sparse.products import as_system
 from .._sparse.sides import as_side
 from .._torch import autograd
+from .._torch.autocast import upcast
 from .._torch.capture import refuse_capture
 from .._torch.compile import eagerly, traced
 from .._torch.handles import resolve
@@ -157,6 +158,7 @@ def checked(A: Any, options: Options) -> Matrix:
 
 def _checked_together(A: ShardedMatrix, options: Options) -> Matrix:
     refuse_capture(A.device, NEEDS_THE_HOST)
+    A = A._upcast()
     with A._shard.ranks.together() as terms:
         check_dense("A", A.values)
         terms.update({"the call": "a solve"}, **vars(options))
@@ -229,6 +231,7 @@ def _solve_together(
     A: ShardedMatrix, context: Context | Tensor, b: Tensor, x0: Tensor | None, on_failure: str
 ) -> Solved:
     refuse_capture(A.device, NEEDS_THE_HOST)
+    b, x0 = upcast(b), upcast(x0)
     axis, rows = A._axis_of_side(b), A._shard.height
     with A._shard.ranks.together() as terms:
         own, x0 = A._own_rows_of("b", b, axis), None if x0 is None else A._own_rows_of("x0", x0, axis)

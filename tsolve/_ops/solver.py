@@ -100,7 +100,7 @@ class Solver(InnerSolver):
         if self._source is self._matrix:
             return self._source, self._context
         # A source in half precision was admitted under autocast, which is off in a backward pass or an outer solve.
-        if isinstance(self._source, LinearOperator):
+        if isinstance(self._source, (LinearOperator, ShardedMatrix)):
             return self._source._upcast(always=True), self._context
         given, known = as_sparse(self._source), self._matrix
         A = checked(given.float() if given.dtype in HALF_DTYPES else given, self._options)

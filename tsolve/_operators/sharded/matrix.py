@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._sparse.matrix import SparseMatrix, as_sparse
 from ..._sparse.operands import Fold, broadcast_batches, check_dense, common_dtype, converted, folded_values
 from ..._sparse.products import product
+from ..._torch.autocast import HALF_DTYPES, factors, is_autocast
 from ..._torch.autograd import has_tangent
 from ..._torch.capture import refuse_capture
 from ..._torch.compile import eagerly
@@ -94,9 +95,17 @@ class ShardedMatrix:
                 raise ValueError(f"values has shape {tuple(values.shape)}, but there are {self._shard.entries} entries")
             if values.device != self.device:
                 raise ValueError(f"values is on {values.device} but the pattern is on {self.device}")
+        return self._holding(values)
+
+    def _holding(self, values: Tensor) -> "ShardedMatrix":
         other = object.__new__(ShardedMatrix)
         vars(other).update(vars(self), _values=values)
         return other
+
+    def _upcast(self, *, always: bool = False) -> "ShardedMatrix":
+        """Under autocast, or always, the matrix with half-precision values in float32."""
+        is_half = self.dtype in HALF_DTYPES and (always or is_autocast(self.device))
+        return self._holding(self._values.float()) if is_half else self
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """By `torch.matmul`'s rules, for this rank's rows of a dense x or a DTensor that is sharded by rows."""
@@ -105,12 +114,12 @@ class ShardedMatrix:
         refuse_capture(self.device, NEEDS_THE_HOST)
         with self._shard.ranks.together() as terms:
             axis, batch = -1 if getattr(x, "ndim", 1) == 1 else -2, self._values.shape[:-1]
-            local = self._own_rows_of("the dense operand", x, axis, allow_half=True)
-            dtype = common_dtype("the matrix", self._values, "the dense operand", local)
+            values, local = factors(self._values, self._own_rows_of("the dense operand", x, axis, allow_half=True))
+            dtype = common_dtype("the matrix", values, "the dense operand", local)
             columns = None if axis == -1 else local.shape[-1]
             fold = Fold(batch, broadcast_batches(batch, local.shape[:-2], "the operands"), columns)
             terms.update(self._terms("a product", "the dense operand", local, fold))
-        y = product(self._shard, folded_values(converted(self._values, dtype)), fold.dense(converted(local, dtype)))
+        y = product(self._shard, folded_values(converted(values, dtype)), fold.dense(converted(local, dtype)))
         return self._like(x, fold.unfold(y), fold)
 
     def _own_rows_of(self, name: str, operand: Any, axis: int, *, allow_half: bool = False) -> Tensor:
