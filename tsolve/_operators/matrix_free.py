@@ -225,7 +225,7 @@ class MatrixFreeOperator(SquareOperator):
         self._unscaled = form.product(params, like, adjoint=adjoint)
         self._apply, scale = normalised(self._unscaled, like)
         self.has_sound_rows = scale == 1 or bool(self(self._probe(0)).isfinite().all())
-        self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.has_sound_rows else None
+        self.scale = like.new_full((1,), scale, dtype=torch.float64) if self.has_sound_rows and scale != 1 else None
         if adjoint and self.has_sound_rows:
             forward, forward_scale = normalised(form.product(params, like, adjoint=False), like)
             if not self._is_adjoint_of(forward, scale / forward_scale):
@@ -258,9 +258,8 @@ class MatrixFreeOperator(SquareOperator):
     def residual(self, b: Tensor, x: Tensor | None, correction: Tensor | None = None) -> Residual:
         def products(x: Tensor) -> tuple[Tensor, Tensor]:
             # |A| is out of reach, but random signs on x stop the cancellation in A x almost as well.
-            scale = 1.0 if self.scale is None else self.scale
-            ax, bound = self._unscaled(x), self._unscaled(x * self._probe(1))
-            return widen(ax) * scale, widen(bound) * scale
+            ax, bound = widen(self._unscaled(x)), widen(self._unscaled(x * self._probe(1)))
+            return (ax, bound) if self.scale is None else (ax * self.scale, bound * self.scale)
 
         return residual_from(products, self.scale, b, x, correction)
 

@@ -274,7 +274,9 @@ def solve_in(A: Matrix, context: Context | Tensor, b: Any, x0: Any, on_failure: 
         stand_in, record = tracing.request(A, context, fold, on_failure, members, b, params)
         x, report = traced(differentiable_solve, stand_in, b, x0, params)
     else:
-        request = Request(context if isinstance(context, Context) else resolve(context), fold, on_failure)
+        context = context if isinstance(context, Context) else resolve(context)
+        is_recorded = not isinstance(A, LinearOperator) or is_transforming() or autograd.is_recorded(b, *params)
+        request = Request(context, fold, on_failure, may_have_adjoint=is_recorded)
         (x, report), record = differentiable_solve(request, b, x0, params), request.record
     if members != 1:
         x = unstacked(x, fold.tasks[0], shape[-1])

@@ -168,9 +168,9 @@ class CallSite:
 class Request:
     """One call of the user's. It lives as long as the autograd graph of that call's result."""
 
-    def __init__(self, context: Context, fold: Fold, on_failure: str) -> None:
+    def __init__(self, context: Context, fold: Fold, on_failure: str, *, may_have_adjoint: bool = True) -> None:
         self.context, self.form, self.fold, self._on_failure = context, context.form, fold, on_failure
-        self.record = Record()
+        self.record, self._may_have_adjoint = Record(), may_have_adjoint
         self._fingerprint: Any = None
         self._shortcut: Any = None
         self._captured: tuple[Setup, Tensor] | None = None
@@ -239,7 +239,7 @@ class Request:
             return self._capture(problem, adjoint, params)
 
         def work(setup: Setup) -> Result:
-            if not self.form.has_entries:
+            if self._may_have_adjoint and not self.form.has_entries:
                 if problem.role == "forward":
                     self._fingerprint = self.form.fingerprint(setup.params, problem.b)
                 elif self._fingerprint is not None:
