@@ -17,6 +17,7 @@ from problems import (
     tridiagonal,
 )
 from rectangular import full_rank, shapes
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from watching import Operations
 
 import tsolve
@@ -77,6 +78,14 @@ def test_a_function_may_work_in_place_and_return_the_same_buffer_each_time(metho
 
     operator = tsolve.LinearOperator(matvec, A.shape, hermitian=method != "bicgstab")
     x = tsolve.solve(operator, b, method=method, preconditioner=lambda r: buffer.copy_(r.div_(diagonal)))
+    assert_near(x, torch.linalg.solve(A.to_dense(), b), 1e-7)
+
+
+@methods
+def test_a_function_may_return_a_tensor_that_only_wraps_its_memory(method, device):
+    A = suited_to(method, 80, device=device)
+    operator = tsolve.LinearOperator(lambda x: AsyncCollectiveTensor(A @ x), A.shape, hermitian=method != "bicgstab")
+    x = tsolve.solve(operator, b := random_like(A, 80), method=method)
     assert_near(x, torch.linalg.solve(A.to_dense(), b), 1e-7)
 
 

@@ -1,6 +1,8 @@
 """On a GPU, the steps on a function of the user's are replayed as a graph, and otherwise come to the same result."""
 
+import gc
 import threading
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -116,15 +118,23 @@ def by_inner_solves(A):
     return lambda x: A @ solver.solve(A @ x)
 
 
+def by_inner_iterations(A):
+    inner = tsolve.LinearOperator(lambda x: A @ x + x, A.shape, hermitian=True)
+    return lambda x: A @ (inner @ tsolve.solve(inner, x, rtol=1e-13))
+
+
 NEED_THE_HOST = {
     "reads a number": lambda A: lambda x: A @ x if x.abs().max().item() else x,
     "goes through NumPy": lambda A: lambda x: torch.from_numpy(A.to_scipy() @ x.cpu().numpy()).cuda(),
     "waits for the device": lambda A: lambda x: (A @ x, torch.cuda.synchronize())[0],
     "selects by a mask": lambda A: lambda x: A @ x[x == x],
     "draws numbers": lambda A: lambda x: A @ x + 0 * torch.rand_like(x),
+    "pins memory": lambda A: lambda x: A @ x * torch.ones(1600).pin_memory().to("cuda", non_blocking=True),
+    "keeps a log": lambda A: lambda x, log=[]: (log.append(x.norm()), A @ x)[1],
     "calls CuPy": by_cupy,
     "calls autograd": by_an_old_graph,
     "solves": by_inner_solves,
+    "solves with an operator": by_inner_iterations,
 }
 
 
@@ -135,10 +145,43 @@ def test_a_function_that_needs_the_host_is_called_at_every_step_and_spoils_nothi
     assert_solves(A, x, b)
     assert not is_replayed or kind == "draws numbers"
     assert solve_counting(A.__matmul__, b)[1] and torch.rand(1000, device="cuda").std() > 0.2
+    assert torch.ones(1600).pin_memory().cuda().all()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         doubled = 2 * b
     graph.replay()
     assert torch.equal(doubled, b + b)
+
+
+def test_a_preconditioner_may_start_from_its_last_result(A):
+    b = random_like(A, 1600)
+    last = [torch.zeros_like(b)]
+
+    def smoother(r):
+        for _ in range(30):
+            last[0] = last[0] + (r - A @ last[0] - 8 * last[0]) / 12
+        return last[0]
+
+    x, info = tsolve.solve_ex(A, b, method="cg", preconditioner=(counted := Counted(smoother)))
+    assert counted.calls >= info.iterations > 20
+    assert_solves(A, x, b)
+
+
+def test_a_graph_keeps_no_matrix_beyond_its_solve():
+    def allocated_after(side):
+        entries = poisson(side).tocoo()
+        rows, cols, values = (torch.from_numpy(array).cuda() for array in (*entries.coords, entries.data))
+        A = tsolve.SparseMatrix(tsolve.Pattern(rows, cols, entries.shape), values)
+        assert solve_counting(A.__matmul__, values.new_ones(side**2))[1]
+        del rows, cols, values, A
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert allocated_after(40) >= allocated_after(200)
+
+
+def test_nothing_is_captured_in_a_pool_of_daemons(A):
+    with ThreadPool(1) as pool:
+        assert not pool.apply(solve_counting, (A.__matmul__, random_like(A, 1600)))[1]
 
 
 def test_nothing_is_captured_beside_another_thread(A):

@@ -311,8 +311,8 @@ SUMS_WIDTH) table of inner products over this process's rows."""
 MOST_PASSES, SUMS_WIDTH = 4, 5
 
 Recorder = Callable[[Callable[[], None], torch.device], Callable[[], None] | None]
-"""record(work, device) calls `work` without running its kernels. It returns a function that launches them, or None if
-they cannot be recorded."""
+"""record(work, device) runs `work` once, calls it again without running its kernels, and returns a function that
+launches those. If they cannot be recorded it returns None, and `work` may have run in part."""
 
 
 class DampedMatrix(NamedTuple):

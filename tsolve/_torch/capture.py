@@ -17,20 +17,24 @@ def refuse_capture(device: torch.device, reason: str) -> None:
         raise RuntimeError(f"tsolve cannot record this in a CUDA graph: {reason}.")
 
 
-_is_recording_steps = ContextVar("is_recording_steps", default=False)
+_owners: ContextVar[list[object] | None] = ContextVar("owners", default=None)
+
+owners_for_steps = _owners.get
+"""Inside `recording_steps`, its list. Otherwise None."""
 
 
 @contextmanager
-def recording_steps() -> Iterator[None]:
-    """In this block, the capture is tsolve's own, of the steps of a solve that calls a function of the user's."""
-    token = _is_recording_steps.set(True)
+def recording_steps() -> Iterator[list[object]]:
+    """In this block, a capture is tsolve's own, of the steps of a solve that calls a function of the user's. The list
+    collects the owners of the memory that the graph uses."""
+    token = _owners.set(owners := list[object]())
     try:
-        yield
+        yield owners
     finally:
-        _is_recording_steps.reset(token)
+        _owners.reset(token)
 
 
 def refuse_inner_solve() -> None:
     """A captured solve factors anew each time, and cannot raise or fall back. Only the user may choose that."""
-    if _is_recording_steps.get():
+    if owners_for_steps() is not None:
         raise RuntimeError("a solve inside the steps of another is not recorded")

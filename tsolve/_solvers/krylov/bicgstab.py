@@ -46,14 +46,14 @@ class BiCGSTAB(Krylov):
         def step(parity: int) -> None:
             y = run.apply(M, p, keep=True)
             run.inner_products(shadow, v := run.apply(A, y, keep=True))
-            run(Pass.BICGSTAB_FIRST_HALF, y, v, x, r)
+            run.queue(Pass.BICGSTAB_FIRST_HALF, y, v, x, r)
             z = run.apply(M, r, keep=True)
             run.inner_products(t := run.apply(A, z), r)
-            run(Pass.BICGSTAB_SECOND_HALF, z, t, shadow, x, r)
+            run.queue(Pass.BICGSTAB_SECOND_HALF, z, t, shadow, x, r)
             run.reduce()
-            run(Pass.BICGSTAB_DIRECTION, r, v, p)
+            run.queue(Pass.BICGSTAB_DIRECTION, r, v, p)
 
         p = run.new_vector()
         run.inner_products(r, shadow)
-        run(Pass.BICGSTAB_DIRECTION, r, r, p)
+        run.queue(Pass.BICGSTAB_DIRECTION, r, r, p)
         return step

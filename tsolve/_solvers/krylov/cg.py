@@ -43,11 +43,11 @@ class CG(Krylov):
     def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
         def new_direction(*, have_squares: bool) -> None:
             run.inner_products(r, z := run.apply(M, r), have_squares=have_squares)
-            run(Pass.CG_DIRECTION, z, p)
+            run.queue(Pass.CG_DIRECTION, z, p)
 
         def step(parity: int) -> None:
             run.inner_products(p, s := run.apply(A, p))
-            run(Pass.CG_STEP, p, s, x, r)
+            run.queue(Pass.CG_STEP, p, s, x, r)
             del s
             new_direction(have_squares=True)
 

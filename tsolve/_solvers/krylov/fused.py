@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels import kernels_for, plain, resolved
-from ..._kernels.interface import SUMS_WIDTH, Pass
+from ..._kernels.interface import MOST_PASSES, SUMS_WIDTH, Pass
 from ..._operators.functions import LinearMap, OnEachTask, identity
 from ..._operators.ranks import ALONE, Ranks
 
@@ -37,7 +37,9 @@ class Passes:
         self.written.append(torch.zeros_like(self.r))
         return self.written[-1]
 
-    def __call__(self, code: Pass, *vectors: Tensor) -> None:
+    def queue(self, code: Pass, *vectors: Tensor) -> None:
+        if len(self._queue) == MOST_PASSES:
+            self.flush()
         self._queue.append((code, vectors))
 
     def flush(self) -> None:
@@ -58,11 +60,13 @@ class Passes:
             self.flush()
             return resolved(linear_map(vectors))
         # The function's own copy is made with the other passes, which saves a launch.
-        self(Pass.COPY, vectors, argument := torch.empty_like(self._one_vector))
+        self.queue(Pass.COPY, vectors, argument := torch.empty_like(self._one_vector))
         self.flush()
         image = plain(linear_map.on_own_vector(argument))
+        if type(image) is not Tensor:  # A subclass may only wrap its memory.
+            image = torch.empty_like(self._one_vector).copy_(image)
         if keep:
-            self(Pass.COPY, image, image := torch.empty_like(self.r))
+            self.queue(Pass.COPY, image, image := torch.empty_like(self.r))
         return image
 
     def reduce(self) -> None:
@@ -74,5 +78,5 @@ class Passes:
     def inner_products(self, a: Tensor, b: Tensor, *, have_squares: bool = False) -> None:
         """aᴴb and aᴴa, over all ranks. `have_squares` says that the last pass left them for the case that b is a."""
         if not (have_squares and b is a):
-            self(Pass.INNER_PRODUCTS, a, b)
+            self.queue(Pass.INNER_PRODUCTS, a, b)
         self.reduce()

@@ -66,13 +66,13 @@ class MINRES(Krylov):
     def fused_step(self, A: LinearMap, M: LinearMap, x: Tensor, r: Tensor, shadow: Tensor, run: Passes) -> Step:
         def step(parity: int) -> None:
             u, next_u, w, next_w = us[parity], us[1 - parity], ws[parity], ws[1 - parity]
-            run(Pass.MINRES_RECUR, v, run.apply(A, v), next_u)
+            run.queue(Pass.MINRES_RECUR, v, run.apply(A, v), next_u)
             run.reduce()
-            run(Pass.MINRES_ORTHOGONALISE, u, r, next_u)
+            run.queue(Pass.MINRES_ORTHOGONALISE, u, r, next_u)
             run.inner_products(next_u, z := run.apply(M, next_u), have_squares=True)
-            run(Pass.MINRES_REFLECT, next_u, z, v, w, next_w, x, r)
+            run.queue(Pass.MINRES_REFLECT, next_u, z, v, w, next_w, x, r)
 
         us, ws = (run.new_vector().copy_(r), run.new_vector()), (run.new_vector(), run.new_vector())
         run.inner_products(r, z := run.apply(M, r))
-        run(Pass.MINRES_START, z, v := run.new_vector())
+        run.queue(Pass.MINRES_START, z, v := run.new_vector())
         return step

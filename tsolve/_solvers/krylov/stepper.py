@@ -30,7 +30,7 @@ class Stepper:
         self._replay: Callable[[], None] | None = None
 
     def advance(self, count: int, finished: Mask | None) -> None:
-        """As `Loop.advance`. Steps beyond a task's last leave it as it is."""
+        """As `Loop.advance`. Steps beyond a task's last leave it as it is, so `finished` is not needed."""
         last, interval = min(self._taken + count, self._budget), POLL_INTERVAL if self._kernels.IS_ASYNCHRONOUS else 1
         while self._taken < last:
             if self._may_record and min(self._taken, last - self._taken) >= _STEPS_FOR_A_GRAPH:
@@ -38,7 +38,8 @@ class Stepper:
             if self._replay is None:
                 self._take(min(interval, last - self._taken))
             else:
-                for _ in range(0, min(max(interval, self._taken // 2), _MOST_REPLAYED, last - self._taken), 2):
+                steps = min(max(interval, self._taken // 2), _MOST_REPLAYED, last - self._taken)
+                for _ in range(0, steps, 2):
                     self._replay()
                     self._taken += 2
             if RUNNING not in self._kernels.read(self._passes.state)[0][..., STATUS]:
@@ -64,18 +65,16 @@ class Stepper:
             self._passes.flush()
 
         assert self._kernels.RECORD is not None
-        if (replay := self._kernels.RECORD(two_steps, state.device)) is None:
-            self._passes.discard()
-            return None
         before = [tensor.clone() for tensor in written]
-        two_steps()
-        expected = state.clone()
-        _copy(written, before)
-        replay()
-        replayed, by_host = self._kernels.read(state, expected)
-        if np.allclose(replayed, by_host, rtol=rounding_allowance(written[0].dtype), atol=0, equal_nan=True):
-            self._taken += 2
-            return replay
+        if (replay := self._kernels.RECORD(two_steps, state.device)) is not None:
+            expected = state.clone()
+            _copy(written, before)
+            replay()
+            replayed, by_host = self._kernels.read(state, expected)
+            if np.allclose(replayed, by_host, rtol=rounding_allowance(written[0].dtype), atol=0, equal_nan=True):
+                self._taken += 2
+                return replay
+        self._passes.discard()
         _copy(written, before)
         return None
 

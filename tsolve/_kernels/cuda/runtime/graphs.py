@@ -13,6 +13,7 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 
 import torch
 
+from ...._torch.capture import owners_for_steps
 from ...._torch.shortcuts import current_device, current_stream
 from .driver import check, context_of, library
 
@@ -37,6 +38,8 @@ def keep_for_replay(owner: object) -> None:
     """What earlier graphs used is released at the next capture after their end."""
     if not torch.cuda.is_current_stream_capturing():
         return
+    if (owners := owners_for_steps()) is not None:
+        return owners.append(owner)
     device, number, graph = current_device(), c_uint64(), c_void_p()
     with _graphs_lock, context_of(device) as driver:
         stream = c_void_p(current_stream(device))

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ...._torch.capture import owners_for_steps
 from ...._torch.internals import outside_transforms
 from ...._torch.shortcuts import current_device, current_stream
 from .compiler import FLAT_THREADS, Program, machine_code
@@ -223,6 +224,8 @@ def in_use(*tensors: Tensor) -> None:
     stream = current_stream(tensors[0].get_device())
     if stream:  # The default stream cannot be captured.
         keep_for_replay(tensors)
+        if owners_for_steps() is not None:  # Such a graph runs on the stream of the solve's earlier steps.
+            return
     for tensor in tensors:
         if stream not in (known := getattr(tensor, _STREAMS, ())):
             with outside_transforms():
