@@ -11,13 +11,16 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
+# These files decide how every kernel is compiled.
+_COMPILER = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("numba_*.py"))))).digest()
+
 
 class _OneFileEach(IndexDataCacheFile):
     """Numba numbers a function's files in a shared index. Two processes that compile it for different types at the same
     time pick the same number, and one of the types then finds the other's code. So name each file by what it holds."""
 
     def _name(self, key: Any) -> str:
-        digest = hashlib.sha256(repr((key, numba.__version__)).encode()).digest()
+        digest = hashlib.sha256(repr((key, numba.__version__, _COMPILER)).encode()).digest()
         return self._data_name(int.from_bytes(digest[:12]))
 
     def _dump(self, content: Any) -> bytes:
