@@ -9,7 +9,7 @@ import numba
 import numpy as np
 
 from ..numba_cache import cached
-from ..numba_pipeline import KERNEL, SUBROUTINE
+from ..numba_pipeline import GRAPH_KERNEL, SUBROUTINE
 
 NONE = -1
 """In place of an index."""
@@ -17,7 +17,7 @@ NONE = -1
 variable: Callable[[int], int] = cast(Any, np.int64)
 """For a constant argument, since Numba would compile a function again for each literal that it is called with."""
 
-OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
 jit = numba.njit(**SUBROUTINE, **OPTIONS)
 inline = numba.njit(forceinline=True, **SUBROUTINE, **OPTIONS)
@@ -31,6 +31,6 @@ def digest_for(function: Callable[..., Any]) -> str:
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that Python calls."""
+    """A function of the analysis that Python calls."""
     function.__qualname__ = f"{function.__name__}_{digest_for(function)}"
-    return cached(numba.njit(nogil=True, **KERNEL, **OPTIONS)(function))
+    return cached(numba.njit(nogil=True, **GRAPH_KERNEL, **OPTIONS)(function))

@@ -23,6 +23,9 @@ _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "NT")
 # Up to this many multiply-adds, a product is faster without BLAS.
 _SMALL = 500_000
 
+at = np.uint64
+"""An unsigned index, which spares an access the test for a negative one and lets its loop be vectorised."""
+
 
 @functools.cache
 def gemm_for(dtype: np.dtype[Any]) -> int:
@@ -46,12 +49,6 @@ def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
         builder.call(builder.inttoptr(values[0], routine.as_pointer()), pointers)
 
     return types.void(address, arguments), generate
-
-
-@inline
-def at(position: int) -> np.uint64:
-    """Unsigned, which spares an access the test for a negative index and lets its loop be vectorised."""
-    return np.uint64(position)
 
 
 @inline
