@@ -27,7 +27,7 @@ _BUFFER_WIDTH = 8 * _TERM_WIDTH
 # Kernels allocate nothing, so reference counts, which threads would contend for, are off. Unless a
 # function is "in order" the compiler may regroup its arithmetic, which lets it vectorise sums but could
 # undo a scaling that guards against overflow. NaN and Inf always keep their meaning.
-_OPTIONS = SUBROUTINE | {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = SUBROUTINE | {"error_model": "numpy"}
 jit = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)
 jit_in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
 inline = numba.njit(fastmath={"contract", "reassoc"}, forceinline=True, **_OPTIONS)
