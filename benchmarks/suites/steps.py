@@ -65,7 +65,7 @@ def _matrix_free(bench: Bench, case: str, side: int, steps: int) -> None:
 def _lsmr(bench: Bench, case: str, steps: int) -> None:
     square = laplacian("wide", torch.float64, "cpu").matrix().to_scipy()
     matrix = sp.vstack((square, sp.eye_array(square.shape[1]))).tocsr()
-    A, b = tsolve.as_sparse(matrix), np.random.default_rng(0).standard_normal(matrix.shape[0])
+    A, b = tsolve.as_sparse(matrix).to(bench.device), np.random.default_rng(0).standard_normal(matrix.shape[0])
     side = torch.from_numpy(b).to(bench.device)
 
     def by_scipy() -> Tensor:
