@@ -311,6 +311,12 @@ def test_lobpcg_takes_over_where_the_factors_do_not_fit(monkeypatch):
     assert float((gradient * direction).sum()) == pytest.approx(float(slope), 1e-4)
 
 
+def test_a_third_of_a_spectrum_of_over_a_thousand(device):
+    A = gallery.poisson((33, 32), torch.rand(33, 32, dtype=DOUBLE) + 1).to(device)
+    values = tsolve.eigsh(A, 350).eigenvalues
+    torch.testing.assert_close(values, torch.linalg.eigvalsh(A.to_dense())[:350])
+
+
 POSITIVE_DEFINITE = "apache1 shallow_water1 Dubcova1 bcsstk25 bcsstk38 ex15 s3rmt3m3 bcsstk15 1138_bus gr_30_30".split()  # noqa: SIM905
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .dense import eigh
 from .pencil import NOT_DEFINITE, Pencil, new_block
 
 _MOST_PASSES = 8
@@ -75,7 +76,7 @@ def orthonormalised(pencil: Pencil, W: Tensor, V: Tensor, first: int = 0) -> tup
             W, R = _renewed(pencil, W, R, is_lost)
             continue
         norms = squares.sqrt()
-        spectrum, U = torch.linalg.eigh(gram / norms / norms[:, None])
+        spectrum, U = eigh(gram / norms / norms[:, None])
         if spectrum[0] < -(pencil.eps**0.5):
             raise ValueError(NOT_DEFINITE)
         roots = spectrum.clamp(min=pencil.eps).sqrt()
@@ -95,7 +96,7 @@ def whole_space(pencil: Pencil) -> Tensor:
 def rayleigh_ritz(pencil: Pencil, X: Tensor) -> tuple[Tensor, Tensor]:
     """The best pairs in the span of a nearly orthonormal X, in ascending order."""
     mass, stiffness = torch.stack((X.mH @ pencil.mass(X), X.mH @ (pencil.A @ X))).cpu()
-    squares, U = torch.linalg.eigh(mass)
+    squares, U = eigh(mass)
     normaliser = U * squares.clamp(min=pencil.eps).rsqrt()
-    values, vectors = torch.linalg.eigh(normaliser.mH @ stiffness @ normaliser)
+    values, vectors = eigh(normaliser.mH @ stiffness @ normaliser)
     return values.to(X.device), torch.mm(X, (normaliser @ vectors).to(X.device), out=new_block(X))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .basis import combined, orthonormalised, whole_space
+from .dense import eigh
 from .inverse import Inverse
 from .pencil import Pencil, new_block
 
@@ -52,7 +53,7 @@ class Lanczos:
         self.size, self._coupled_from = end, start
 
     def ritz_pairs(self) -> RitzPairs:
-        thetas, vectors = torch.linalg.eigh(self._projection[: self.size, : self.size], "U")
+        thetas, vectors = eigh(self._projection[: self.size, : self.size], "U")
         order = thetas.abs().argsort(descending=True)
         thetas, vectors = thetas[order], vectors[:, order]
         residuals = torch.linalg.vector_norm(self._coupling @ vectors[-self._coupling.shape[1] :], dim=0)

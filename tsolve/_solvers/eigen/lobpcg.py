@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._kernels.interface import Status
 from . import complement
 from .basis import orthonormalised, rayleigh_ritz, whole_space
+from .dense import eigh
 from .goal import Goal, Pairs, count_up_to_gap
 from .pencil import Pencil, column_norms, unit_columns
 
@@ -121,7 +122,7 @@ def _verdict(pencil: Pencil, goal: Goal, excess: float, residuals: Tensor) -> St
 
 def _best_in(S: Tensor, AS: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """λ, X, A X, P and A P. P spans what the new X lacks of the old, which is S's first columns."""
-    values, C = torch.linalg.eigh((S.mH @ AS).cpu())
+    values, C = eigh((S.mH @ AS).cpu())
     others = C[:, width:]
     combinations = torch.cat((C[:, :width], others @ torch.linalg.qr(others[:width].mH).Q), 1).to(S.device)
     (X, P), (AX, AP) = ((each @ combinations).tensor_split([width], 1) for each in (S, AS))
