@@ -197,7 +197,7 @@ def test_a_chain_becomes_a_graph_only_if_the_driver_can_make_one(is_recent, monk
     kernel = SimpleNamespace(start=lambda *_: events.append("first"), start_early=lambda *_: events.append("second"))
     monkeypatch.setattr(chains, "library", lambda: library)
     monkeypatch.setattr(chains, "is_capturing", lambda device: False)
-    monkeypatch.setattr(chains, "_Graph", lambda *_: SimpleNamespace(launch=lambda: events.append("graph")))
+    monkeypatch.setattr(chains, "_graph_of", lambda *_: SimpleNamespace(launch=lambda: events.append("graph")))
     chain = chains.Chain(GPU)
     for _ in range(4):
         chain.launch("the same arguments", lambda: iter([(kernel, 1, 32, 0, 0)] * 2))
