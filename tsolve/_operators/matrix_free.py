@@ -14,7 +14,7 @@ from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices.validation import check_shape
 from .._sparse.operands import check_dense
-from .._torch.autocast import HALF_DTYPES, is_autocast, upcast, without_autocast
+from .._torch.autocast import upcast, without_autocast
 from .._torch.autograd import is_batched_gradient, is_differentiated, on_each_slice
 from .._torch.capture import refuse_capture
 from .._torch.compile import Expression, later
@@ -86,9 +86,9 @@ class LinearOperator:
 
     def _upcast(self, *, always: bool = False) -> "LinearOperator":
         """Under autocast, or always, the operator with its half-precision params in float32."""
-        if not any(param.dtype in HALF_DTYPES and (always or is_autocast(param.device)) for param in self._params):
+        params = [upcast(param, always=always) for param in self._params]
+        if all(new.dtype == old.dtype for new, old in zip(params, self._params, strict=True)):
             return self
-        params = [param.float() if param.dtype in HALF_DTYPES else param for param in self._params]
         return LinearOperator(self._matvec, self._shape, params, self._hermitian, self._rmatvec)
 
     def _working_dtype(self, b: Tensor) -> torch.dtype:

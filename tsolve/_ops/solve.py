@@ -275,8 +275,9 @@ def solve_in(A: Matrix, context: Context | Tensor, b: Any, x0: Any, on_failure: 
         x, report = traced(differentiable_solve, stand_in, b, x0, params)
     else:
         context = context if isinstance(context, Context) else resolve(context)
-        is_recorded = not isinstance(A, LinearOperator) or is_transforming() or autograd.is_recorded(b, *params)
-        request = Request(context, fold, on_failure, may_have_adjoint=is_recorded)
+        # Only an operator needs the answer: without an adjoint, its matvec need not be checked for later changes.
+        may_have_adjoint = not isinstance(A, LinearOperator) or is_transforming() or autograd.is_recorded(b, *params)
+        request = Request(context, fold, on_failure, may_have_adjoint=may_have_adjoint)
         (x, report), record = differentiable_solve(request, b, x0, params), request.record
     if members != 1:
         x = unstacked(x, fold.tasks[0], shape[-1])

@@ -17,10 +17,10 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
 
 
-def upcast(operand: Any) -> Any:
-    """Under autocast, a half-precision tensor in float32. Anything else is returned as it is."""
+def upcast(operand: Any, *, always: bool = False) -> Any:
+    """Under autocast, or always, a half-precision tensor in float32. Anything else is returned as it is."""
     is_half = isinstance(operand, Tensor) and operand.dtype in HALF_DTYPES
-    return operand.float() if is_half and is_autocast(operand.device) else operand
+    return operand.float() if is_half and (always or is_autocast(operand.device)) else operand
 
 
 def factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

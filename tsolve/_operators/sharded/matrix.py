@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._sparse.matrix import SparseMatrix, as_sparse
 from ..._sparse.operands import Fold, broadcast_batches, check_dense, common_dtype, converted, folded_values
 from ..._sparse.products import product
-from ..._torch.autocast import HALF_DTYPES, factors, is_autocast
+from ..._torch.autocast import factors, upcast
 from ..._torch.autograd import has_tangent
 from ..._torch.capture import refuse_capture
 from ..._torch.compile import eagerly
@@ -104,8 +104,8 @@ class ShardedMatrix:
 
     def _upcast(self, *, always: bool = False) -> "ShardedMatrix":
         """Under autocast, or always, the matrix with half-precision values in float32."""
-        is_half = self.dtype in HALF_DTYPES and (always or is_autocast(self.device))
-        return self._holding(self._values.float()) if is_half else self
+        values = upcast(self._values, always=always)
+        return self if values is self._values else self._holding(values)
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """By `torch.matmul`'s rules, for this rank's rows of a dense x or a DTensor that is sharded by rows."""
