@@ -11,6 +11,10 @@ import argparse
 import os
 
 import torch
+
+# An optimiser would import this later, and it would then hold on to the process group. Gloo's threads would outlive
+# `destroy_process_group`, and could abort the process as it exits.
+import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor
 
