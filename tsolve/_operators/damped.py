@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._kernels import plain, resolved
 from .._kernels.indexing import expand_starts
-from .._kernels.interface import MAX_EXPONENT, DampedMatrix, Lsmr
-from .._kernels.portable import widen
+from .._kernels.interface import DampedMatrix, Lsmr
+from .._kernels.portable.residuals import unit_of, widen
 from .._kernels.probes import probe
 from .._kernels.readback import Reader
 from .._sparse.indices.structure import Orientation, Structure
@@ -67,12 +67,6 @@ class Layout(NamedTuple):
     def without_damp(self, params: Sequence[Any]) -> Sequence[Any]:
         """A's params. If there is a damp, it follows them, as (systems, members)."""
         return params[:-1] if self.is_damped else params
-
-
-def unit_for(magnitude: Tensor) -> Tensor:
-    """The power of two that brings a magnitude to between 1/2 and 1."""
-    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
-    return torch.exp2(-exponent.double())
 
 
 def _stored_product(orientation: Orientation, in_order: Tensor, width: int) -> LinearMap:
@@ -140,7 +134,9 @@ class DampedOperator(Operator):
             image = form.product(magnitudes, magnitudes.new_ones(len(magnitudes), form.shape[1], 1))
         self.row_sizes = image.abs().view(-1, 1, layout.height)
         """Of A. They show where it is not finite."""
-        self.scale = unit_for(self.row_sizes.amax(-1, keepdim=True).maximum(self.damp.abs()))
+        self.given_size = self.row_sizes.amax(-1, keepdim=True).maximum(self.damp.abs())
+        """About the norm of M before it is scaled. It is finite if A and the damp are."""
+        self.scale = unit_of(self.given_size)
         self.damp = self.damp * self.scale
 
         products: Sequence[LinearMap]

@@ -24,9 +24,10 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def unit_of(magnitude: Tensor) -> Tensor:
-    """The power of two that brings a float64 magnitude to between 1/2 and 1."""
-    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent.clamp(-MAX_EXPONENT, MAX_EXPONENT)
-    return ((1023 - exponent.long()) << 52).view(torch.float64)  # By its bits, since `ldexp` calls the slow `pow`.
+    """The float64 power of two that brings a magnitude to between 1/2 and 1. It is 1 for zero, Inf and NaN."""
+    magnitude = magnitude.detach().double()
+    unit = torch.frexp(magnitude).mantissa / magnitude  # This is exact, and `ldexp` would call the slow `pow`.
+    return unit.nan_to_num(1).clamp(2.0**-MAX_EXPONENT, 2.0**MAX_EXPONENT)
 
 
 def residual_from(
@@ -37,21 +38,26 @@ def residual_from(
     correction: Tensor | None,
     *,
     n: int | None = None,
-    total: Reduction = lambda terms: terms,
+    total: Reduction | None = None,
 ) -> Residual:
     """The products are those of A times `scale`."""
-    unit = unit_of(total(widen(b).abs().div_(n or b.shape[-1]).sum(-1, keepdim=True)))
+    mean = widen(b).abs().div_(n or b.shape[-1]).sum(-1, keepdim=True)
+    unit = unit_of(mean if total is None else total(mean))
     x_unit = unit if scale is None else unit / scale[:, None, None]
     if correction is not None:
         step = widen(correction) / x_unit
         x = (step if x is None else step.add_(x)).to(b.dtype)
-    ax, bound = (None, torch.zeros_like(unit)) if x is None else products(x)
-    r = widen(b) * unit
-    b_norm, product_norm = (vector_norm(vector, dim=-1) for vector in (r, bound.mul_(x_unit)))
-    r_norm = b_norm if ax is None else vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
-    norms = total(torch.stack([b_norm, r_norm, product_norm]).square()).sqrt()
-    x = torch.zeros_like(b) if x is None else x
-    return Residual(x, r.to(b.dtype), torch.cat([unit.squeeze(-1)[None], norms]))
+    b_norm = vector_norm(r := widen(b) * unit, dim=-1)
+    if x is None:
+        x, r_norm, product_norm = torch.zeros_like(b), b_norm, torch.zeros_like(b_norm)
+    else:
+        ax, bound = products(x)
+        r_norm = vector_norm(r.addcmul_(ax, x_unit, value=-1), dim=-1)
+        product_norm = vector_norm(bound.mul_(x_unit), dim=-1)
+    norms = torch.stack((unit.squeeze(-1), b_norm, r_norm, product_norm))
+    if total is not None:
+        norms[1:] = total(norms[1:].square()).sqrt()
+    return Residual(x, r.to(b.dtype), norms)
 
 
 def equilibrated_residual_from(

@@ -102,11 +102,7 @@ class NormalEquations:
         M⁺b is the x for g = 0, and M⁺ᴴg is the r for b = 0. r is an unknown of its own, so that in a heavy row it does
         not keep the rounding errors of b − M x.
         """
-        tasks = b.shape[:2]
-        if not b.any():
-            none = np.zeros(tasks, np.int64)
-            return Fit(b.new_zeros(*tasks, M.shape[not adjoint]), b, none, none, np.zeros(tasks))
-        side, g = (0, b) if adjoint else (b, 0)
+        tasks, (side, g) = b.shape[:2], (0, b) if adjoint else (b, 0)
         x = self._solve(-b if adjoint else M.adjoint_product(b))
         r, error, passes = side - M(x), np.full(tasks, np.inf), 1
         while True:

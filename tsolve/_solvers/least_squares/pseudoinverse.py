@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._kernels.interface import FIRST_FAILURE, Counts, Mask, Reals, Status
-from ..._kernels.portable import widen
+from ..._kernels.portable.residuals import unit_of, widen
 from ..._kernels.probes import probe
-from ..._operators.damped import DampedOperator, unit_for
+from ..._operators.damped import DampedOperator
 from ..goal import highest_floor
 from ..options import Options
 from .elimination import Elimination
@@ -40,6 +40,11 @@ class Fit(NamedTuple):
     iterations: Counts
     error: Reals
 
+    @classmethod
+    def of_zero(cls, b: Tensor, shape_of_x: torch.Size) -> "Fit":
+        status, iterations = np.zeros((2, *(tasks := b.shape[:2])), np.int64)
+        return cls(b.new_zeros(shape_of_x), b, status, iterations, np.zeros(tasks))
+
 
 class Pseudoinverse:
     """It lives as long as M's values, and so serves the derivatives too. It keeps no reference to M."""
@@ -55,13 +60,17 @@ class Pseudoinverse:
 
     def apply(self, M: DampedOperator, b: Tensor, *, adjoint: bool, exact_residual: bool = False) -> Fit:
         """M⁺b or M⁺ᴴb. With `exact_residual`, that of each row is accurate in the row's own units."""
-        scaling = self._scaling
         # These elements of b do not affect x, so they must not affect its tolerance.
-        idle = b * scaling.is_empty[adjoint]
-        b = b - idle
+        if (is_idle := self._scaling.is_empty.get(adjoint)) is None:
+            return self._apply(M, b, adjoint, exact_residual)
+        fit = self._apply(M, b.masked_fill(is_idle, 0), adjoint, exact_residual)
+        return fit._replace(r=b.where(is_idle, fit.r))
+
+    def _apply(self, M: DampedOperator, b: Tensor, adjoint: bool, exact_residual: bool) -> Fit:
+        scaling = self._scaling
         if not (scaling.is_uneven.any() and b.any()):
             run = by_lsmr(M, b, self._options, adjoint=adjoint)
-            return Fit(run.x, run.r + idle, run.status, run.iterations, run.error)
+            return Fit(run.x, run.r, run.status, run.iterations, run.error)
 
         fit, (height, width) = self._by_scaled_lsmr(M, b, adjoint, exact_residual), M.shape
         if self._may_eliminate and height * width**2 <= _MOST_WORK and len(b) * height * width <= _MOST_ENTRIES:
@@ -71,13 +80,13 @@ class Pseudoinverse:
             self._eliminate(M, [system for system in systems if system not in self._eliminations])
             for system in systems:
                 self._improve(M, fit, b, system, adjoint=adjoint)
-        return fit._replace(r=fit.r + idle)
+        return fit
 
     def _by_scaled_lsmr(self, M: DampedOperator, b: Tensor, adjoint: bool, exact_residual: bool) -> Fit:
         scaling, D = self._scaling, self._scaling.factors
         MD, side = M.with_scaled_columns(D), D * b if adjoint else b
         is_skipped: Mask = ((scaling.status > 0) | self._is_direct) & b.any(-1).cpu().numpy()
-        unit = where(scaling.is_uneven, unit_for(side.abs().amax(-1, keepdim=True)), 1)
+        unit = where(scaling.is_uneven, unit_of(side.abs().amax(-1, keepdim=True)), 1)
         side = where(~is_skipped, side * unit, 0)
         run = by_lsmr(MD, side, self._options, scaling.prior, scaling.units[adjoint], adjoint=adjoint)
 

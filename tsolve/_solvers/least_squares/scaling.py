@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
+from ..._kernels.portable.residuals import unit_of
 from ..._kernels.probes import probe
-from ..._operators.damped import DampedOperator, unit_for
+from ..._operators.damped import DampedOperator
 from ..options import Options
 from .error_bound import ErrorBound, Prior, Units, by_lsmr, where
 from .lsmr import Spectrum
@@ -57,7 +58,7 @@ def _screen(M: DampedOperator, spread: float, *, of_rows: bool) -> tuple[Mask, T
 
 def _inverse(sizes: Tensor) -> Tensor:
     """As powers of two. It is zero for a row or column of zeros."""
-    return unit_for(sizes) * (sizes > 0)
+    return unit_of(sizes) * (sizes > 0)
 
 
 def _weights(applies: Mask, sizes: Tensor) -> Tensor:
@@ -78,8 +79,8 @@ class Scaling:
         self.factors, self.prior = ones, Prior()
         self.units = {False: Units(), True: Units()}
         """For the solution of the scaled problem, by whether that is the one with Mᴴ."""
-        self.is_empty: dict[bool, Tensor | bool] = {False: False, True: False}
-        """Masks of the rows of zeros, by whether they are those of Mᴴ."""
+        self.is_empty: dict[bool, Tensor] = {}
+        """Masks of the rows of zeros, by whether they are those of Mᴴ. A fixed budget needs none."""
         self.is_uneven = none
         """Whether the rows or columns differ enough in size to need any of this."""
         self.status, self.iterations = np.zeros((2, *none.shape), np.int64)

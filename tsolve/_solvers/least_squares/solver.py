@@ -17,14 +17,16 @@ from torch import Tensor
 
 from ..._kernels import plain
 from ..._kernels.interface import FIRST_FAILURE, Mask, Reals, Status
-from ..._kernels.portable import widen
-from ..._operators.damped import DampedOperator, unit_for
+from ..._kernels.portable.residuals import unit_of, widen
+from ..._operators.damped import DampedOperator
 from ..._operators.protocol import Form
 from ..info import Record
 from ..messages import CHECK_THE_CODE, RIGHT_HAND_SIDES, non_finite_vector
 from ..options import Options
 from ..protocol import LinearSolver, Problem, Result, Task, table_of
+from .error_bound import where
 from .lsmr import LSMR
+from .pseudoinverse import Fit
 from .routes import Routes
 
 _BETTER_CONDITION = "raise damp, or bring the weights of A's rows and columns closer together"
@@ -45,9 +47,17 @@ _CAUSES = {
 }
 
 
+def _largest(vectors: Tensor) -> Tensor:
+    return vectors.abs().amax(-1, keepdim=True)
+
+
+def _only(is_kept: Mask, vectors: Tensor, filler: float) -> Tensor:
+    return vectors if is_kept.all() else where(is_kept, vectors, filler)
+
+
 def _leaves_range(rounded: Tensor, exact: Tensor) -> Mask:
-    size = rounded.abs().amax(-1)
-    return (size.isinf() | ((size < torch.finfo(size.dtype).tiny) & (exact != 0).any(-1))).cpu().numpy()
+    size, exact_size = torch.stack((_largest(rounded), _largest(exact))).cpu().numpy()[..., 0]
+    return np.isinf(size) | ((size < torch.finfo(rounded.dtype).tiny) & (exact_size != 0))
 
 
 class AugmentedSolver(LinearSolver):
@@ -64,22 +74,25 @@ class AugmentedSolver(LinearSolver):
 
     def solve(self, state: Routes, problem: Problem) -> Result:
         M, b, options = problem.A, plain(problem.b), self._options
-        unit = unit_for(widen(b).abs().amax(-1, keepdim=True))
-        is_finite = M.row_sizes.isfinite().all(-1, keepdim=True) & M.damp.isfinite()
-        is_finite = is_finite & b.isfinite().all(-1, keepdim=True)
-        f, g = torch.where(is_finite, widen(b) * unit, 0).split(M.shape, -1)
-        fits = [state.apply(M, f, adjoint=False, exact_residual=self._whole), state.apply(M, g, adjoint=True)]
+        of_f, of_g = map(_largest, widen(b).split(M.shape, -1))
+        sizes = torch.stack((of_f, of_g, M.given_size.expand_as(of_f))).cpu().numpy()[..., 0]
+        is_finite, unit = np.isfinite(sizes).all(0), unit_of(of_f.maximum(of_g))
+        has_f, has_g = (size[is_finite].any() for size in sizes[:2])  # A forward solve has only one of them.
+        f, g = _only(is_finite, widen(b) * unit, 0).split(M.shape, -1)
+        fits = [
+            state.apply(M, f, adjoint=False, exact_residual=self._whole) if has_f else Fit.of_zero(f, g.shape),
+            state.apply(M, g, adjoint=True) if has_g else Fit.of_zero(g, f.shape),
+        ]
         upper, lower = fits[0].r + fits[1].x, fits[0].x
-        if self._whole:
-            is_sound = torch.from_numpy(fits[1].status[..., None] < FIRST_FAILURE).to(b.device)
-            fits.append(state.apply(M, fits[1].x.where(is_sound, 0), adjoint=False))
+        if self._whole and has_g:
+            fits.append(state.apply(M, _only(fits[1].status < FIRST_FAILURE, fits[1].x, 0), adjoint=False))
             lower = lower - fits[2].x
 
         exact = torch.cat((upper, lower), -1)
-        x = torch.where(is_finite, exact * (M.scale / unit), torch.nan).to(b.dtype)
+        x = _only(is_finite, exact * (M.scale / unit), torch.nan).to(b.dtype)
         table = np.max([(fit.status, fit.iterations, fit.error) for fit in fits], 0)
         table[0, (table[0] < FIRST_FAILURE) & _leaves_range(x, exact)] = Status.OUT_OF_RANGE
-        table[0, ~is_finite.squeeze(-1).cpu().numpy()] = Status.NON_FINITE
+        table[0, ~is_finite] = Status.NON_FINITE
         explain = partial(_explanation, problem, table)
         if problem.varies_params and (table[0] < FIRST_FAILURE).all() and not options.is_fixed_budget:
             rank = np.broadcast_to(state.test_rank(M), table.shape)
