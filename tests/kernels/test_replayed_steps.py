@@ -62,6 +62,18 @@ def test_a_replay_gives_the_same_bits(method, dtype, columns, options):
     assert is_replayed and not is_other_replayed and torch.equal(x, expected)
 
 
+def test_a_solve_that_is_nearly_done_is_not_recorded(A):
+    b, is_capturing = random_like(A, 1600), []
+
+    def matvec(x):
+        is_capturing.append(torch.cuda.is_current_stream_capturing())
+        return A @ x + 8 * x
+
+    x, info = tsolve.solve_ex(tsolve.LinearOperator(matvec, A.shape, hermitian=True), b, method="cg")
+    assert info.iterations > 8 and not any(is_capturing)
+    assert_near(x, torch.linalg.solve(A.to_dense() + 8 * torch.eye(1600, device="cuda"), b))
+
+
 @methods
 def test_a_preconditioner_of_triangular_solves_is_replayed(method):
     A = sparse(poisson(120), device="cuda")

@@ -25,5 +25,6 @@ def probe(like: Tensor, seed: int) -> Tensor:
     It draws on a generator of its own, so the user's random streams are not disturbed.
     """
     n = like.shape[-1]
-    period = kernels_for(like.device).upload(_period(seed)[:n], like.device).to(like.dtype)
-    return period.repeat(-(-n // _PERIOD))[:n]
+    period = kernels_for(like.device).upload(_period(seed)[:n], like.device)
+    repeated = period.new_empty(-(-n // _PERIOD), len(period), dtype=like.dtype).copy_(period)
+    return repeated.view(-1)[:n]

@@ -7,19 +7,28 @@ import numpy as np
 from torch import Tensor
 
 from ..._kernels import kernels_for
-from ..._kernels.interface import RUNNING, STATUS, Mask
+from ..._kernels.interface import ESTIMATE, RUNNING, STATUS, TOLERANCE, Mask, Reals
 from ..._operators.functions import rounding_allowance
 from .fused import Passes, Step
 from .monitor import POLL_INTERVAL
 
-# To record and check a graph takes about as long as this many steps, so a run gets one only if it is longer.
-_STEPS_FOR_A_GRAPH = 8
+# To record and check a graph takes about as long as this many steps, so a run gets one only if more seem to be left.
+_STEPS_FOR_A_GRAPH = 10
+
+# The first look at the state comes after this many steps, which give a rate of convergence.
+_FIRST_STEPS = 4
 
 # Replayed steps are cheap beside a look at the state. So the looks get rarer, down to one in this many steps.
 _MOST_REPLAYED = 64
 
 # On a longer vector a kernel outlasts its launch, so a graph would save nothing.
 _MOST_BYTES_FOR_A_GRAPH = 2**24
+
+
+def _is_far_from_done(state: Reals, taken: int) -> bool:
+    """Whether a task would outlast the recording of a graph, if its residual went on falling at its mean rate."""
+    estimate_then = state[..., ESTIMATE] ** (1 + _STEPS_FOR_A_GRAPH / taken)
+    return bool(((state[..., STATUS] == RUNNING) & (estimate_then > state[..., TOLERANCE])).any())
 
 
 class Stepper:
@@ -33,17 +42,18 @@ class Stepper:
         """As `Loop.advance`. Steps beyond a task's last leave it as it is, so `finished` is not needed."""
         last, interval = min(self._taken + count, self._budget), POLL_INTERVAL if self._kernels.IS_ASYNCHRONOUS else 1
         while self._taken < last:
-            if self._may_record and min(self._taken, last - self._taken) >= _STEPS_FOR_A_GRAPH:
-                self._may_record, self._replay = False, self._recorded()
             if self._replay is None:
-                self._take(min(interval, last - self._taken))
+                self._take(min(interval, max(_FIRST_STEPS, self._taken), last - self._taken))
             else:
                 steps = min(max(interval, self._taken // 2), _MOST_REPLAYED, last - self._taken)
                 for _ in range(0, steps, 2):
                     self._replay()
                     self._taken += 2
-            if RUNNING not in self._kernels.read(self._passes.state)[0][..., STATUS]:
+            (state,) = self._kernels.read(self._passes.state)
+            if RUNNING not in state[..., STATUS]:
                 return
+            if self._may_record and last - self._taken >= _STEPS_FOR_A_GRAPH and _is_far_from_done(state, self._taken):
+                self._may_record, self._replay = False, self._recorded()
 
     def _take(self, count: int) -> None:
         for _ in range(count):

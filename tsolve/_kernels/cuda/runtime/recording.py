@@ -4,6 +4,7 @@ The driver captures it, and not `torch.cuda.graph`. That waits for the whole dev
 and a capture that fails leaves torch's random generator unusable. Here any function may be tried.
 """
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -87,6 +88,7 @@ class _OfThread(threading.local):
 _of_thread = _OfThread()
 
 
+@functools.cache
 def _has_pools() -> bool:
     """Only torch's own caching allocator keeps a graph's temporaries in place."""
     is_caching = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
