@@ -147,3 +147,19 @@ def test_lsmr_in_several_launches_gives_scipys_iterate(kind, is_wide, damp, phas
     ]
     x = tsolve.lstsq(A, b, damp=damp, rtol=0, max_iterations=steps)
     assert_near(x.cpu(), torch.from_numpy(np.stack(expected, 1)[: matrix.shape[1]]), 1e-8)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_wide", [False, True], ids=["tall", "wide"])
+@pytest.mark.parametrize("phase", [1, 0.6 + 0.8j], ids=["real", "complex"])
+@pytest.mark.parametrize(("share", "columns"), [(1.0, 1), (0.5, 3)])
+def test_lsmr_on_a_matrix_that_exceeds_the_cache(is_wide, phase, share, columns):
+    """Both matrices and the vectors together are about twice the size of the L2 cache."""
+    entries = 0.75 * share * torch.cuda.get_device_properties(0).L2_cache_size / np.asarray(phase * 1.0).itemsize
+    side = int((entries / 6) ** 0.5) | 1
+    matrix = phase * scipy.sparse.vstack((poisson(side), scipy.sparse.eye_array(side**2))).tocsr()
+    matrix.data *= np.random.default_rng(0).uniform(0.9, 1.1, matrix.nnz)
+    A = tsolve.as_sparse(matrix := (matrix.T if is_wide else matrix).tocsr()).to("cuda")
+    b = random_like(A, matrix.shape[0], columns)
+    expected = scipy.sparse.linalg.lsmr(matrix, b[:, -1].cpu().numpy(), atol=0, btol=0, conlim=0, maxiter=10)[0]
+    assert_near(tsolve.lstsq(A, b, rtol=0, max_iterations=10)[:, -1].cpu(), torch.from_numpy(expected), 1e-8)
