@@ -15,7 +15,7 @@ from .monitor import POLL_INTERVAL
 # To record and check a graph takes about as long as this many steps, so a run gets one only if more seem to be left.
 _STEPS_FOR_A_GRAPH = 10
 
-# The first look at the state comes after this many steps, which give a rate of convergence.
+# The first look at the state comes after this many steps.
 _FIRST_STEPS = 4
 
 # Replayed steps are cheap beside a look at the state. So the looks get rarer, down to one in this many steps.
@@ -26,9 +26,14 @@ _MOST_BYTES_FOR_A_GRAPH = 2**24
 
 
 def _is_far_from_done(state: Reals, taken: int) -> bool:
-    """Whether a task would outlast the recording of a graph, if its residual went on falling at its mean rate."""
-    estimate_then = state[..., ESTIMATE] ** (1 + _STEPS_FOR_A_GRAPH / taken)
-    return bool(((state[..., STATUS] == RUNNING) & (estimate_then > state[..., TOLERANCE])).any())
+    """Whether a task would outlast the recording of a graph, if its residual went on falling at its mean rate.
+
+    On a low-rank change of the identity it stalls for a few steps and then drops at once. So at the first look, a
+    residual that has not yet halved shows no rate.
+    """
+    estimate = state[..., ESTIMATE]
+    has_rate = (state[..., STATUS] == RUNNING) & ((estimate < 0.25) | (taken > _FIRST_STEPS))
+    return bool((has_rate & (estimate ** (1 + _STEPS_FOR_A_GRAPH / taken) > state[..., TOLERANCE])).any())
 
 
 class Stepper:
