@@ -385,7 +385,7 @@ INDEFINITE = torch.tensor([[1.0, 2, 0], [2, 1, 0], [0, 0, 1]])
         ({"which": "largest", "sigma": 1}, ValueError, "does not go with"),
         ({"sigma": 1j}, TypeError, "real number"),
         ({"sigma": np.nan}, ValueError, "finite"),
-        ({"x0": torch.ones(3)}, ValueError, "x0 must have shape"),
+        ({"x0": torch.ones(3)}, ValueError, r"x0 must have shape \(3, j\)"),
         ({"rtol": -1}, ValueError, "rtol"),
     ],
 )

@@ -277,7 +277,7 @@ CAPTURED = vector(1).requires_grad_()
         ({"rtol": -1.0}, ValueError, "rtol"),
         ({"max_iterations": 1.5}, TypeError, "max_iterations"),
         ({"linear": {"atol": 1.0}}, ValueError, "linear takes no 'atol'"),
-        ({"linear": {"method": "direct"}}, ValueError, "needs the matrix's entries"),
+        ({"linear": {"method": "direct"}}, ValueError, "needs the matrix's entries.*unless jacobian="),
     ],
 )
 def test_bad_input(changes, error, words):

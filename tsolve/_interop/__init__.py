@@ -40,6 +40,8 @@ def read_matrix(A: Any) -> Stored:
     if (reader := _reader_of(A)) is not None:
         return importlib.import_module(f".{reader}", __name__).read(A)
     remedy = ". Make a dense array a tensor first, with torch.from_dlpack" if hasattr(A, "__dlpack__") else ""
+    if hasattr(type(A), "matrix"):
+        remedy = ". Pass its .matrix"
     raise TypeError(
         "expected a SparseMatrix, a torch tensor, or a CuPy, JAX, nvmath or SciPy sparse matrix, "
         f"got {type(A).__name__}{remedy}"

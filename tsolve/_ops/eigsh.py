@@ -174,7 +174,8 @@ def _checked_shapes(A: Matrix, M: Matrix | None, x0: Tensor | None) -> tuple[int
     if x0 is not None:
         check_dense("x0", x0)
         if x0.ndim < 2 or x0.shape[-2] != n or x0.shape[-1] > n or tuple(x0.shape[:-2]) not in ((), batch):
-            raise ValueError(f"x0 must have shape {(*batch, n)} and then at most {n} columns, got {tuple(x0.shape)}")
+            rows = ", ".join(map(str, (*batch, n)))
+            raise ValueError(f"x0 must have shape ({rows}, j), with j ≤ {n} vectors as columns, got {tuple(x0.shape)}")
     return n, batch
 
 

@@ -104,7 +104,7 @@ def _checked_function(f: Any, x0: Tensor, params: Sequence[Any], jacobian: Any) 
     check_dense("x0", torch.atleast_1d(x0) if is_dense(x0) else x0)
     refuse_capture(x0.device, "the host runs each step of Newton's method, and decides when to stop")
     if not all(map(is_dense, params)):
-        raise TypeError("params must be dense tensors. For a sparse matrix, pass its values")
+        raise TypeError("params must be dense tensors. Make a number a tensor, and for a sparse matrix pass its values")
     if isinstance(jacobian, Pattern):
         if jacobian.shape != (x0.numel(),) * 2:
             raise ValueError(f"x0 has {x0.numel()} entries, but the jacobian has shape {tuple(jacobian.shape)}")
@@ -121,7 +121,11 @@ def _checked_linear(linear: Any, *, has_entries: bool) -> dict[str, Any]:
     allowed = [option.name for option in fields(Options) if option.name != "atol"]
     if unknown := [name for name in linear if name not in allowed]:
         raise ValueError(f"linear takes no {unknown[0]!r}: choose from {', '.join(allowed)}")
-    Options(**linear).check(has_entries=has_entries)
+    (options := Options(**linear)).check()
+    try:
+        options.check(has_entries=has_entries)
+    except ValueError as error:
+        raise ValueError(f"{error}. The Jacobian is one unless jacobian= gives a Pattern or a callable") from None
     return {name: value for name, value in linear.items() if not (name == "rtol" and value is None)}
 
 

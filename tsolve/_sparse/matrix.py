@@ -39,6 +39,17 @@ def _combined(operation: _algebra.Elementwise, a: Any, b: Any) -> "SparseMatrix"
     return SparseMatrix(*_algebra.combine(operation, as_sparse(a)._stored, as_sparse(b)._stored))
 
 
+# By the name of a function of torch's, the one of tsolve's that does its job with other arguments or results.
+_COUNTERPARTS = {
+    "kron": "kron",
+    "cat": "block",
+    "linalg_lstsq": "lstsq",
+    "linalg_cholesky": "cholesky",
+    "linalg_eigh": "eigsh",
+    "linalg_eigvalsh": "eigsh",
+}
+
+
 def _decline(function: Any, types: Any, args: Sequence[Any]) -> Any:
     if not all(issubclass(kind, (SparseMatrix, Tensor)) for kind in types):
         return NotImplemented
@@ -46,9 +57,9 @@ def _decline(function: Any, types: Any, args: Sequence[Any]) -> Any:
         # Otherwise `tensor *= A` would bind the name to a new matrix, and leave the tensor as it was.
         raise ValueError("a tensor cannot be multiplied in place by a SparseMatrix: use A.to_dense(), or tensor * A")
     # In an operator such as `tensor @ A`, torch takes a TypeError to mean that the right operand gets its turn.
-    raise TypeError(
-        f"torch's {function.__name__} takes no SparseMatrix: apply it to A.values, A.to_dense() or A.to_torch()"
-    )
+    ours = _COUNTERPARTS.get(name := function.__name__)
+    remedy = f"use tsolve.{ours}" if ours else "apply it to A.values, A.to_dense() or A.to_torch()"
+    raise TypeError(f"torch's {name} takes no SparseMatrix: {remedy}")
 
 
 class SparseMatrix:
