@@ -125,7 +125,7 @@ def _checked_linear(linear: Any, *, has_entries: bool) -> dict[str, Any]:
     try:
         options.check(has_entries=has_entries)
     except ValueError as error:
-        raise ValueError(f"{error}. The Jacobian is one unless jacobian= gives a Pattern or a callable") from None
+        raise ValueError(f"{error}. The Jacobian is matrix-free unless jacobian= is a Pattern or a callable") from None
     return {name: value for name, value in linear.items() if not (name == "rtol" and value is None)}
 
 

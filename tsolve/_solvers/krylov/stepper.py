@@ -28,8 +28,8 @@ _MOST_BYTES_FOR_A_GRAPH = 2**24
 def _is_far_from_done(state: Reals, taken: int) -> bool:
     """Whether a task would outlast the recording of a graph, if its residual went on falling at its mean rate.
 
-    On a low-rank change of the identity it stalls for a few steps and then drops at once. So at the first look, a
-    residual that has not yet halved shows no rate.
+    For the identity plus a matrix of low rank, the residual stalls for a few steps and then drops at once. So at the
+    first look, one that has not yet halved shows no rate. The estimate is its square, relative to the start.
     """
     estimate = state[..., ESTIMATE]
     has_rate = (state[..., STATUS] == RUNNING) & ((estimate < 0.25) | (taken > _FIRST_STEPS))

@@ -5,8 +5,8 @@
 // and x lag a step behind, and are moved in the pass that overwrites v.
 //
 // Traffic for a step: both matrices, a read and a write of u, and the same of v, w, y and x. No values stay in
-// shared memory, since that is taken from the L1 cache, which the gathers need. On an H100 it saves up to an eighth of a
-// step on a grid, and adds a third on a mesh that is numbered less regularly.
+// shared memory, since that is taken from the L1 cache, which the gathers need. On an H100, keeping them there would save
+// up to an eighth of a step on a grid, but add a third on a mesh that is numbered less regularly.
 #include "storage.cuh"
 
 // One of the two vectors of Golub and Kahan's process, with the stored rows of the product that gives it. The longer
